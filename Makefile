@@ -1,0 +1,37 @@
+# Every target sets up what it needs. TURNLOG_POSTGRES picks the server: 18, or a bin directory.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n auto
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-core
+	$(VENV)/bin/turnlog demo
+
+test: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.has-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)-bench/.has-bench
+	$(VENV)-bench/bin/python -m tests.bench $(BENCH_ARGS)
+
+# $(call install,environment,requirement)
+install = test -x $(1)/bin/pip || $(PYTHON) -m venv $(1) \
+	&& $(1)/bin/python -m pip install --quiet --disable-pip-version-check --editable '$(2)'
+
+$(VENV)/.has-core: pyproject.toml
+	$(call install,$(VENV),.)
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml
+	$(call install,$(VENV),.[$*])
+	@touch $@
+
+# The stores that the benchmark compares pin libraries of their own, so they live apart.
+$(VENV)-bench/.has-bench: pyproject.toml
+	$(call install,$(VENV)-bench,.[bench])
+	@touch $@
