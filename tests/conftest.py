@@ -1,0 +1,109 @@
+"""Every test gets its own clone of a database that a non-superuser migrated."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+from pytest_postgresql import factories
+
+import turnlog
+from tests.support.cluster import OWNER, install_template, login_for, running_cluster
+from tests.support.needs import SHARED, require
+from turnlog.local import LocalServer, find_binaries
+
+template = factories.postgresql_noproc(
+    dbname="turnlog", depends_on="cluster", load=[install_template]
+)
+
+
+def pytest_configure():
+    """Nothing in the developer's environment may lead a test to one of their servers."""
+    for name in list(os.environ):
+        if name.startswith("PG") or name == "TURNLOG_DSN":
+            del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    require(SHARED.is_dir(), "../shared, which holds the outside test data, is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def pg_bin():
+    """The directory of psql, pg_dump and the rest, in the test server's version."""
+    return find_binaries()
+
+
+@pytest.fixture(scope="session")
+def cluster(pg_bin):
+    with running_cluster(pg_bin) as running:
+        yield running
+
+
+@pytest.fixture
+def dbname(cluster, template):
+    with cluster.database(template.template_dbname) as name:
+        yield name
+
+
+@pytest.fixture
+def dsn(cluster, dbname):
+    """This test's database, as its owner."""
+    return cluster.dsn(dbname, OWNER)
+
+
+@pytest.fixture
+def superuser_dsn(cluster, dbname):
+    """This test's database, as a superuser."""
+    return cluster.dsn(dbname)
+
+
+@pytest.fixture
+def dsn_as(cluster, dbname):
+    """This test's database, as a login that has only the given role."""
+    return lambda role: cluster.dsn(dbname, login_for(role))
+
+
+@pytest.fixture
+def empty_dsn(cluster):
+    """Another database, without the schema, as its owner."""
+    with cluster.database() as name:
+        yield cluster.dsn(name, OWNER)
+
+
+@pytest.fixture
+def db(dsn):
+    with psycopg.connect(dsn, autocommit=True) as connection:
+        yield connection
+
+
+@pytest.fixture
+def store(dsn_as):
+    with turnlog.Store(dsn_as("turnlog_service")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def admin(dsn_as):
+    with turnlog.Store(dsn_as("turnlog_admin")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def private_home(monkeypatch):
+    """An empty TURNLOG_HOME, whose server is stopped afterwards.
+
+    Not under `tmp_path`: when root runs the tests, the server's account cannot enter that.
+    """
+    with tempfile.TemporaryDirectory(prefix="turnlog-") as directory:
+        monkeypatch.setenv("TURNLOG_HOME", directory)
+        yield Path(directory)
+        LocalServer(Path(directory)).stop("immediate")
