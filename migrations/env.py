@@ -30,9 +30,6 @@ PREAMBLE = (
 # CREATE SCHEMA IF NOT EXISTS would need the right to create one even when it exists.
 CREATE_SCHEMA = """DO $$
 BEGIN
-    IF current_setting('server_encoding') <> 'UTF8' THEN
-        RAISE 'turnlog needs a database whose encoding is UTF8';
-    END IF;
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'turnlog') THEN
         CREATE SCHEMA turnlog;
     END IF;

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from turnlog.errors import SchemaError, TurnlogError
+from turnlog.errors import SchemaError, Unavailable
 
 from tests.support.cluster import OWNER, ROLES, running_cluster
 from tests.support.dumps import schema_dump
@@ -122,8 +122,9 @@ def test_the_printed_script_changes_nothing_the_second_time(pg_bin, dsn):
 
 
 def test_the_revisions_build_what_sql_describes(pg_bin, dsn, empty_dsn):
-    versions = "CREATE SCHEMA turnlog; CREATE TABLE turnlog.alembic_version (version_num text);"
-    execute(empty_dsn, versions + revisions.current_sql(CHECKOUT))
+    execute(empty_dsn, "CREATE SCHEMA turnlog")
+    execute(empty_dsn, "CREATE TABLE turnlog.alembic_version (version_num varchar(32))")
+    execute(empty_dsn, revisions.current_sql(CHECKOUT))
     rest = "--exclude-table=turnlog.alembic_version"
     assert schema_dump(pg_bin, empty_dsn, rest) == schema_dump(pg_bin, dsn, rest)
 
@@ -249,7 +250,7 @@ def test_a_newer_database_is_named_and_left_alone(db, dsn):
 
 
 def test_an_absent_server_is_named(tmp_path):
-    with pytest.raises(TurnlogError, match="cannot reach the database"):
+    with pytest.raises(Unavailable, match="cannot reach the database"):
         migrate.upgrade(make_conninfo(host=str(tmp_path)))
 
 

@@ -14,7 +14,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
-from turnlog.errors import SchemaError, TurnlogError
+from turnlog.errors import SchemaError, TurnlogError, Unavailable
 
 SCHEMA = "turnlog"
 LOCK_TIMEOUT_SECONDS = 5.0
@@ -105,7 +105,7 @@ def _explain(error: BaseException | None) -> TurnlogError:
         )
     if isinstance(error, psycopg.Error) and error.sqlstate:
         return SchemaError(f"the migration changed nothing: {cause}")
-    return TurnlogError(f"cannot reach the database: {cause}")
+    return Unavailable(f"cannot reach the database: {cause}")
 
 
 @contextmanager
