@@ -1,0 +1,17 @@
+-- Every statement behind an entry point is a key lookup or an index range on one task. Pinning that keeps a plan that
+-- was cached while the tables were empty from scanning them once they have grown.
+DO $$
+DECLARE
+    entry regprocedure;
+BEGIN
+    FOR entry IN
+        SELECT p.oid FROM pg_proc p
+        WHERE p.pronamespace = 'turnlog'::regnamespace AND p.prosecdef AND p.proname NOT IN (
+            'append', 'append_event', 'join_deltas', 'list_tasks', 'reasoning_text', 'require_revision', 'usage_of')
+        ORDER BY p.proname
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '
+                       'SET enable_bitmapscan = off SET jit = off', entry);
+    END LOOP;
+END
+$$;

@@ -1,0 +1,33 @@
+-- The tombstone comes first, so the task reads as empty and refuses writes while later batches are still to run.
+CREATE FUNCTION turnlog.erase(task_id text, max_rows int DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
+    budget bigint := coalesce(max_rows, 9223372036854775807);
+    deleted bigint;
+BEGIN
+    IF budget < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
+    ELSIF head.task_id IS NULL THEN
+        PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task_id, 512)));
+    ELSIF NOT head.erased THEN
+        INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant) VALUES (task_id, 'erased', '~0', 0, head.tenant);
+    END IF;
+    DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq = ANY (ARRAY(
+        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased' ORDER BY l.seq LIMIT budget));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    budget := budget - deleted;
+    DELETE FROM turnlog.transcript t WHERE t.task_id = task_id AND t.position = ANY (ARRAY(
+        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id ORDER BY r.position LIMIT budget));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    budget := budget - deleted;
+    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task_id AND w.key = ANY (ARRAY(
+        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id ORDER BY r.key LIMIT budget));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted < budget;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.erase IS
+    'Deletes a task but for a tombstone. With max_rows, call it again until it returns true; without, it does all at once.';

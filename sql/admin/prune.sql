@@ -1,0 +1,56 @@
+-- Deltas whose text nothing shows any more, and traces from before a time.
+CREATE FUNCTION turnlog.prunable(task text, traces_before timestamptz, max_rows int) RETURNS int[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    superseded int[] := ARRAY(SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded);
+BEGIN
+    RETURN ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.scrubbed IS NULL AND CASE
+            WHEN e.event_type <> 'delta' THEN e.event_type LIKE 'trace.%' AND e.created_at < traces_before
+            WHEN e.row_position IS NULL THEN e.target_seq IS NULL OR e.target_seq = ANY (superseded)
+            ELSE (SELECT t.message_seq IS NOT NULL OR t.status IN ('discarded', 'rewound') FROM turnlog.transcript t
+                  WHERE t.task_id = task AND t.position = e.row_position) END
+        ORDER BY e.seq DESC LIMIT max_rows);
+END
+$$;
+
+-- An event stays, without its payload, if a retry, a replay or the task's seq still needs it.
+CREATE FUNCTION turnlog.prune_task(task text, traces_before timestamptz, max_rows int) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    seqs int[];
+    last int;
+BEGIN
+    IF cardinality(turnlog.prunable(task, traces_before, 1)) = 0 OR (turnlog.lock_task(task, NULL)).erased THEN
+        RETURN 0;
+    END IF;
+    seqs := turnlog.prunable(task, traces_before, max_rows);
+    last := turnlog.last_seq(task);
+    DELETE FROM turnlog.trace_events e
+    WHERE e.task_id = task AND e.seq = ANY (seqs) AND e.seq NOT IN (1, last) AND coalesce(e.event_id, e.row_status) IS NULL
+      AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
+    PERFORM turnlog.scrub(task, seqs);
+    RETURN cardinality(seqs);
+END
+$$;
+
+CREATE FUNCTION turnlog.prune(task_id text DEFAULT NULL, traces_older_than interval DEFAULT NULL, max_rows int DEFAULT 10000) RETURNS int
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    task text;
+    pruned int := 0;
+BEGIN
+    IF coalesce(max_rows, 0) < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
+    END IF;
+    FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
+        pruned := pruned + turnlog.prune_task(task, now() - traces_older_than, max_rows - pruned);
+        EXIT WHEN pruned = max_rows;
+    END LOOP;
+    RETURN pruned;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.prune IS
+    'Reclaims completed deltas, and traces if given an age. Returns how many; call it again while that equals max_rows.';

@@ -1,0 +1,88 @@
+-- Payloads are json, never jsonb, so that they come back as sent. These work on that text.
+
+-- chr(1) and chr(2) cannot occur in JSON text. They stand in for escaped backslashes and for whole pairs.
+CREATE FUNCTION turnlog.without_lone_surrogates(source text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF strpos(source, '\ud') = 0 AND strpos(source, '\uD') = 0 THEN
+        RETURN source;
+    END IF;
+    source := replace(source, '\\', chr(1));
+    source := regexp_replace(source, '\\u([dD][89abAB]..)\\u([dD][c-fC-F]..)', chr(2) || '\1' || chr(2) || '\2', 'g');
+    source := regexp_replace(source, '\\u[dD][89a-fA-F]..', '\\ufffd', 'g');
+    RETURN replace(replace(source, chr(2), '\u'), chr(1), '\\');
+END
+$$;
+
+-- One NUL or lone surrogate anywhere makes every json operator fail, so all parsing is of this copy.
+CREATE FUNCTION turnlog.readable(source json) RETURNS json
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN strpos(source::text, '\u') = 0 THEN source ELSE replace(replace(replace(
+    turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json END;
+
+CREATE FUNCTION turnlog.nests_too_deep(source text) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    max_depth CONSTANT int := 200;
+BEGIN
+    IF octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', '')) <= max_depth THEN
+        RETURN false;
+    END IF;
+    source := replace(replace(source, '\\', ''), '\"', '');
+    source := translate(regexp_replace(source, '(?:"[^"]*"|[^][{}"])+', '', 'g'), '{}', '[]');
+    -- Only the brackets are left, and each pass takes off the innermost level.
+    FOR pass IN 1..max_depth LOOP
+        source := replace(source, '[]', '');
+        EXIT WHEN source = '';
+    END LOOP;
+    RETURN source <> '';
+END
+$$;
+
+-- Sets and removes top-level keys. The others keep their order and their text.
+CREATE FUNCTION turnlog.with_keys(original json, changes text, removed text[] DEFAULT '{}') RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF original IS NULL THEN
+        RETURN changes;
+    END IF;
+    RETURN (
+        SELECT '{' || coalesce(string_agg(to_json(key)::text || ':' || coalesce(n.value, o.value)::text, ','
+                                          ORDER BY o.ordinality, n.ordinality), '') || '}'
+        FROM json_each(original) WITH ORDINALITY o
+        FULL JOIN json_each(changes::json) WITH ORDINALITY n USING (key)
+        WHERE key <> ALL (removed));
+END
+$$;
+
+CREATE FUNCTION turnlog.null_keys(source json) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT key FROM json_each(source) WHERE json_typeof(value) = 'null');
+END
+$$;
+
+CREATE FUNCTION turnlog.as_list(elements text[]) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN '[' || array_to_string(elements, ',') || ']';
+
+-- The elements of a JSON array; none if the value is anything else.
+CREATE FUNCTION turnlog.elements(source json) RETURNS json[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF json_typeof(source) = 'array' THEN
+        RETURN ARRAY(SELECT json_array_elements(source));
+    END IF;
+    RETURN '{}';
+END
+$$;
+
+CREATE FUNCTION turnlog.whole_number(source json, key text) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF source ->> key !~ '^[0-9]{1,9}$' THEN
+        PERFORM turnlog.refuse('invalid_input', format('"%s" must be a whole number', key));
+    END IF;
+    RETURN (source ->> key)::int;
+END
+$$;

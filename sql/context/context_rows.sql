@@ -1,0 +1,117 @@
+-- The spans of turns to show from a turn on, in order. {-1,-1} stands for the summary.
+CREATE FUNCTION turnlog.spans(f turnlog.frame, from_turn int) RETURNS int[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    spans int[] := CASE WHEN from_turn = 0 THEN '{{0,0}}' ELSE '{}' END::int[];
+    exposed int;
+BEGIN
+    IF (f.summary).seq IS NOT NULL AND f.last_turn > 0 THEN
+        spans := spans || CASE WHEN from_turn = 0 THEN '{{-1,-1}}'::int[] END;
+        FOR exposed IN SELECT n FROM unnest((f.summary).exposed) n WHERE n BETWEEN greatest(f.first_turn, from_turn) AND f.last_turn ORDER BY n LOOP
+            spans := spans || ARRAY[[exposed, exposed]];
+        END LOOP;
+        from_turn := greatest(from_turn, (f.summary).through + 1);
+    ELSIF NOT f.cut THEN
+        RETURN ARRAY[[from_turn, f.last_turn]];
+    END IF;
+    RETURN spans || ARRAY[[greatest(f.first_turn, from_turn), f.last_turn]];
+END
+$$;
+
+CREATE FUNCTION turnlog.stored_format(task text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT e.format FROM turnlog.trace_events e WHERE e.task_id = task AND e.shape IS NOT NULL AND e.role IS NOT NULL
+                     ORDER BY e.turn_no DESC, e.seq DESC LIMIT 1), 'openai_chat');
+END
+$$;
+
+-- The context as rows, which reach a client sooner than one large value. Each holds one or more messages, joined by
+-- commas. The last has no turn_no, and holds the rest of the answer: {key, system, replaces, seq, cursor}.
+CREATE FUNCTION turnlog.context_rows(
+    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL, step int DEFAULT NULL,
+    cursor text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS TABLE (turn_no int, messages text)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    f turnlog.frame;
+    now turnlog.held;
+    held turnlog.held;
+    span int[];
+    plan turnlog.turn_plan;
+    turn turnlog.rendered;
+    preamble text;
+    disturbed int;
+    started boolean;
+BEGIN
+    head.task_id := CASE WHEN NOT head.erased THEN head.task_id END;
+    format := coalesce(format, turnlog.stored_format(head.task_id));
+    IF (turnlog.traits(format)).list_key IS NULL THEN
+        PERFORM turnlog.refuse_format(format);
+    ELSIF least(last_turns, max_bytes, step) < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1');
+    ELSIF max_bytes IS NOT NULL THEN
+        last_turns := turnlog.turns_within(task_id, format, last_turns, max_bytes, step, tenant);
+    END IF;
+    f := turnlog.frame_of(head, format, last_turns, step);
+    now := turnlog.held_now(head, f);
+    IF cursor IS NOT NULL THEN
+        held := turnlog.still_held(f.task_id, cursor, now);
+    END IF;
+    started := held.seq IS NOT NULL;
+    disturbed := coalesce(held.disturbed, 0);
+    now.last_items := 0;
+
+    FOREACH span SLICE 1 IN ARRAY turnlog.spans(f, coalesce(held.last_turn, 0)) LOOP
+        IF span[1] < 0 THEN
+            RETURN QUERY SELECT 0, turnlog.render_summary(f);
+            started := true;
+            disturbed := greatest(disturbed, head.summaries_seq);
+            CONTINUE;
+        ELSIF span[1] > 0 AND f.cut THEN
+            disturbed := 2147483647;
+        END IF;
+        FOREACH plan IN ARRAY turnlog.plan_turns(f.task_id, format, span[1], span[2], (turnlog.traits(format)).binds_reasoning) LOOP
+            disturbed := greatest(disturbed, plan.disturbed);
+            IF plan.action = 'replay' AND plan.first_signed < disturbed THEN
+                plan.action := 'render';
+            END IF;
+            CONTINUE WHEN plan.action = 'replay' AND plan.turn_no < span[2];
+            -- The turns before this one, and this one too if it needs nothing, go out as stored.
+            IF span[1] < plan.turn_no OR plan.action = 'replay' THEN
+                RETURN QUERY
+                SELECT e.turn_no, turnlog.replayed(e.wire, e.data, e.marks, turnlog.position_of(e.turn_no, e.seq), f.marks_from, f.marks_dropped)
+                FROM turnlog.trace_events e
+                WHERE e.task_id = f.task_id AND e.turn_no BETWEEN span[1] AND plan.turn_no - (plan.action <> 'replay')::int AND e.shape <> ''
+                ORDER BY e.turn_no, e.seq;
+                started := started OR FOUND;
+            END IF;
+            span[1] := plan.turn_no + 1;
+            IF plan.turn_no = f.last_turn THEN
+                now.disturbed := disturbed;
+                now.last_items := plan.items;
+            END IF;
+            IF plan.action = 'render' THEN
+                turn := turnlog.render_turn(f, plan.turn_no, disturbed, NOT started);
+                RETURN QUERY SELECT plan.turn_no, turn.messages WHERE turn.items > 0;
+                now.last_items := CASE WHEN plan.turn_no = f.last_turn THEN turn.items ELSE 0 END;
+                now.last_turn := CASE WHEN plan.turn_no = f.last_turn AND NOT started THEN 0 ELSE now.last_turn END;
+                started := started OR turn.items > 0;
+                preamble := coalesce(preamble, turn.preamble);
+                disturbed := turn.disturbed;
+            END IF;
+            disturbed := greatest(disturbed, plan.last_seq);
+        END LOOP;
+    END LOOP;
+
+    now.disturbed := coalesce(now.disturbed, disturbed);
+    turn_no := NULL;
+    messages := concat('{"key":"', (turnlog.traits(format)).list_key, '","seq":', coalesce(now.seq, 0), ',"system":' || preamble,
+        ',"replaces":' || held.last_items, CASE WHEN now.seq IS NOT NULL THEN ',"cursor":"' || now::text || '"' END, '}');
+    RETURN NEXT;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.context_rows IS 'What context and context_since are built on, as rows. The fastest way to read a long context.';

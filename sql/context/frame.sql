@@ -1,0 +1,103 @@
+-- Which turns one request sees: turn 0, the summary, and the turns from first_turn to last_turn that it does not cover.
+CREATE TYPE turnlog.frame AS (
+    task_id       text,
+    format        text,
+    first_turn    int,
+    last_turn     int,
+    cut           boolean,          -- the window leaves out something
+    summary       turnlog.summary,
+    marks_from    bigint,           -- events before this position lose their cache marks,
+    marks_dropped int               -- and the event at it loses so many
+);
+
+-- The claimed turn, else the last one that has anything to say.
+CREATE FUNCTION turnlog.with_last_turn(f turnlog.frame, live_turn int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    below bigint := coalesce(turnlog.position_of(live_turn + 1), 9223372036854775807);
+    turn record;
+BEGIN
+    LOOP
+        SELECT t.turn_no, t.kind, t.status INTO turn FROM turnlog.transcript t
+        WHERE t.task_id = f.task_id AND t.position < below AND t.status <> 'rewound' AND (t.kind = 'opener' OR t.role = 'user' AND t.status = 'complete')
+        ORDER BY t.position DESC LIMIT 1;
+        f.last_turn := coalesce(turn.turn_no, 0);
+        EXIT WHEN f.last_turn = 0 OR turn.status = 'complete';
+        EXIT WHEN (turnlog.render_turn(f, f.last_turn, 2147483647, false)).items > 0;
+        below := turnlog.position_of(f.last_turn);
+    END LOOP;
+    RETURN f;
+END
+$$;
+
+-- With a step, the cut moves only to turns 1 + n * step, so the prefix holds for that many turns.
+CREATE FUNCTION turnlog.with_window(f turnlog.frame, last_turns int, step int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    edge int[] := ARRAY(
+        SELECT t.turn_no FROM turnlog.transcript t
+        WHERE t.task_id = f.task_id AND t.position > 0 AND t.position <= turnlog.position_of(f.last_turn)
+          AND t.kind = 'opener' AND t.status <> 'rewound'
+        ORDER BY t.position DESC OFFSET last_turns - 1 LIMIT 2);
+    stepped int := (edge[1] + step::bigint - 2) / step * step + 1;
+BEGIN
+    IF edge[2] IS NULL THEN
+        RETURN f;
+    END IF;
+    f.cut := (f.summary).seq IS NULL OR edge[2] > (f.summary).through OR edge[1] > ANY ((f.summary).exposed);
+    IF f.cut THEN
+        f.first_turn := CASE WHEN stepped <= f.last_turn THEN stepped ELSE edge[1] END;
+    END IF;
+    RETURN f;
+END
+$$;
+
+-- The newest cache marks stay.
+CREATE FUNCTION turnlog.with_marks(f turnlog.frame, allowed int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    span int[];
+    marked record;
+BEGIN
+    FOREACH span SLICE 1 IN ARRAY ARRAY[[f.first_turn, f.last_turn], [0, 0]] LOOP
+        FOR marked IN
+            SELECT e.turn_no, e.seq, e.marks FROM turnlog.standing_events e
+            WHERE e.task_id = f.task_id AND e.turn_no BETWEEN span[1] AND span[2] AND e.marks IS NOT NULL
+            ORDER BY e.turn_no DESC, e.seq DESC
+        LOOP
+            CONTINUE WHEN turnlog.is_summarised(f.summary, marked.turn_no);
+            allowed := allowed - marked.marks;
+            IF allowed < 0 THEN
+                f.marks_from := turnlog.position_of(marked.turn_no, marked.seq);
+                f.marks_dropped := -allowed;
+                RETURN f;
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN f;
+END
+$$;
+
+CREATE FUNCTION turnlog.frame_of(head turnlog.task_heads, format text, last_turns int, step int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    f turnlog.frame := turnlog.with_last_turn(
+        ROW(head.task_id::text, format, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
+BEGIN
+    IF last_turns IS NOT NULL THEN
+        f := turnlog.with_window(f, last_turns, coalesce(step, 1));
+    END IF;
+    IF (turnlog.traits(format)).max_marks IS NOT NULL THEN
+        f := turnlog.with_marks(f, (turnlog.traits(format)).max_marks);
+    END IF;
+    RETURN f;
+END
+$$;
+
+-- A message's request form, less the cache marks that no longer fit.
+CREATE FUNCTION turnlog.replayed(wire text, data json, marks int, at_position bigint, marks_from bigint, marks_dropped int) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE
+    WHEN marks IS NULL OR at_position > marks_from THEN coalesce(wire, data::text)
+    ELSE turnlog.strip_marks(coalesce(wire, data::text), CASE WHEN at_position = marks_from THEN marks_dropped ELSE marks END)
+END;

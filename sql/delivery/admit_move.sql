@@ -1,0 +1,118 @@
+CREATE FUNCTION turnlog.lease_end(data json) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease interval := turnlog.readable(data) ->> 'lease';
+BEGIN
+    IF lease IS NULL OR lease <= '0' THEN
+        PERFORM turnlog.refuse('invalid_input', 'a "lease" must be a positive interval or number of seconds');
+    END IF;
+    RETURN clock_timestamp() + lease;
+END
+$$;
+
+CREATE FUNCTION turnlog.max_attempts(data json) RETURNS int
+LANGUAGE sql STABLE
+RETURN coalesce(turnlog.whole_number(turnlog.readable(data), 'max_attempts'), 5);
+
+CREATE FUNCTION turnlog.first_pending(task text) RETURNS turnlog.transcript
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.transcript;
+BEGIN
+    SELECT t.* INTO turn FROM turnlog.transcript t WHERE t.task_id = task AND t.delivery_status = 'pending' ORDER BY t.position LIMIT 1;
+    RETURN turn;
+END
+$$;
+
+-- The claim's own seq is the attempt: unique within the task, so a zombie of one turn cannot write into the next.
+CREATE FUNCTION turnlog.admit_claim(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn turnlog.transcript := turnlog.first_pending(e.task_id);
+BEGIN
+    PERFORM turnlog.check_id('worker', turnlog.readable(e.data) ->> 'worker');
+    IF turnlog.max_attempts(e.data) < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', '"max_attempts" must be at least 1');
+    ELSIF live_turn IS NOT NULL OR turn.task_id IS NULL OR e.turn_id <> turn.turn_id THEN
+        PERFORM turnlog.refuse('wrong_state', format('task %s has a live claim, or this is not its first pending turn', e.task_id));
+    END IF;
+    e.turn_no := turn.turn_no;
+    e.turn_id := turn.turn_id;
+    e.attempt := e.seq;
+    e.delivery := 'claimed';
+    e.due_at := turnlog.lease_end(e.data);
+    RETURN turnlog.settle_stream(e, 'interrupted', 'discarded');
+END
+$$;
+
+-- Anyone may record that a lease is over. Its holder may give it up early.
+CREATE FUNCTION turnlog.admit_expiry(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.attempt <> coalesce(turn.attempt, 0) THEN
+        PERFORM turnlog.refuse_attempt(turn, e.attempt);
+    ELSIF turnlog.is_live(turn.delivery_status) IS NOT TRUE OR e.attempt IS NULL AND turn.due_at > clock_timestamp() THEN
+        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
+    ELSIF turn.delivery_status = 'dispatched' THEN
+        e.delivery := 'outcome_unknown';
+    ELSIF turn.lapses + 1 >= turnlog.max_attempts((turnlog.event_at(e.task_id, turn.attempt)).data) THEN
+        RETURN turnlog.end_turn(e, turn, 'failed');
+    ELSE
+        e.delivery := 'pending';
+        e.due_at := least(turn.due_at, clock_timestamp());
+    END IF;
+    RETURN turnlog.settle_stream(e, 'streaming', 'interrupted');
+END
+$$;
+
+CREATE FUNCTION turnlog.admit_requeue(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF turn.ending IS NOT NULL THEN
+        PERFORM turnlog.refuse_ended(turn);
+    ELSIF turn.delivery_status = 'pending' THEN
+        RETURN NULL;
+    ELSIF e.attempt <> turn.attempt THEN
+        PERFORM turnlog.refuse_attempt(turn, e.attempt);
+    ELSIF turnlog.is_live(turn.delivery_status) THEN
+        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
+    ELSIF EXISTS (SELECT FROM turnlog.transcript t
+                  WHERE t.task_id = e.task_id AND t.position > turn.position AND t.claims > 0 AND t.status <> 'rewound') THEN
+        PERFORM turnlog.refuse('wrong_state', format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
+    END IF;
+    e.delivery := 'pending';
+    e.due_at := clock_timestamp();
+    RETURN e;
+END
+$$;
+
+-- Returns NULL for a move that has been made already.
+CREATE FUNCTION turnlog.admit_move(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF turn.delivery_status IS NULL THEN
+        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was not submitted', turn.turn_id, e.task_id));
+    ELSIF e.event_type = 'delivery_expired' THEN
+        RETURN turnlog.admit_expiry(e, turn);
+    ELSIF e.event_type = 'delivery_requeued' THEN
+        RETURN turnlog.admit_requeue(e, turn);
+    ELSIF e.event_type = 'delivery_suspended' AND turn.delivery_status = 'waiting' AND e.attempt = turn.attempt THEN
+        RETURN NULL;
+    END IF;
+    PERFORM turnlog.require_writer(turn, e.attempt);
+    IF e.event_type = 'delivery_suspended' THEN
+        e.delivery := 'waiting';
+        RETURN turnlog.settle_stream(e, 'streaming', 'interrupted');
+    ELSIF e.event_type = 'delivery_renewed' THEN
+        e.delivery := turn.delivery_status;
+        e.due_at := turnlog.lease_end(CASE WHEN turnlog.readable(e.data) ->> 'lease' IS NULL
+            THEN (turnlog.event_at(e.task_id, turn.attempt)).data ELSE e.data END);
+    ELSIF turn.delivery_status = 'dispatched' THEN
+        RETURN NULL;
+    ELSE
+        e.delivery := 'dispatched';
+        e.due_at := turn.due_at;
+    END IF;
+    RETURN e;
+END
+$$;

@@ -1,0 +1,70 @@
+-- Each of these appends one event, and holds no rule of its own.
+
+CREATE FUNCTION turnlog.submit(
+    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT 'openai_chat', event_id text DEFAULT NULL,
+    meta json DEFAULT NULL, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL, meta, expected_seq,
+    format => format, delivery => 'pending', tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.submit IS 'Appends a user message and queues its turn for a worker.';
+
+CREATE FUNCTION turnlog.renew(
+    task_id text, turn_id text, attempt int, lease interval DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), turn_id,
+    attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.renew IS 'Restarts the lease, for as long as the claim asked unless told otherwise.';
+
+CREATE FUNCTION turnlog.dispatch(
+    task_id text, turn_id text, attempt int, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.dispatch IS 'From here on the turn is never redelivered by itself. Commit this before a side effect.';
+
+CREATE FUNCTION turnlog.suspend(
+    task_id text, turn_id text, attempt int, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'delivery_suspended', '{}', turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.suspend IS 'Parks the turn, with no lease, until it is requeued.';
+
+CREATE FUNCTION turnlog.requeue(
+    task_id text, turn_id text, attempt int DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'delivery_requeued', '{}', turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.requeue IS 'Makes a waiting or outcome_unknown turn pending again.';
+
+CREATE FUNCTION turnlog.complete(
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'turn_completed', '{}', turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.complete IS 'Ends the turn well.';
+
+CREATE FUNCTION turnlog.fail(
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, step text DEFAULT NULL, reason text DEFAULT NULL,
+    detail json DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'turn_failed', json_build_object('step', step, 'reason', reason, 'detail', detail), turn_id,
+    attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.fail IS 'Ends the turn. The user gets a fixed notice, the model step and reason, neither the detail.';
+
+CREATE FUNCTION turnlog.cancel(
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.append_event(task_id, 'turn_cancelled', '{}', turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.cancel IS 'Ends the turn and adds no message. Its worker learns of it at its next write.';

@@ -1,0 +1,99 @@
+-- Anthropic takes only an object as a tool's input, so anything else is wrapped in one.
+CREATE FUNCTION turnlog.anthropic_input(arguments text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF turnlog.is_blank(arguments) THEN
+        RETURN '{}';
+    ELSIF NOT turnlog.nests_too_deep(arguments) AND json_typeof(arguments::json) = 'object' THEN
+        RETURN turnlog.readable(arguments::json)::text;
+    END IF;
+    RAISE invalid_text_representation;
+EXCEPTION WHEN invalid_text_representation THEN
+    RETURN format('{"input":%s}', to_json(arguments));
+END
+$$;
+
+CREATE FUNCTION turnlog.write_anthropic_media(m turnlog.media) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    media_type text := replace(turnlog.media_type(m.url), 'image/jpg', 'image/jpeg');
+    source text := CASE
+        WHEN m.text IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(m.text))
+        WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
+        WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
+        WHEN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp', 'application/pdf')
+            THEN format('{"type":"base64","media_type":"%s","data":%s}', media_type, to_json(substr(m.url, strpos(m.url, ',') + 1)))
+    END;
+BEGIN
+    RETURN CASE
+        WHEN media_type LIKE 'image/%' OR m.type = 'image' THEN '{"type":"image","source":' || source || '}'
+        WHEN m.type = 'file' THEN '{"type":"document","source":' || source || coalesce(',"title":' || to_json(m.name)::text, '') || '}'
+    END;
+END
+$$;
+
+CREATE FUNCTION turnlog.write_anthropic_result(part turnlog.part) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    words text := to_json(coalesce(nullif(part.text, ''), CASE WHEN part.is_error THEN turnlog.no_text() END));
+    blocks text[];
+BEGIN
+    IF part.raw IS NOT NULL THEN
+        RETURN turnlog.with_keys(part.raw, format('{"tool_use_id":%s}', to_json(part.id)));
+    ELSIF part.media IS NOT NULL THEN
+        blocks := array_remove(ARRAY(SELECT turnlog.write_anthropic_media(m) FROM unnest(part.media) m), NULL);
+    END IF;
+    RETURN format('{"type":"tool_result","tool_use_id":%s,"content":%s%s}', to_json(part.id),
+        CASE WHEN blocks <> '{}' THEN turnlog.as_list(('{"type":"text","text":' || words || '}') || blocks) ELSE coalesce(words, '""') END,
+        CASE WHEN part.is_error THEN ',"is_error":true' END);
+END
+$$;
+
+CREATE FUNCTION turnlog.write_anthropic(parts turnlog.part[], original json) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    block text;
+    blocks text[] := '{}';
+    has_substance boolean := false;
+    words text;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        block := CASE
+            WHEN part.raw IS NOT NULL AND part.changed IS NOT TRUE THEN part.raw::text
+            WHEN part.kind = 'text' THEN CASE WHEN part.text <> ''
+                THEN turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text))) END
+            WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw, format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
+                to_json(part.id), to_json(part.name), turnlog.anthropic_input(part.text)))
+            WHEN part.kind = 'result' THEN turnlog.write_anthropic_result(part)
+            ELSE coalesce(part.raw::text, CASE WHEN part.role = 'user' THEN turnlog.write_anthropic_media(part.media[1]) END)
+        END;
+        CONTINUE WHEN block IS NULL;
+        blocks := blocks || block;
+        has_substance := has_substance OR part.kind <> 'text' OR NOT turnlog.is_blank(part.text);
+        words := CASE WHEN cardinality(blocks) = 1 AND part.kind = 'text' AND part.raw IS NULL THEN part.text END;
+    END LOOP;
+    IF NOT has_substance AND part.role <> 'user' THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY[turnlog.with_keys(original, format('{"role":"%s","content":%s}',
+        CASE part.role WHEN 'tool' THEN 'user' WHEN 'preamble' THEN 'system' ELSE part.role END,
+        coalesce(to_json(CASE WHEN has_substance THEN words ELSE turnlog.no_text() END)::text, turnlog.as_list(blocks))))];
+END
+$$;
+
+-- One system message gives its content as it is. Several are joined as blocks.
+CREATE FUNCTION turnlog.write_anthropic_system(messages text[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    contents json[] := ARRAY(SELECT turnlog.readable(message::json) -> 'content' FROM unnest(messages) AS message);
+BEGIN
+    IF cardinality(messages) = 1 THEN
+        RETURN contents[1]::text;
+    END IF;
+    RETURN turnlog.as_list(ARRAY(
+        SELECT unnest(CASE WHEN json_typeof(content) = 'string' THEN ARRAY[format('{"type":"text","text":%s}', content)]
+                           ELSE turnlog.elements(content)::text[] END)
+        FROM unnest(contents) AS content));
+END
+$$;

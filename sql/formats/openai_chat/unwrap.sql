@@ -1,0 +1,34 @@
+-- Takes the message out of a ChatCompletion, and drops what only a response may carry.
+CREATE FUNCTION turnlog.unwrap_openai_chat(payload json) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    message json;
+    calls text[];
+    call json;
+    changes text;
+BEGIN
+    IF NOT payload::text LIKE ANY ('{%\"choices\"%,%\"annotations\"%,%\"parsed%,%\"index\"%}') THEN
+        RETURN NULL;
+    END IF;
+    payload := turnlog.readable(payload);
+    message := coalesce(payload #> '{choices,0,message}', payload);
+    IF message ->> 'role' IS DISTINCT FROM 'assistant' OR coalesce(
+        payload -> 'choices', message -> 'annotations', message -> 'parsed',
+        message #> '{tool_calls,0,index}', message #> '{tool_calls,0,function,parsed_arguments}') IS NULL THEN
+        RETURN NULL;
+    END IF;
+    FOREACH call IN ARRAY turnlog.elements(message -> 'tool_calls') LOOP
+        calls := calls || CASE WHEN json_typeof(call) <> 'object' THEN call::text ELSE turnlog.with_keys(call,
+            CASE WHEN json_typeof(call -> 'function') = 'object'
+                THEN format('{"function":%s}', turnlog.with_keys(call -> 'function', '{}', '{parsed_arguments}')) ELSE '{}' END,
+            '{index}') END;
+    END LOOP;
+    changes := '{' || concat_ws(',',
+        '"content":' || to_json(coalesce(message ->> 'refusal', message #>> '{audio,transcript}'))::text
+            || CASE WHEN message ->> 'content' IS NULL THEN '' END,
+        '"tool_calls":' || turnlog.as_list(calls),
+        '"audio":{"id":' || (message #> '{audio,id}')::text || '}') || '}';
+    RETURN ARRAY[turnlog.with_keys(message, changes, array_remove(turnlog.null_keys(message), 'content')
+        || '{annotations,parsed}' || CASE WHEN message ->> 'tool_calls' = '[]' THEN '{tool_calls}'::text[] END)];
+END
+$$;

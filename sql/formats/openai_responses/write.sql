@@ -1,0 +1,102 @@
+-- Only a screenshot can answer a computer call, so one that has none is left out.
+CREATE FUNCTION turnlog.arrange_openai_responses(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    unanswerable bigint[] := ARRAY(
+        SELECT p.ref FROM unnest(parts) p WHERE p.kind = 'result' AND p.variant = 'computer' AND p.raw IS NULL);
+BEGIN
+    RETURN turnlog.drop_stranded_reasoning(ARRAY(SELECT p FROM unnest(parts) p WHERE p.ref IS NULL OR p.ref <> ALL (unanswerable)));
+END
+$$;
+
+CREATE FUNCTION turnlog.write_openai_responses_media(m turnlog.media) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    source text := CASE
+        WHEN m.provider = 'openai' AND m.file_id IS NOT NULL THEN '"file_id":' || to_json(m.file_id)::text
+        WHEN m.type = 'image' THEN '"image_url":' || to_json(m.url)::text
+        WHEN turnlog.media_type(m.url) IS NULL THEN '"file_url":' || to_json(m.url)::text
+        ELSE format('"filename":%s,"file_data":%s', to_json(turnlog.openai_file_name(m)), to_json(m.url))
+    END;
+BEGIN
+    RETURN CASE
+        WHEN m.text IS NOT NULL THEN format('{"type":"input_text","text":%s}', to_json(m.text))
+        WHEN m.type = 'image' THEN '{"type":"input_image",' || source || ',"detail":"auto"}'
+        WHEN m.type = 'file' THEN '{"type":"input_file",' || source || '}'
+    END;
+END
+$$;
+
+CREATE FUNCTION turnlog.write_openai_responses_result(part turnlog.part) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    words text := to_json(coalesce(part.text, ''));
+    blocks text[];
+BEGIN
+    IF part.media IS NOT NULL THEN
+        blocks := array_remove(ARRAY(SELECT turnlog.write_openai_responses_media(m) FROM unnest(part.media) m), NULL);
+    END IF;
+    RETURN format(CASE part.variant
+            WHEN 'custom' THEN '{"type":"custom_tool_call_output","call_id":%s,"output":%s}'
+            WHEN 'apply_patch' THEN '{"type":"apply_patch_call_output","call_id":%s,"status":"failed","output":%3$s}'
+            WHEN 'shell' THEN '{"type":"shell_call_output","call_id":%s,"output":[{"stdout":"","stderr":%3$s,"outcome":{"type":"timeout"}}]}'
+            ELSE '{"type":"function_call_output","call_id":%s,"output":%s}'
+        END,
+        to_json(part.id),
+        CASE WHEN blocks <> '{}' THEN turnlog.as_list(('{"type":"input_text","text":' || nullif(words, '""') || '}') || blocks) ELSE words END,
+        words);
+END
+$$;
+
+CREATE FUNCTION turnlog.write_openai_responses_item(part turnlog.part) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF part.kind = 'result' AND part.raw IS NULL THEN
+        RETURN turnlog.write_openai_responses_result(part);
+    END IF;
+    RETURN turnlog.with_keys(part.raw, CASE
+            WHEN part.id IS NULL THEN '{}'
+            WHEN part.kind = 'result' OR part.text IS NULL THEN format('{"call_id":%s}', to_json(part.id))
+            ELSE format(CASE WHEN part.variant = 'custom' THEN '{"type":"custom_tool_call","call_id":%s,"name":%s,"input":%s}'
+                             ELSE '{"type":"function_call","call_id":%s,"name":%s,"arguments":%s}' END,
+                        to_json(part.id), to_json(part.name), to_json(part.text))
+        END, CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]);
+END
+$$;
+
+CREATE FUNCTION turnlog.write_openai_responses(parts turnlog.part[], original json) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    items text[] := '{}';
+    blocks text[] := '{}';
+    words text := turnlog.joined_text(parts);
+    only_text boolean := json_typeof(original -> 'content') IS DISTINCT FROM 'array';
+    content text;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind IN ('call', 'result') OR original ->> 'type' NOT IN ('message', '') THEN
+            items := items || turnlog.write_openai_responses_item(part);
+        ELSIF part.kind = 'text' THEN
+            blocks := blocks || turnlog.with_keys(part.raw, format(CASE
+                WHEN part.role <> 'assistant' THEN '{"type":"input_text","text":%s}'
+                WHEN part.raw IS NULL THEN '{"type":"output_text","text":%s,"annotations":[]}'
+                ELSE '{"text":%s}' END, to_json(coalesce(part.text, ''))));
+        ELSE
+            content := coalesce(part.raw::text, CASE WHEN part.role <> 'assistant' THEN turnlog.write_openai_responses_media(part.media[1]) END);
+            blocks := blocks || array_remove(ARRAY[content], NULL);
+            only_text := only_text AND content IS NULL;
+        END IF;
+    END LOOP;
+    content := CASE
+        WHEN blocks = '{}' THEN CASE WHEN part.role = 'user' THEN to_json(turnlog.no_text())::text END
+        WHEN NOT only_text THEN turnlog.as_list(blocks)
+        WHEN part.role = 'user' OR original IS NOT NULL OR NOT turnlog.is_blank(words) THEN to_json(coalesce(words, ''))::text
+    END;
+    IF content IS NULL THEN
+        RETURN items;
+    END IF;
+    RETURN turnlog.with_keys(original, format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
+        CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) || items;
+END
+$$;

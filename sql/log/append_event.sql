@@ -1,0 +1,55 @@
+CREATE TYPE turnlog.receipt AS (task_id text, turn_id text, first_seq int, seq int);
+
+COMMENT ON TYPE turnlog.receipt IS 'The seq of the first and of the last event stored, and the turn of the last.';
+
+CREATE FUNCTION turnlog.receipt_of(e turnlog.trace_events) RETURNS turnlog.receipt
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last int := e.seq + coalesce(e.batch[2], 0);
+BEGIN
+    RETURN ROW(e.task_id::text, (turnlog.event_at(e.task_id, last)).turn_id::text, e.seq - coalesce(e.batch[1], 0), last);
+END
+$$;
+
+-- The event that a retry repeated: the one with its key, else the one that put its turn in the state it asked for.
+CREATE FUNCTION turnlog.repeated_event(task text, event_type text, data json, turn_id text, event_id text, attempt int)
+RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first turnlog.trace_events := turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
+    turn turnlog.transcript;
+BEGIN
+    IF first.seq IS NOT NULL THEN
+        RETURN first;
+    ELSIF event_type = 'snapshot' THEN
+        RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
+    END IF;
+    turn := turnlog.joined_turn(task, coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
+        attempt, (SELECT h.live_turn FROM turnlog.task_heads h WHERE h.task_id = task));
+    RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
+END
+$$;
+
+CREATE FUNCTION turnlog.append_event(
+    task_id text, event_type text, data json DEFAULT '{}', turn_id text DEFAULT NULL, event_id text DEFAULT NULL,
+    attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, created_at timestamptz DEFAULT NULL,
+    format text DEFAULT NULL, delivery text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    receipt turnlog.receipt;
+BEGIN
+    tenant := turnlog.current_tenant(tenant);
+    INSERT INTO turnlog.trace_events AS e
+           (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
+    VALUES (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
+    RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
+    IF FOUND THEN
+        RETURN receipt;
+    END IF;
+    RETURN turnlog.receipt_of(turnlog.repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.append_event IS 'Appends one event of any type and returns its receipt. A retry returns the first receipt.';

@@ -1,0 +1,31 @@
+-- Lock order: a task's head, then its other rows. Whoever writes two tasks in one transaction takes them in one order.
+--
+-- The head is updated, not just locked, so that a REPEATABLE READ caller who lost the race gets 40001. That happens
+-- once a transaction, because each further version of the row would slow the next event down.
+-- A NULL tenant is for the admin functions, which cross tenants and create nothing.
+CREATE FUNCTION turnlog.lock_task(task text, for_tenant text) RETURNS turnlog.task_heads
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads;
+    xact xid8 := pg_current_xact_id();
+    began timestamptz := now();
+BEGIN
+    LOOP
+        UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began
+        WHERE h.task_id = task AND (h.locked_by, h.locked_at) IS DISTINCT FROM (xact, began)
+        RETURNING h.* INTO head;
+        EXIT WHEN FOUND;
+        SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task AND h.locked_by = xact;
+        EXIT WHEN FOUND OR for_tenant IS NULL;
+        INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at) VALUES (task, for_tenant, xact, began)
+        ON CONFLICT DO NOTHING RETURNING h.* INTO head;
+        EXIT WHEN FOUND;
+    END LOOP;
+    IF head.tenant <> for_tenant THEN
+        PERFORM turnlog.refuse('other_tenant', format('task %s belongs to another tenant', task));
+    ELSIF head.erased AND for_tenant IS NOT NULL THEN
+        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task));
+    END IF;
+    RETURN head;
+END
+$$;

@@ -1,0 +1,91 @@
+-- Everything but a message. Returns NULL if the event repeats what the log already says.
+CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn turnlog.transcript;
+    is_trace boolean := e.event_type LIKE 'trace._%';
+BEGIN
+    -- redacted and erased arrive with a stamp that only the schema's owner can set.
+    IF e.event_type = 'retracted' OR e.event_type = 'redacted' AND e.target_seq IS NOT NULL THEN
+        RETURN turnlog.admit_hiding(e);
+    ELSIF e.event_type = 'rewound' THEN
+        RETURN turnlog.admit_rewind(e);
+    ELSIF e.event_type = 'delivery_claimed' THEN
+        RETURN turnlog.admit_claim(e, live_turn);
+    END IF;
+    -- A trace may name a turn that does not exist yet.
+    turn := turnlog.joined_turn(e.task_id, CASE WHEN NOT is_trace THEN e.turn_id END, e.attempt, live_turn);
+    e.turn_no := turn.turn_no;
+    e.turn_id := coalesce(e.turn_id, turn.turn_id);
+    CASE
+        WHEN e.event_type = 'delta' THEN
+            RETURN turnlog.admit_delta(e, turn);
+        WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN
+            RETURN turnlog.admit_ending(e, turn);
+        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended', 'delivery_expired', 'delivery_requeued') THEN
+            RETURN turnlog.admit_move(e, turn);
+        WHEN e.event_type = 'compacted' THEN
+            RETURN turnlog.admit_summary(e);
+        WHEN e.event_type = 'snapshot' THEN
+            RETURN turnlog.admit_snapshot(e);
+        WHEN e.event_type = 'task_described' THEN
+            PERFORM turnlog.check_id('owner', coalesce(turnlog.readable(e.data) ->> 'owner', 'x'));
+        WHEN is_trace OR e.event_type = 'erased' AND e.target_seq IS NOT NULL THEN
+            NULL;
+        ELSE
+            PERFORM turnlog.refuse('invalid_input', format(
+                'unknown event_type "%s"; your own must start with "trace."', left(e.event_type, 60)));
+    END CASE;
+    RETURN e;
+END
+$$;
+
+-- The one write path: admit the event (lock, retry check, rules, stamps), then project it.
+-- It runs BEFORE each row, so that row two of an INSERT sees what row one did. A retry inserts nothing.
+CREATE FUNCTION turnlog.on_event() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head turnlog.task_heads;
+    said turnlog.reading;
+BEGIN
+    NEW.tenant := turnlog.current_tenant(NEW.tenant);
+    NEW.data := coalesce(NEW.data, '{}');
+    NEW.meta := CASE WHEN json_typeof(NEW.meta) <> 'null' THEN NEW.meta END;
+    PERFORM turnlog.check_event(NEW);
+    IF NEW.event_type = 'message' THEN
+        NEW.format := coalesce(NEW.format, 'openai_chat');
+        NEW := turnlog.stamp_wire(NEW);
+        said := turnlog.read_message(NEW.format, NEW.data, NEW.wire, NEW.meta);
+    END IF;
+
+    head := turnlog.lock_task(NEW.task_id, NEW.tenant);
+    IF NEW.event_id IS NOT NULL OR NEW.turn_id IS NOT NULL AND said.role = 'user' THEN
+        IF turnlog.is_retry(NEW, said.role = 'user') THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    NEW.seq := turnlog.last_seq(NEW.task_id) + 1;
+    NEW.nonce := random() * 2e9;
+    NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
+    IF NEW.event_type = 'message' THEN
+        NEW := turnlog.admit_message(NEW, said, head.live_turn);
+    ELSE
+        NEW := turnlog.admit_other(NEW, head.live_turn);
+        IF NEW.seq IS NULL THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    IF NEW.expected_seq <> NEW.seq - 1 THEN
+        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', NEW.task_id, NEW.seq - 1, NEW.expected_seq));
+    END IF;
+
+    PERFORM turnlog.project(NEW, said, head);
+    RETURN NEW;
+END
+$$;
+
+CREATE TRIGGER admit_and_project BEFORE INSERT ON turnlog.trace_events
+    FOR EACH ROW WHEN (NEW.copied IS NULL) EXECUTE FUNCTION turnlog.on_event();
+
+COMMENT ON TRIGGER admit_and_project ON turnlog.trace_events IS
+    'Holds every rule. Do not ENABLE ALWAYS: a replica receives the projections ready-made.';

@@ -1,0 +1,54 @@
+CREATE FUNCTION turnlog.next_summaries(summaries turnlog.summary[], e turnlog.trace_events) RETURNS turnlog.summary[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    summary turnlog.summary;
+    standing turnlog.summary[];
+BEGIN
+    IF e.event_type = 'compacted' THEN
+        RETURN ROW(e.seq, e.last_turn, e.exposed)::turnlog.summary || summaries[1:3];
+    END IF;
+    FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
+        CONTINUE WHEN turnlog.voids(e.event_type, e.shape) AND e.turn_no <= summary.through;
+        IF turnlog.is_summarised(summary, e.turn_no) AND (turnlog.alters_turn(e.shape, e.row_position) OR e.delivery = 'pending') THEN
+            summary.exposed := summary.exposed || e.turn_no;
+        END IF;
+        standing := standing || summary;
+    END LOOP;
+    RETURN standing;
+END
+$$;
+
+-- A task's head after one event, but for its place in the queue.
+CREATE FUNCTION turnlog.next_head(head turnlog.task_heads, e turnlog.trace_events) RETURNS turnlog.task_heads
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    summaries turnlog.summary[] := turnlog.next_summaries(head.summaries, e);
+BEGIN
+    IF e.event_type = 'erased' THEN
+        SELECT e.task_id, e.tenant, true, false INTO head;
+        RETURN head;
+    ELSIF e.event_type = 'task_described' THEN
+        head.details := turnlog.with_keys(head.details, turnlog.readable(e.data)::text);
+        head.owner := head.details ->> 'owner';
+        head.title := turnlog.sanitised(head.details ->> 'title');
+    ELSIF summaries IS DISTINCT FROM head.summaries THEN
+        head.summaries := summaries;
+        head.summaries_seq := e.seq;
+    END IF;
+    head.typed := head.typed OR e.message_type IS NOT NULL;
+    RETURN head;
+END
+$$;
+
+-- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
+CREATE FUNCTION turnlog.scheduled(head turnlog.task_heads) RETURNS turnlog.task_heads
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    SELECT t.turn_no, t.due_at INTO head.live_turn, head.ready_at FROM turnlog.transcript t
+    WHERE t.task_id = head.task_id AND t.delivery_status IN ('claimed', 'dispatched') AND NOT head.erased;
+    IF NOT FOUND AND NOT head.erased THEN
+        head.ready_at := (turnlog.first_pending(head.task_id)).due_at;
+    END IF;
+    RETURN head;
+END
+$$;

@@ -1,0 +1,63 @@
+-- The positions of the rows that events after a seq have touched, read from the log.
+CREATE FUNCTION turnlog.touched_since(task text, after_seq int) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    touched bigint[];
+    rewound_from int;
+BEGIN
+    SELECT array_agg(DISTINCT p.at), min(e.turn_no) FILTER (WHERE e.event_type = 'rewound') INTO touched, rewound_from
+    FROM turnlog.trace_events e
+    CROSS JOIN unnest(turnlog.touched_rows(e.turn_no, e.seq, e.row_position,
+        coalesce(e.delivery, e.ending) IS NOT NULL OR e.event_type = 'rewound', e.ending)) AS p (at)
+    WHERE e.task_id = task AND e.seq > after_seq;
+    IF rewound_from IS NULL THEN
+        RETURN touched;
+    END IF;
+    RETURN touched || ARRAY(
+        SELECT t.position FROM turnlog.transcript t WHERE t.task_id = task AND t.position > turnlog.position_of(rewound_from));
+END
+$$;
+
+-- The cursor is the last seq. For a task that the gate applies to, its high bits also name the state of the gate,
+-- so that an edit to the allow-list reaches a live UI too. That edit, like a change of summary, redraws every row.
+CREATE FUNCTION turnlog.changes(task_id text, after_seq bigint DEFAULT 0, tenant text DEFAULT NULL)
+RETURNS TABLE (
+    next_seq bigint, removed boolean, "position" bigint, seq int, turn_id text, role text, content text, status text,
+    delivery_status text, turn_ending text, attachments json, interactions json, message_type text, gated boolean,
+    summarised boolean, created_at timestamptz
+)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    gate bigint := CASE WHEN head.typed THEN turnlog.gate_version() & 1048575 ELSE 0 END;
+    since int := greatest(after_seq, 0) & 2147483647;
+    last int;
+    touched bigint[];
+BEGIN
+    IF head.erased THEN
+        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task_id));
+    ELSIF head.task_id IS NULL THEN
+        RETURN;
+    END IF;
+    IF since = 0 OR head.summaries_seq > since OR gate <> after_seq >> 32 THEN
+        touched := ARRAY(SELECT t.position FROM turnlog.transcript t WHERE t.task_id = task_id);
+    ELSE
+        touched := turnlog.touched_since(task_id, since);
+    END IF;
+    IF touched IS NULL THEN
+        RETURN;
+    END IF;
+    last := turnlog.last_seq(task_id);
+    RETURN QUERY
+    SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role, m.content, t.status,
+           m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type, m.gated, m.summarised, t.created_at
+    FROM turnlog.transcript t
+    LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1) m ON true
+    WHERE t.task_id = task_id AND t.position = ANY (touched) AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
+    ORDER BY t.position;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.changes IS
+    'The rows of turnlog.messages to redraw or remove since a cursor. Pass back next_seq; with no rows, keep the cursor.';

@@ -1,0 +1,28 @@
+-- A delta's text with its escapes left in, so that the halves of a surrogate pair are joined before they are read.
+CREATE FUNCTION turnlog.delta_literal(data json) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN replace(replace(replace(data::text, '\\', '\u005c'), '\"', '\u0022'), '\', '\\')::json ->> 'text';
+
+CREATE FUNCTION turnlog.literal_text(literal text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    quoted json := '"' || literal || '"';
+BEGIN
+    RETURN turnlog.readable(quoted) #>> '{}';
+END
+$$;
+
+-- The text of a stream. A delta survives up to the lowest offset at which a later one starts.
+-- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
+CREATE FUNCTION turnlog.join_deltas(newest_first json[], starts int[], ends int[]) RETURNS text
+LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN turnlog.sanitised(turnlog.literal_text((
+        SELECT coalesce(string_agg(CASE WHEN stop <= limit_at THEN turnlog.delta_literal(data)
+            ELSE turnlog.delta_literal(json_build_object('text', left(turnlog.readable(data) ->> 'text', limit_at - start))) END,
+            '' ORDER BY age DESC), '')
+        FROM (SELECT *, coalesce(min(start) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), stop) AS limit_at
+              FROM unnest(newest_first, starts, ends) WITH ORDINALITY AS d (data, start, stop, age)) AS delta
+        WHERE start < limit_at)));
+END
+$$;

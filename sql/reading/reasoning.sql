@@ -1,0 +1,50 @@
+-- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
+CREATE FUNCTION turnlog.reasoning_text(format text, wire text) RETURNS text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (SELECT turnlog.sanitised(string_agg(p.text, E'\n\n')) FROM unnest(turnlog.read_items(format, wire)) p
+            WHERE p.kind = 'reasoning' AND p.text <> '');
+END
+$$;
+
+-- Streamed reasoning stands until the next message of its turn, if that one holds the reasoning itself.
+CREATE VIEW turnlog.reasoning_streams AS
+SELECT d.*, coalesce((
+           SELECT m.shape ~ '[tTK]' FROM turnlog.trace_events m
+           WHERE m.task_id = d.task_id AND m.turn_no = d.turn_no AND m.seq > d.seq AND m.shape <> '' ORDER BY m.seq LIMIT 1
+       ), false) AS superseded
+FROM turnlog.standing_events d
+WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq AND d.scrubbed IS NULL;
+
+CREATE VIEW turnlog.every_reasoning AS
+SELECT r.* FROM (
+    SELECT e.task_id, e.seq, e.turn_id, turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) AS content,
+           false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
+    FROM turnlog.standing_events e WHERE e.shape ~ '[tTK]'
+    UNION ALL
+    SELECT s.task_id, s.seq, s.turn_id, (
+               SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
+               FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
+                     WHERE d.task_id = s.task_id AND d.turn_no = s.turn_no AND d.seq >= s.seq AND d.event_type = 'delta'
+                       AND d.target_seq = s.seq
+                     ORDER BY d.seq DESC) d),
+           true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
+    FROM turnlog.reasoning_streams s WHERE NOT s.superseded
+) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased
+WHERE r.content <> '';
+
+CREATE VIEW turnlog.reasoning AS
+SELECT * FROM turnlog.every_reasoning WHERE tenant = turnlog.current_tenant();
+
+COMMENT ON VIEW turnlog.reasoning IS 'Readable reasoning, from messages and from deltas. Not granted to turnlog_ui.';
+
+CREATE FUNCTION turnlog.list_reasoning(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_reasoning
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    tenant := turnlog.current_tenant(tenant);
+    RETURN QUERY SELECT r.* FROM turnlog.every_reasoning r WHERE r.task_id = task_id AND r.tenant = tenant ORDER BY r.position;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.list_reasoning IS 'turnlog.reasoning of one task, in order.';

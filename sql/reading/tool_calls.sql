@@ -1,0 +1,25 @@
+CREATE VIEW turnlog.every_tool_call AS
+SELECT w.task_id, e.seq, (w.ref & 65535)::int AS part_no, e.turn_id, w.name,
+       CASE WHEN w.is_error THEN 'error' WHEN w.result_seq IS NULL THEN 'open' ELSE 'answered' END AS state,
+       w.result_seq, (w.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
+FROM turnlog.wire_ids w
+JOIN turnlog.trace_events e ON e.task_id = w.task_id AND e.seq = (w.ref >> 16)::int
+JOIN turnlog.task_heads h ON h.task_id = w.task_id AND NOT h.erased
+WHERE w.name IS NOT NULL;
+
+CREATE VIEW turnlog.tool_calls AS
+SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();
+
+COMMENT ON VIEW turnlog.tool_calls IS
+    'Each call''s name and state (open, answered or error), without payload. position sorts it among turnlog.messages.';
+
+CREATE FUNCTION turnlog.list_tool_calls(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_tool_call
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    tenant := turnlog.current_tenant(tenant);
+    RETURN QUERY SELECT c.* FROM turnlog.every_tool_call c WHERE c.task_id = task_id AND c.tenant = tenant ORDER BY c.position, c.part_no;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.list_tool_calls IS 'turnlog.tool_calls of one task, in order.';
