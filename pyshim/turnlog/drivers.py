@@ -1,0 +1,231 @@
+"""Runs a statement on what the caller has: a DSN, a psycopg connection or pool, or SQLAlchemy's."""
+
+from __future__ import annotations
+
+import selectors
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import psycopg
+from psycopg.rows import scalar_row
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+
+from turnlog.errors import Unavailable
+
+if TYPE_CHECKING:
+    import sqlalchemy
+    import sqlalchemy.ext.asyncio
+    import sqlalchemy.orm
+
+Source: TypeAlias = (
+    "str | psycopg.Connection[Any] | ConnectionPool[Any]"
+    " | sqlalchemy.Connection | sqlalchemy.orm.Session"
+)
+AsyncSource: TypeAlias = (
+    "str | psycopg.AsyncConnection[Any] | AsyncConnectionPool[Any]"
+    " | sqlalchemy.ext.asyncio.AsyncConnection | sqlalchemy.ext.asyncio.AsyncSession"
+)
+
+_CONNECT: dict[str, Any] = {
+    "autocommit": True,
+    "client_encoding": "UTF8",
+    "prepare_threshold": None,
+}
+_POOL: dict[str, Any] = {
+    "kwargs": _CONNECT,
+    "min_size": 1,
+    "max_size": 10,
+    "timeout": 15,
+    "open": False,
+}
+_BACKEND_PID = "SELECT pg_catalog.pg_backend_pid()"
+
+
+def _prepare_if_direct(connection: psycopg.BaseConnection[Any], backend: Any) -> None:
+    # A pooler answers with a process id of its own, and may not keep prepared statements.
+    if backend == (connection.info.backend_pid,):
+        connection.prepare_threshold = 0
+
+
+def _was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
+    # A server that has gone leaves an idle socket readable, which can be seen without a round trip.
+    with _Selector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+def _unavailable(error: Exception) -> Unavailable:
+    return Unavailable(f"cannot connect to PostgreSQL: {error}")
+
+
+def _sqlalchemy_query(sql: str, values: list[str]) -> tuple[Any, dict[str, str]]:
+    from sqlalchemy import text
+
+    return text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
+
+
+class Driver:
+    """A connection or session joins its transaction. A pool's connection commits each statement."""
+
+    def __init__(self, source: Source) -> None:
+        self.dsn = source if isinstance(source, str) else None
+        self.revision_checked = False
+        self.marker = "$"
+        if isinstance(source, str):
+            source = ConnectionPool(source, configure=self._configure, check=self._check, **_POOL)
+            weakref.finalize(self, source.close)
+        self._source: Any = source
+        self.fetch: Callable[[str, list[str]], list[str]]
+        if isinstance(source, ConnectionPool):
+            self.fetch = self._from_pool
+        elif isinstance(source, psycopg.Connection):
+            self.fetch = lambda sql, values: self._from_connection(source, sql, values)
+        elif hasattr(source, "scalars") and not hasattr(source, "stream_scalars"):
+            self.marker = ":p"
+            self.fetch = lambda sql, values: list(
+                self._source.scalars(*_sqlalchemy_query(sql, values)).all()
+            )
+        else:
+            raise TypeError(
+                f"Store takes a DSN, a connection, a pool or a session, not {type(source).__name__}"
+            )
+
+    @staticmethod
+    def _configure(connection: psycopg.Connection[Any]) -> None:
+        _prepare_if_direct(connection, connection.execute(_BACKEND_PID).fetchone())
+
+    @staticmethod
+    def _check(connection: psycopg.Connection[Any]) -> None:
+        if _was_dropped(connection):
+            ConnectionPool.check_connection(connection)
+
+    @staticmethod
+    def _from_connection(
+        connection: psycopg.Connection[Any], sql: str, values: list[str]
+    ) -> list[str]:
+        cursor: psycopg.RawCursor[str] = psycopg.RawCursor(connection, row_factory=scalar_row)
+        return cursor.execute(sql, values).fetchall()
+
+    def connect(self) -> psycopg.Connection[Any]:
+        """Open a connection outside the pool."""
+        if self.dsn is None:
+            raise ValueError("listen=True needs a store that was made from a DSN")
+        try:
+            return psycopg.connect(self.dsn, **_CONNECT)
+        except psycopg.Error as error:
+            raise _unavailable(error) from None
+
+    def _from_pool(self, sql: str, values: list[str]) -> list[str]:
+        pool: ConnectionPool[Any] = self._source
+        if self.dsn is not None and pool.closed:
+            self.connect().close()  # the pool would retry in silence until its timeout
+            pool.open()
+        try:
+            connection = pool.getconn()
+        except PoolTimeout as error:
+            raise _unavailable(error) from None
+        transactional = not connection.autocommit
+        try:
+            if transactional:
+                connection.autocommit = True
+            return self._from_connection(connection, sql, values)
+        finally:
+            if (
+                transactional
+                and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+            ):
+                connection.autocommit = False
+            pool.putconn(connection)
+
+    def close(self) -> None:
+        """Close the pool, if it is this driver's own."""
+        if self.dsn is not None:
+            self._source.close()
+
+
+class AsyncDriver:
+    """`Driver`, for asyncio."""
+
+    def __init__(self, source: AsyncSource) -> None:
+        self.dsn = source if isinstance(source, str) else None
+        self.revision_checked = False
+        self.marker = "$"
+        if isinstance(source, str):
+            source = AsyncConnectionPool(
+                source, configure=self._configure, check=self._check, **_POOL
+            )
+        self._source: Any = source
+        self.fetch: Callable[[str, list[str]], Awaitable[list[str]]]
+        if isinstance(source, AsyncConnectionPool):
+            self.fetch = self._from_pool
+        elif isinstance(source, psycopg.AsyncConnection):
+            self.fetch = lambda sql, values: self._from_connection(source, sql, values)
+        elif hasattr(source, "stream_scalars"):
+            self.marker = ":p"
+            self.fetch = self._from_sqlalchemy
+        else:
+            raise TypeError(
+                f"AsyncStore takes a DSN or an async connection, pool or session: {type(source)}"
+            )
+
+    @staticmethod
+    async def _configure(connection: psycopg.AsyncConnection[Any]) -> None:
+        _prepare_if_direct(connection, await (await connection.execute(_BACKEND_PID)).fetchone())
+
+    @staticmethod
+    async def _check(connection: psycopg.AsyncConnection[Any]) -> None:
+        if _was_dropped(connection):
+            await AsyncConnectionPool.check_connection(connection)
+
+    @staticmethod
+    async def _from_connection(
+        connection: psycopg.AsyncConnection[Any], sql: str, values: list[str]
+    ) -> list[str]:
+        cursor: psycopg.AsyncRawCursor[str] = psycopg.AsyncRawCursor(
+            connection, row_factory=scalar_row
+        )
+        await cursor.execute(sql, values)
+        return await cursor.fetchall()
+
+    async def _from_sqlalchemy(self, sql: str, values: list[str]) -> list[str]:
+        return list((await self._source.scalars(*_sqlalchemy_query(sql, values))).all())
+
+    async def connect(self) -> psycopg.AsyncConnection[Any]:
+        """Open a connection outside the pool."""
+        if self.dsn is None:
+            raise ValueError("listen=True needs a store that was made from a DSN")
+        try:
+            return await psycopg.AsyncConnection.connect(self.dsn, **_CONNECT)
+        except psycopg.Error as error:
+            raise _unavailable(error) from None
+
+    async def _from_pool(self, sql: str, values: list[str]) -> list[str]:
+        pool: AsyncConnectionPool[Any] = self._source
+        if self.dsn is not None and pool.closed:
+            await (await self.connect()).close()
+            await pool.open()
+        try:
+            connection = await pool.getconn()
+        except PoolTimeout as error:
+            raise _unavailable(error) from None
+        transactional = not connection.autocommit
+        try:
+            if transactional:
+                await connection.set_autocommit(True)
+            return await self._from_connection(connection, sql, values)
+        finally:
+            if (
+                transactional
+                and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+            ):
+                await connection.set_autocommit(False)
+            await pool.putconn(connection)
+
+    async def close(self) -> None:
+        """Close the pool, if it is this driver's own."""
+        if self.dsn is not None:
+            await self._source.close()

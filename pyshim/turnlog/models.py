@@ -1,0 +1,190 @@
+"""What the store returns. Each field is a column of the SQL function or view behind it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+Format = Literal["openai_chat", "openai_responses", "anthropic"]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Where an append landed: its first and last event, and the turn of the last."""
+
+    task_id: str
+    turn_id: str
+    first_seq: int
+    seq: int
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A turn to answer. Pass `attempt` with every write."""
+
+    task_id: str
+    turn_id: str
+    attempt: int
+    tenant: str
+    claims: int
+    lease_until: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One row of what the user sees. `position` identifies and orders it."""
+
+    position: int
+    seq: int
+    turn_id: str
+    role: str
+    content: str
+    status: str
+    delivery_status: str | None
+    turn_ending: str | None
+    attachments: Any
+    interactions: Any
+    message_type: str | None
+    gated: bool
+    summarised: bool
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """Rows to redraw, positions to remove, and the cursor to ask with next."""
+
+    redraw: list[Message]
+    remove: list[int]
+    cursor: int
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One entry of the conversation list."""
+
+    task_id: str
+    owner: str | None
+    title: str | None
+    details: Any
+    created_at: datetime
+    updated_at: datetime
+    last_seq: int
+    preview: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call's name and state, without its payload."""
+
+    position: int
+    seq: int
+    turn_id: str
+    name: str
+    state: str
+    result_seq: int | None
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """Readable reasoning, from a message or from deltas."""
+
+    position: int
+    seq: int
+    turn_id: str
+    content: str
+    streamed: bool
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The tokens that one event reports."""
+
+    seq: int
+    turn_id: str
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    usage: Any
+
+
+@dataclass(frozen=True, slots=True)
+class QueueEntry:
+    """A submitted turn that has not ended."""
+
+    task_id: str
+    turn_id: str
+    delivery_status: str
+    worker: str | None
+    attempt: int | None
+    claims: int
+    pending_since: datetime | None
+    lease_until: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One row of the log, as it was sent."""
+
+    seq: int
+    event_id: str | None
+    turn_id: str
+    event_type: str
+    format: str | None
+    data: Any
+    meta: Any
+    attempt: int | None
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A context as it once was, and how far the log has moved on."""
+
+    name: str
+    format: str | None
+    seq: int
+    sha256: str
+    created_at: datetime
+    events_behind: int
+    turns_behind: int
+    context: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """A place where a projection is not what the log says."""
+
+    task_id: str
+    projection: str
+    key: str
+    problem: str
+    columns: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Backlog, leases and sizes of the whole database."""
+
+    revision: str
+    pending: int
+    oldest_pending_at: datetime | None
+    leased: int
+    expired_leases: int
+    waiting: int
+    outcome_unknown: int
+    log_bytes: int
+    projection_bytes: int
+
+
+class Context(dict[str, Any]):
+    """A request fragment, for `**context`. Pass it back as `held` to be sent only what changed."""
+
+    __slots__ = ("cursor", "received", "seq")
+
+    seq: int
+    """The last event that it reflects."""
+    cursor: str | None
+    received: dict[str, Any]
+    """The fragment with a list of its own, so that a caller may add to or cut the other."""

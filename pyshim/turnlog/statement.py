@@ -1,0 +1,88 @@
+"""One call of one SQL function, in a form that any driver can send."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from turnlog.codec import decoder, encode
+from turnlog.errors import InvalidInput
+
+REVISION = "0001"
+
+T = TypeVar("T")
+
+_SQL_TYPES = {
+    name: sql_type
+    for sql_type, names in {
+        "json": "messages message data meta",
+        "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
+        " max_attempts",
+        "bigint": "after before after_seq",
+        "interval": "lease traces_older_than",
+        "timestamptz": "created_at before_at",
+        "boolean": "any_tenant",
+    }.items()
+    for name in names.split()
+}
+
+
+def _as_text(name: str, value: Any) -> str:
+    if _SQL_TYPES.get(name) == "json":
+        return encode(value, name)
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}"
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat()
+    text = str(value)
+    if not text.isprintable() and ("\0" in text or text.encode(errors="replace").decode() != text):
+        raise InvalidInput(f"{name} holds a NUL or half a surrogate pair")
+    return text
+
+
+@cache
+def _sql(template: str, names: tuple[str, ...], marker: str, check_revision: bool) -> str:
+    # Every value travels as text, which all drivers send alike.
+    arguments = ", ".join(
+        f"{name} => CAST(CAST({marker}{number} AS text) AS {_SQL_TYPES.get(name, 'text')})"
+        for number, name in enumerate(names, 1)
+    )
+    return template.format(arguments) + (
+        f" WHERE turnlog.require_revision('{REVISION}')" if check_revision else ""
+    )
+
+
+@dataclass(slots=True)
+class Statement(Generic[T]):
+    """A query whose rows are one text each, its arguments, and how to read those rows."""
+
+    template: str
+    arguments: dict[str, Any]
+    read: Callable[[list[str]], T]
+
+    def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str]]:
+        """Return the SQL and its values. An argument that is None keeps its default."""
+        given = {
+            name: _as_text(name, value)
+            for name, value in self.arguments.items()
+            if value is not None
+        }
+        return _sql(self.template, tuple(given), marker, check_revision), list(given.values())
+
+
+def query(function: str, arguments: dict[str, Any], read: Callable[[list[str]], T]) -> Statement[T]:
+    """Call a function and read its rows, each as JSON."""
+    return Statement(
+        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r", arguments, read
+    )
+
+
+def one(kind: type[T], function: str, **arguments: Any) -> Statement[T]:
+    """Call a function that returns one row."""
+    return query(function, arguments, lambda rows: decoder(kind)(rows[0]))
+
+
+def many(kind: type[T], function: str, **arguments: Any) -> Statement[list[T]]:
+    """Call a function that returns a set."""
+    return query(function, arguments, lambda rows: list(map(decoder(kind), rows)))
