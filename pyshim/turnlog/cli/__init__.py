@@ -1,0 +1,40 @@
+"""The `turnlog` command. Each subcommand is a module, imported when it is asked for."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from turnlog.cli.database import accept_database_options
+from turnlog.cli.failures import one_line_errors
+
+# A command's name, and its "module:attribute" in this package.
+_COMMANDS = {
+    "adopt": "adopt:adopt",
+}
+
+
+class _Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS and cmd_name not in self.commands:
+            module, attribute = _COMMANDS[cmd_name].split(":")
+            command = getattr(import_module(f"{__name__}.{module}"), attribute)
+            self.add_command(accept_database_options(command), cmd_name)
+        return self.commands.get(cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with one_line_errors():
+            return super().invoke(ctx)
+
+
+@accept_database_options
+@click.group(cls=_Root, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="turnlog")
+def main() -> None:
+    """An agent's conversation, recorded once in PostgreSQL.
+
+    With neither --dsn nor TURNLOG_DSN, it uses a private server on this machine.
+    """
