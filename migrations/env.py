@@ -10,8 +10,8 @@ from typing import Any
 
 from alembic import context
 from alembic.util import CommandError
-from turnlog.errors import TurnlogError
 
+from turnlog.errors import TurnlogError
 from turnlog.migrate import LOCK_TIMEOUT_SECONDS, SCHEMA, connect
 
 options = context.config.attributes

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 from alembic.script import ScriptDirectory
-from turnlog.errors import SchemaError
 
 from turnlog import revisions
+from turnlog.errors import SchemaError
 
 ROOT = Path(__file__).resolve().parents[1]
 HISTORY = ScriptDirectory(ROOT / "migrations", file_template="%(rev)s_%(slug)s")

@@ -10,12 +10,12 @@ from urllib.parse import quote
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from turnlog.errors import SchemaError, Unavailable
 
 from tests.support.cluster import OWNER, ROLES, running_cluster
 from tests.support.dumps import schema_dump
 from tests.support.needs import CHECKOUT
 from turnlog import migrate, revisions
+from turnlog.errors import SchemaError, Unavailable
 
 APPEND = """INSERT INTO turnlog.trace_events (task_id, event_type, data)
             VALUES ('t', 'message', '{"role": "user", "content": "Hi"}')"""

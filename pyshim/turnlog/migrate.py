@@ -14,6 +14,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
+
 from turnlog.errors import SchemaError, TurnlogError, Unavailable
 
 SCHEMA = "turnlog"

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from alembic import op
+
 from turnlog.errors import SchemaError
 
 BASELINE = "0001"
