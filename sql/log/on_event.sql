@@ -47,6 +47,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     head turnlog.task_heads;
     said turnlog.reading;
+    admitted turnlog.trace_events;
 BEGIN
     NEW.tenant := turnlog.current_tenant(NEW.tenant);
     NEW.data := coalesce(NEW.data, '{}');
@@ -70,10 +71,11 @@ BEGIN
     IF NEW.event_type = 'message' THEN
         NEW := turnlog.admit_message(NEW, said, head.live_turn);
     ELSE
-        NEW := turnlog.admit_other(NEW, head.live_turn);
-        IF NEW.seq IS NULL THEN
+        admitted := turnlog.admit_other(NEW, head.live_turn);
+        IF admitted.seq IS NULL THEN
             RETURN NULL;
         END IF;
+        NEW := admitted;
     END IF;
     IF NEW.expected_seq <> NEW.seq - 1 THEN
         PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', NEW.task_id, NEW.seq - 1, NEW.expected_seq));
