@@ -1,5 +1,7 @@
 """The `turnlog` command. Each subcommand is a module, imported when it is asked for."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +12,21 @@ from turnlog.cli.failures import one_line_errors
 
 # A command's name, and its "module:attribute" in this package.
 _COMMANDS = {
+    "demo": "demo:demo",
+    "migrate": "migrate:migrate",
+    "downgrade": "migrate:downgrade",
+    "import": "import_:import_",
+    "export": "export:export",
     "adopt": "adopt:adopt",
+    "show": "show:show",
+    "context": "context:context",
+    "status": "status:status",
+    "verify": "verify:verify",
+    "rebuild": "rebuild:rebuild",
+    "erase": "erase:erase",
+    "redact": "redact:redact",
+    "prune": "prune:prune",
+    "server": "server:server",
 }
 
 
@@ -38,3 +54,6 @@ def main() -> None:
 
     With neither --dsn nor TURNLOG_DSN, it uses a private server on this machine.
     """
+    sys.set_int_max_str_digits(0)  # JSON puts no bound on a number.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

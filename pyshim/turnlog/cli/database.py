@@ -11,12 +11,15 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from turnlog import InvalidInput, Store, Unavailable
+from turnlog.cli.terminal import note
 
 _DSN, _TENANT = "turnlog.dsn", "turnlog.tenant"
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
+        if not value.isprintable():
+            raise click.BadParameter("it holds a character that is not printable text")
         context.meta[f"turnlog.{option.name}"] = value
 
 
@@ -66,7 +69,9 @@ def dsn(*, migrated: bool = True) -> str:
     if (given := given_dsn()) is not None:
         return given
     from turnlog.cli.private import prepared_dsn
+    from turnlog.local import private_server
 
+    note(f"No --dsn or TURNLOG_DSN: using the private server in {private_server().directory}")
     private = prepared_dsn(migrated=migrated)
     _chosen()[_DSN] = private
     return private
@@ -85,6 +90,15 @@ def connect() -> psycopg.Connection[Any]:
     except psycopg.Error as error:
         raise Unavailable(f"cannot connect to PostgreSQL: {error}") from None
     click.get_current_context().call_on_close(connection.close)
+    return connection
+
+
+def snapshot() -> psycopg.Connection[Any]:
+    """A connection on which every read sees the database as of one moment."""
+    connection = connect()
+    connection.autocommit = False
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.read_only = True
     return connection
 
 

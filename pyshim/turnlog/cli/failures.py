@@ -1,5 +1,7 @@
 """How a command ends when it cannot do its job: one line, and an exit code."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,9 +10,13 @@ import psycopg
 
 from turnlog import TurnlogError
 from turnlog.cli.terminal import one_line
+from turnlog.errors import translated
 
 FOUND_PROBLEMS = 1
 """The command ran to its end, and met differences or bad lines."""
+
+# What a shell reports for SIGINT and SIGPIPE.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class Failure(click.ClickException):
@@ -27,10 +33,17 @@ def one_line_errors() -> Iterator[None]:
     """Turn the errors that a user can cause or cure into a `Failure`."""
     try:
         yield
+        sys.stdout.flush()
     except BrokenPipeError:
-        raise  # click ends in silence on this one
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise click.exceptions.Exit(_PIPE_CLOSED) from None
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+    except click.Abort:
+        raise Failure("not confirmed, so nothing was changed; --yes skips the question") from None
     except (TurnlogError, OSError) as error:
         raise Failure(str(error)) from None
     except psycopg.Error as error:
         # PostgreSQL's details may quote a payload.
-        raise Failure(error.diag.message_primary or str(error)) from None
+        raise Failure(str(translated(error) or error.diag.message_primary or error)) from None

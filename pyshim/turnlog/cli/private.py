@@ -3,7 +3,6 @@
 import psycopg
 
 from turnlog import SchemaError, Store
-from turnlog.cli.terminal import note
 from turnlog.local import private_server
 
 
@@ -18,9 +17,8 @@ def _is_current(dsn: str) -> bool:
 
 
 def prepared_dsn(*, migrated: bool) -> str:
-    """Say that the private server is used, start it, and bring its schema up to date."""
+    """Start the private server, and bring its schema up to date."""
     server = private_server()
-    note(f"No --dsn or TURNLOG_DSN: using the private server in {server.directory}")
     server.start()
     if migrated and not _is_current(server.dsn()):
         from turnlog.migrate import upgrade

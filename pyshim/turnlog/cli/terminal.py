@@ -29,6 +29,13 @@ def note(text: str) -> None:
     print(one_line(text), file=sys.stderr)
 
 
+def write_json(text: str) -> None:
+    """Write a line of JSON byte for byte. A terminal gets the same value, safely escaped."""
+    if sys.stdout.isatty():
+        text = _ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r", " "))
+    sys.stdout.buffer.write(f"{text}\n".encode())
+
+
 def counted(number: int, noun: str) -> str:
     """For example "1 task" or "1,200 tasks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -37,19 +44,20 @@ def counted(number: int, noun: str) -> str:
 @contextmanager
 def progress(action: str, total: int | None = None) -> Iterator[Callable[[int, str], None]]:
     """Show a bar on a terminal. Yields a function of how much is done, and that in words."""
+    if not sys.stderr.isatty():
+        yield lambda done, words: None
+        return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True)
     with Progress(
         TextColumn(action),
         BarColumn(),
         TextColumn("{task.description}", markup=False),
         TimeElapsedColumn(),
-        console=console,
+        console=Console(stderr=True),
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
-        disable=not console.is_terminal,
     ) as bar:
         job = bar.add_task("", total=total)
         yield lambda done, words: bar.update(job, completed=done, description=words)

@@ -1,0 +1,116 @@
+"""`turnlog demo`: a scripted model, and the real triggers."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import click
+
+from turnlog import Claim, Receipt, StaleAttempt, Store, TurnEnded, TurnlogError
+from turnlog.cli import database
+from turnlog.cli.failures import Failure
+from turnlog.cli.terminal import say
+from turnlog.cli.verify import verify_tasks
+from turnlog.cli.views import print_views
+
+_SHORT_LEASE = 0.5
+
+
+@contextmanager
+def _refused(kind: type[TurnlogError], who: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        say(f"- {who} gets {kind.__name__}: {error}")
+    else:
+        raise Failure(f"the database should have refused {who.lower()}")
+
+
+@dataclass(frozen=True)
+class _Play:
+    store: Store
+    task: str
+
+    def ask(self, turn_id: str, text: str) -> Receipt:
+        return self.store.submit(self.task, {"role": "user", "content": text}, turn_id)
+
+    def claim(self, worker: str) -> Claim:
+        # Naming the task keeps the demo away from any real work in the queue.
+        claim = self.store.claim(worker, task_id=self.task)
+        if claim is None:
+            raise Failure(f"another worker took the turn of task {self.task}")
+        return claim
+
+    def write(self, claim: Claim, **message: object) -> None:
+        self.store.append(self.task, message, turn_id=claim.turn_id, attempt=claim.attempt)
+
+    def stream(self, claim: Claim, text: str) -> None:
+        self.store.delta(self.task, text, turn_id=claim.turn_id, attempt=claim.attempt)
+
+    def answer(self, claim: Claim, text: str) -> None:
+        self.write(claim, role="assistant", content=text)
+        self.store.complete(self.task, claim.turn_id, claim.attempt)
+
+
+def _retry(play: _Play) -> None:
+    say("1. A retry: the browser sends its question twice.")
+    first, again = (play.ask("weather", "What is the weather in Lisbon?") for _ in range(2))
+    say(f"- The receipts say seq {first.seq} and seq {again.seq}.")
+
+
+def _tool_call(play: _Play) -> None:
+    say("2. A tool call: the model gets the exchange, and the user only the answer.")
+    claim = play.claim("worker-a")
+    function = {"name": "forecast", "arguments": '{"city":"Lisbon"}'}
+    call = {"id": "call_1", "type": "function", "function": function}
+    play.write(claim, role="assistant", tool_calls=[call])
+    play.write(claim, role="tool", tool_call_id="call_1", content='{"celsius":21,"sky":"clear"}')
+    play.answer(claim, "It is 21 degrees and clear.")
+
+
+def _failure(play: _Play) -> None:
+    say("3. A failure: the user gets a fixed notice, and the model the step and reason.")
+    play.ask("booking", "Book me a table for tonight.")
+    claim = play.claim("worker-a")
+    play.store.fail(play.task, claim.turn_id, claim.attempt, step="book_table", reason="timeout")
+
+
+def _cancel(play: _Play) -> None:
+    say("4. A cancel: the user stops a reply, and what was streamed stays.")
+    play.ask("history", "Tell me the city's history.")
+    claim = play.claim("worker-a")
+    play.stream(claim, "It all began with")
+    play.store.cancel(play.task, claim.turn_id)
+    with _refused(TurnEnded, "The worker"):
+        play.stream(claim, " a harbour")
+
+
+def _dead_worker(play: _Play) -> None:
+    say("5. A worker dies in mid-reply: its lease lapses, and another takes the turn.")
+    play.ask("packing", "Do I need a coat?")
+    dead = play.claim("worker-a")
+    play.stream(dead, "Let me th")
+    play.store.renew(play.task, dead.turn_id, dead.attempt, _SHORT_LEASE)
+    time.sleep(_SHORT_LEASE + 0.05)
+    successor = play.claim("worker-b")
+    with _refused(StaleAttempt, "The first worker's late write"):
+        play.stream(dead, "ink")
+    play.answer(successor, "No, a light jacket will do.")
+
+
+@click.command()
+def demo() -> None:
+    """Play a short conversation, show both views, and verify.
+
+    Each run adds one new task, and touches no other.
+    """
+    play = _Play(database.open_store(), f"demo-{secrets.token_hex(4)}")
+    play.store.verify(play.task)  # Fails before anything is written if the role is too weak.
+    play.store.append(play.task, {"role": "system", "content": "You are a travel assistant."})
+    for scene in (_retry, _tool_call, _failure, _cancel, _dead_worker):
+        scene(play)
+    print_views(play.store.messages(play.task), play.store.context(play.task))
+    verify_tasks(play.store, [play.task])
+    say(f"Next: turnlog context {play.task} --format anthropic")

@@ -1,0 +1,1 @@
+"""Conversation files: what `turnlog import` reads and `turnlog export` writes."""

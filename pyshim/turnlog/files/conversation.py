@@ -1,0 +1,151 @@
+"""One conversation as a JSON object. A message is only ever cut out or pasted in, as text."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn, get_args
+
+from turnlog.errors import InvalidInput
+from turnlog.files.records import UNDECODABLE, Record
+from turnlog.models import Format
+
+FORMATS: tuple[Format, ...] = get_args(Format)
+
+_PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
+_LINE_BREAK = re.compile(r"[\r\n][ \t\r\n]*")  # JSON has these only between its tokens.
+_SYSTEM_OPENING = '{"role":"system","content":'
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A message and its meta, both as JSON text."""
+
+    format: Format
+    message: str
+    meta: str = "null"
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A task's messages in order, with the system prompt as the first."""
+
+    id: str | None
+    entries: list[Entry]
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise InvalidInput(f"not JSON: it holds {name}")
+
+
+_decode = json.JSONDecoder(parse_int=str, parse_constant=_refuse_constant).raw_decode
+
+
+def _children(text: str) -> Iterator[str]:
+    """The text of each element of a well-formed array, or each key and value of an object."""
+    end = 1
+    while (gap := _PUNCTUATION.match(text, end)) and gap.end() < len(text) - 1:
+        end = _decode(text, gap.end())[1]
+        yield text[gap.end() : end]
+
+
+def _fields(text: str) -> dict[str, str]:
+    """An object's values as JSON text, without those that are null."""
+    children = list(_children(text))
+    keys = [json.loads(key) for key in children[::2]]
+    if keys.count("messages") > 1:
+        raise InvalidInput('it has "messages" twice')
+    return {key: value for key, value in zip(keys, children[1::2], strict=True) if value != "null"}
+
+
+def _id(text: str | None) -> str | None:
+    if text is None or re.fullmatch(r"-?\d+", text):
+        return text
+    if not text.startswith('"'):
+        raise InvalidInput('"id" must be a string or a whole number')
+    return str(json.loads(text))
+
+
+def _messages(fields: dict[str, str]) -> list[str]:
+    if "messages" not in fields:
+        hint = ': this is one message, so put it in {"messages": [...]}' if "role" in fields else ""
+        raise InvalidInput(f'it has no "messages"{hint}')
+    if not fields["messages"].startswith("["):
+        raise InvalidInput('"messages" must be a list')
+    return list(_children(fields["messages"]))
+
+
+def _one_each(fields: dict[str, str], key: str, count: int) -> list[str]:
+    if not fields[key].startswith("[") or len(values := list(_children(fields[key]))) != count:
+        raise InvalidInput(f'"{key}" must be a list with one entry for each message')
+    return values
+
+
+def _format(text: str) -> Format:
+    name: Format = json.loads(text)
+    if name not in FORMATS:
+        raise InvalidInput(f'"format" must be one of {", ".join(FORMATS)}')
+    return name
+
+
+def _formats(fields: dict[str, str], count: int, default: Format | None) -> list[Format]:
+    """One for each message, and at least one."""
+    if "format" in fields:
+        if count and fields["format"].startswith("["):
+            return [_format(text) for text in _one_each(fields, "format", count)]
+        default = _format(fields["format"])
+    if default is None and "system" in fields:
+        # Its text messages would pass for Chat's, and the database could not tell.
+        raise InvalidInput(
+            'it has "system", so it looks like anthropic; '
+            "pass --format anthropic, or --format openai_chat if it is that"
+        )
+    return [default or "openai_chat"] * max(count, 1)
+
+
+def parse(record: Record, default_format: Format | None) -> Conversation:
+    """Read a record, or say why it is no conversation. The messages are the database's to judge."""
+    if record.problem is not None:
+        raise InvalidInput(record.problem)
+    if UNDECODABLE in record.text:
+        raise InvalidInput("it holds bytes that are not Unicode text: save the file as UTF-8")
+    if not record.text.startswith("{"):
+        raise InvalidInput('a conversation must be an object: {"messages": [...]}')
+    fields = _fields(record.text)
+    messages = _messages(fields)
+    count = len(messages)
+    formats = _formats(fields, count, default_format)
+    metas = ["null"] * count
+    if "message_meta" in fields:
+        metas = _one_each(fields, "message_meta", count)
+    entries = list(map(Entry, formats, messages, metas))
+    if "system" in fields:
+        entries.insert(0, Entry(formats[0], f"{_SYSTEM_OPENING}{fields['system']}}}"))
+    if not entries:
+        raise InvalidInput('"messages" is empty')
+    return Conversation(_id(fields.get("id")), entries)
+
+
+def _system_prompt(entries: list[Entry]) -> str | None:
+    """The "system" from which `parse` would make the first entry again, if there is one."""
+    first = entries[0]
+    if all(entry.format == "anthropic" for entry in entries[:2]) and first.meta == "null":
+        prompt = _fields(first.message.strip()).get("content")
+        if first.message == f"{_SYSTEM_OPENING}{prompt}}}":
+            return prompt
+    return None
+
+
+def as_line(conversation: Conversation) -> str:
+    """The one line of JSON that `parse` reads back."""
+    entries = conversation.entries
+    fields = {"id": json.dumps(conversation.id), "format": json.dumps(entries[0].format)}
+    if (prompt := _system_prompt(entries)) is not None:
+        fields["system"], entries = prompt, entries[1:]
+    if len({entry.format for entry in entries}) > 1:
+        fields["format"] = json.dumps([entry.format for entry in entries])
+    fields["messages"] = f"[{','.join(entry.message for entry in entries)}]"
+    if any(entry.meta != "null" for entry in entries):
+        fields["message_meta"] = f"[{','.join(entry.meta for entry in entries)}]"
+    members = ",".join(f'"{key}":{value}' for key, value in fields.items())
+    return _LINE_BREAK.sub(" ", f"{{{members}}}")

@@ -1,0 +1,38 @@
+"""Reads stored conversations as text.
+
+It reads the log and not the context. The context holds repairs, summaries and failure lines that
+are for the model alone, and an import would take them for the user's words.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+
+from turnlog.files.conversation import Conversation, Entry
+
+# In conversation order. Meta goes with each message, because it is what gates or hides one.
+_ENTRIES = """
+SELECT h.format, h.data::text, coalesce(h.meta::text, 'null')
+FROM turnlog.history(%(task)s, tenant => %(tenant)s) h
+JOIN (SELECT e.turn_id, min(e.seq) AS opened
+      FROM turnlog.list_events(%(task)s, tenant => %(tenant)s) e GROUP BY e.turn_id) t
+USING (turn_id)
+ORDER BY turn_id <> '~0', t.opened, h.seq
+"""
+_TASKS = "SELECT task_id FROM turnlog.list_tasks(tenant => %s) ORDER BY created_at, task_id"
+
+
+def stored_conversation(
+    connection: psycopg.Connection[Any], task_id: str, tenant: str | None
+) -> Conversation:
+    """A task's messages that nothing has hidden, as they were appended."""
+    rows = connection.execute(_ENTRIES, {"task": task_id, "tenant": tenant})
+    return Conversation(task_id, [Entry(*row) for row in rows])
+
+
+def tenant_tasks(connection: psycopg.Connection[Any], tenant: str | None) -> Iterator[str]:
+    """Stream a tenant's task ids, oldest first. Needs an open transaction."""
+    with connection.cursor("turnlog_export") as cursor:
+        for (task_id,) in cursor.execute(_TASKS, [tenant]):
+            yield task_id
