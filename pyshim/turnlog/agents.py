@@ -1,0 +1,203 @@
+"""A `Session` for the OpenAI Agents SDK. Needs the `agents` extra."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any, Self, cast
+from urllib.parse import quote, urlencode
+
+from agents import TResponseInputItem
+from agents.memory.session import SessionABC, await_session_mutation
+from agents.memory.session_settings import (
+    SessionSettings,
+    coerce_session_settings,
+    resolve_session_limit,
+)
+from sqlalchemy import URL, make_url
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from turnlog import migrate
+from turnlog.drivers import AsyncSource
+from turnlog.errors import InvalidInput, SeqMismatch, WrongState
+from turnlog.models import Event
+from turnlog.statement import Statement
+from turnlog.store import AsyncStore
+
+# Each is one statement, so it is atomic on a pool too. It reads the items and the last seq from one
+# snapshot, and expected_seq refuses it if anything has been appended since.
+_POP = """
+SELECT CAST(item.data AS text)
+FROM turnlog.history({0}, last => 1) AS item,
+     turnlog.append_event({0}, event_type => 'retracted',
+         data => json_build_object('seq', item.seq),
+         expected_seq => (SELECT max(e.seq)
+                          FROM turnlog.list_events({0}, after_seq => item.seq - 1) AS e))
+"""
+# Turn 0 cannot be rewound, so its items are retracted. The first rewind covers the later turns.
+_CLEAR = """
+WITH items AS (SELECT h.seq, h.turn_id FROM turnlog.history({0}) AS h),
+steps AS (
+    SELECT 'retracted' AS type, json_build_object('seq', seq) AS data, seq
+    FROM items WHERE turn_id = '~0'
+    UNION ALL
+    SELECT 'rewound', json_build_object('turn_id', turn_id), min(seq)
+    FROM items WHERE turn_id <> '~0' GROUP BY turn_id
+    ORDER BY type, seq
+)
+SELECT CAST(to_json(turnlog.append_event({0}, event_type => type, data => data,
+    expected_seq => CASE WHEN row_number() OVER () = 1 THEN (
+        SELECT max(e.seq)
+        FROM turnlog.list_events({0}, after_seq => (SELECT max(seq) - 1 FROM items)) AS e
+    ) END)) AS text)
+FROM steps
+"""
+
+_Loop = asyncio.AbstractEventLoop
+_shared: dict[tuple[_Loop, str], tuple[AsyncStore, AsyncGenerator[None, None]]] = {}
+_migrating = threading.Lock()
+
+
+async def _close_with_loop(key: tuple[_Loop, str]) -> AsyncGenerator[None, None]:
+    # Closing its open generators is the one hook that asyncio runs as a loop shuts down.
+    try:
+        yield
+    finally:
+        if key in _shared:
+            # By then the loop may have cancelled the pool's workers, which close() waits for.
+            with suppress(asyncio.CancelledError):
+                await _shared.pop(key)[0].close()
+
+
+async def _shared_store(dsn: str) -> AsyncStore:
+    """Return the one store that all sessions of this event loop use for a DSN."""
+    key = (asyncio.get_running_loop(), dsn)
+    if key not in _shared:
+        for other in list(_shared):
+            if other[0].is_closed():
+                _shared.pop(other, None)
+        closer = _close_with_loop(key)
+        _shared[key] = (AsyncStore(dsn), closer)
+        await anext(closer)
+    return _shared[key][0]
+
+
+@cache
+def _upgrade_once(dsn: str) -> None:
+    with _migrating:  # Alembic's context is global
+        migrate.upgrade(dsn)
+
+
+def _libpq_url(url: str | URL) -> str:
+    parsed = make_url(url)
+    if parsed.get_backend_name() != "postgresql":
+        raise InvalidInput(f"turnlog needs PostgreSQL, not {parsed.get_backend_name()}")
+    # asyncpg's ssl is libpq's sslmode.
+    query = {"sslmode" if key == "ssl" else key: value for key, value in parsed.query.items()}
+    address = parsed.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
+    return f"{address}?{urlencode(query, doseq=True, quote_via=quote)}" if query else address
+
+
+def _item(event: Event) -> Any:
+    """Return an event's payload, unless another writer stored something that is no input item."""
+    data = event.data
+    if event.format == "openai_responses":
+        if data.get("object") != "response":
+            return data
+    elif data.keys() == {"role", "content"} and isinstance(data["content"], str):
+        return data
+    raise WrongState(
+        f"the message at seq {event.seq} is not a Responses input item:"
+        ' read this conversation with context(task_id, "openai_responses")'
+    )
+
+
+class TurnlogSession(SessionABC):
+    """The task `session_id`, as the SDK's history. Cheap to make, and needs no closing."""
+
+    def __init__(
+        self,
+        session_id: str,
+        source: AsyncStore | AsyncSource | AsyncEngine | None = None,
+        *,
+        engine: AsyncEngine | None = None,
+        tenant: str | None = None,
+        create_tables: bool = False,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        if (source is None) == (engine is None):
+            raise TypeError("TurnlogSession takes either a source or an engine")
+        self.session_id = session_id
+        self.session_settings = coerce_session_settings(session_settings or SessionSettings())
+        self._tenant = tenant
+        self._source: AsyncStore | AsyncEngine | str
+        source = engine if source is None else source
+        if isinstance(source, AsyncStore | AsyncEngine | str):
+            self._source = source
+        else:
+            self._source = AsyncStore(cast(AsyncSource, source))
+        self._dsn_to_upgrade = self._dsn() if create_tables else None
+
+    @classmethod
+    def from_url(cls, session_id: str, *, url: str | URL, **options: Any) -> Self:
+        """Take a SQLAlchemy URL, whichever PostgreSQL driver it names."""
+        return cls(session_id, _libpq_url(url), **options)
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        """Return the latest items, oldest first, as they were written."""
+        limit = resolve_session_limit(limit, self.session_settings)
+        last = None if limit is None else min(max(limit, 0), 2**31 - 1)
+        async with self._store() as store:
+            return list(map(_item, await store.history(self.session_id, last)))
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        """Append all of the items or none."""
+        if items:
+            await await_session_mutation(self._append(items))
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        """Retract the latest item and return it. The log keeps it."""
+        rows = await await_session_mutation(self._hide("pop_item", _POP))
+        return json.loads(rows[0]) if rows else None
+
+    async def clear_session(self) -> None:
+        """Hide every item from the model and the user. The log keeps them."""
+        await await_session_mutation(self._hide("clear_session", _CLEAR))
+
+    async def _append(self, items: list[TResponseInputItem]) -> None:
+        async with self._store() as store:
+            await store.append(self.session_id, items, "openai_responses")
+
+    async def _hide(self, method: str, template: str) -> list[str]:
+        async with self._store() as store:
+            if not await store.history(self.session_id, 1):
+                return []
+            # In a caller's transaction this takes the task's lock, so no SeqMismatch can abort it.
+            await store.append_event(self.session_id, f"trace.agents.{method}")
+            arguments = {"task_id": self.session_id, "tenant": store.tenant}
+            while True:
+                with suppress(SeqMismatch):
+                    return await store._run(Statement(template, arguments, lambda rows: rows))
+
+    def _dsn(self) -> str:
+        if isinstance(self._source, AsyncStore):
+            raise TypeError('create_tables needs a DSN, a URL or an engine: run "turnlog migrate"')
+        return self._source if isinstance(self._source, str) else _libpq_url(self._source.url)
+
+    @asynccontextmanager
+    async def _store(self) -> AsyncIterator[AsyncStore]:
+        if self._dsn_to_upgrade is not None:
+            await asyncio.to_thread(_upgrade_once, self._dsn_to_upgrade)
+            self._dsn_to_upgrade = None
+        source = self._source
+        if isinstance(source, AsyncEngine):
+            async with source.connect() as connection:
+                await connection.execution_options(isolation_level="AUTOCOMMIT")
+                yield AsyncStore(connection, self._tenant)
+        else:
+            store = await _shared_store(source) if isinstance(source, str) else source
+            yield store if self._tenant is None else store.for_tenant(self._tenant)
