@@ -1,0 +1,299 @@
+"""The laws, checked after every step of random event sequences."""
+
+import itertools
+import os
+from contextlib import suppress
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import turnlog
+from tests.support import talk
+from tests.support.talk import FORMATS, items
+from tests.support.wire import assert_valid
+
+REFUSALS = (turnlog.TurnEnded, turnlog.StaleAttempt, turnlog.WrongState, turnlog.NotFound)
+WINDOWS = [{"last_turns": 1}, {"last_turns": 3, "step": 2}, {"max_bytes": 700}]
+MODEL_ONLY = ("instruction", "Summary of", "(no text)")
+
+numbers = itertools.count()
+picks = st.integers(0, 30)
+call_ids = st.sampled_from(["a", "a", "b", "c", "x" * 70, "not valid!", ""])
+endings = st.sampled_from(["", "", "", " ", "\0", "\ud83d", "\x1b[0m", '"\\u0000', "é😀"])
+# Mostly the run's own format, so that whole turns stay in one.
+formats = st.sampled_from([None, None, None, None, None, *FORMATS])
+types = st.sampled_from([None, None, None, "draft"])
+
+
+def thought(format):
+    if format == "anthropic":
+        return {"type": "thinking", "thinking": "hm", "signature": "signed"}
+    return {"type": "reasoning", "id": f"rs_{next(numbers) // 3}", "summary": []}
+
+
+def reply(format, text, ids, thinks):
+    made = talk.calls(format, *ids, text=text) if ids else [talk.assistant(text or "")]
+    if not thinks or format == "openai_chat":
+        return made
+    if format == "openai_responses":
+        return [thought(format), *({**item, "id": f"id_{next(numbers) // 2}"} for item in made)]
+    content = made[0]["content"]
+    blocks = content if ids else [{"type": "text", "text": content}]
+    return [{"role": "assistant", "content": [thought(format), *blocks]}]
+
+
+class Conversation(RuleBasedStateMachine):
+    def __init__(self, store, reader, connection, format):
+        super().__init__()
+        self.store, self.reader, self.connection, self.format = store, reader, connection, format
+        self.connection.execute("DELETE FROM turnlog.allowed_types")
+        self.start(f"task {next(numbers)}")
+
+    def start(self, task):
+        self.task, self.claim, self.sent = task, None, []
+        self.held, self.screen, self.cursor = {}, {}, 0
+
+    def words(self, ending=""):
+        return f"w{next(numbers)}{ending}"
+
+    def attempt(self, method, *args, **options):
+        """A refused event leaves nothing behind. An accepted one can be retried later."""
+        before = self.reader.events(self.task)
+        try:
+            receipt = method(self.task, *args, **options)
+        except REFUSALS:
+            assert self.reader.events(self.task) == before
+            return None
+        if options.get("event_id"):
+            self.sent.append((method, args, options, receipt))
+        return receipt
+
+    def append(self, messages, format, **options):
+        fence = self.claim.attempt if self.claim else None
+        options = {"attempt": fence, "event_id": self.words(), **options}
+        return self.attempt(self.store.append, messages, format or self.format, **options)
+
+    def pick(self, choices, index):
+        return choices[-1 - index % len(choices)] if choices else None
+
+    def turn(self, index):
+        turns = list(dict.fromkeys(m.turn_id for m in self.reader.messages(self.task)))
+        return self.pick([turn for turn in turns if turn != "~0"], index)
+
+    @rule(format=formats, ending=endings, marked=st.booleans())
+    def user_speaks(self, format, ending, marked):
+        message = talk.user(self.words(ending))
+        marked = marked and (format or self.format) == "anthropic"
+        if marked:
+            block = {"type": "text", "text": message["content"]}
+            message["content"] = [{**block, "cache_control": {"type": "ephemeral"}}]
+        before = {f: items(self.reader.context(self.task, f)) for f in FORMATS}
+        self.append(message, format)
+        for f, earlier in before.items():
+            # Anthropic's rules for a last message, and its four marks, beat a stable prefix.
+            if f == "anthropic":
+                earlier = [] if marked else [m for m in earlier if m["role"] != "system"][:-1]
+            now = items(self.reader.context(self.task, f))
+            now = [m for m in now if f != "anthropic" or m["role"] != "system"]
+            assert now[: len(earlier)] == earlier
+
+    @rule(format=formats, ending=endings)
+    def user_submits(self, format, ending):
+        message = talk.user(self.words(ending))
+        self.attempt(
+            self.store.submit, message, format=format or self.format, event_id=self.words()
+        )
+
+    @rule(
+        format=formats,
+        ending=endings,
+        speaks=st.booleans(),
+        ids=st.lists(call_ids, max_size=3),
+        thinks=st.booleans(),
+        type=types,
+    )
+    def assistant_replies(self, format, ending, speaks, ids, thinks, type):
+        made = reply(format or self.format, self.words(ending) if speaks else None, ids, thinks)
+        self.append(made, format, meta=type and {"message_type": type})
+
+    @rule(ending=endings, thinks=st.booleans())
+    def whole_exchange(self, ending, thinks):
+        id, format = self.words(), self.format
+        made = [*reply(format, None, [id], thinks), talk.result(format, id, self.words(ending))]
+        self.append([*made, *reply(format, self.words(), [], thinks)], format)
+
+    @precondition(lambda self: self.format != "openai_chat")
+    @rule()
+    def worker_dies_after_thinking(self):
+        made = thought(self.format)
+        self.append(talk.assistant([made]) if self.format == "anthropic" else made, None)
+
+    @rule(format=formats, id=call_ids, ending=endings, speaks=st.booleans())
+    def tool_answers(self, format, id, ending, speaks):
+        made = talk.result(format or self.format, id, self.words(ending))
+        if speaks and made.get("role") == "user":
+            made["content"].append({"type": "text", "text": self.words()})
+        self.append(made, format)
+
+    @rule(format=formats)
+    def service_instructs(self, format):
+        self.append(talk.system(f"instruction {self.words()}"), format)
+
+    @rule(ending=endings, offset=st.sampled_from([None, None, None, 0, 2]), type=types)
+    def worker_streams(self, ending, offset, type):
+        fence = self.claim.attempt if self.claim else None
+        meta = type and {"message_type": type}
+        key = self.words() if offset is None and type is None else None
+        text = self.words(ending)
+        self.attempt(self.store.delta, text, offset=offset, attempt=fence, meta=meta, event_id=key)
+
+    @rule(max_attempts=st.integers(1, 3))
+    def worker_claims(self, max_attempts):
+        claim = self.store.claim("worker", 600, task_id=self.task, max_attempts=max_attempts)
+        self.claim = claim or self.claim
+
+    @precondition(lambda self: self.claim)
+    @rule(move=st.sampled_from(["renewed", "dispatched", "suspended", "expired", "requeued"]))
+    def claim_moves(self, move):
+        fence = {"turn_id": self.claim.turn_id, "attempt": self.claim.attempt}
+        self.attempt(self.store.append_event, f"delivery_{move}", **fence)
+
+    @rule(how=st.sampled_from(["complete", "fail", "cancel"]))
+    def turn_ends(self, how):
+        fence = (self.claim.turn_id, self.claim.attempt) if self.claim else ()
+        self.attempt(getattr(self.store, how), *fence)
+        self.claim = None
+
+    @rule(index=picks, redacts=st.booleans())
+    def message_is_hidden(self, index, redacts):
+        if event := self.pick(self.reader.events(self.task), index):
+            with suppress(turnlog.InvalidInput):
+                self.attempt(self.store.redact if redacts else self.store.retract, event.seq)
+
+    @rule(index=picks)
+    def user_rewinds(self, index):
+        if turn := self.turn(index % 3):
+            self.store.rewind(self.task, turn)
+            assert turn not in [message.turn_id for message in self.reader.messages(self.task)]
+
+    @rule(index=picks)
+    def service_compacts(self, index):
+        if turn := self.turn(index):
+            self.attempt(self.store.compact, self.words(), turn)
+
+    @rule()
+    def dba_edits_the_gate(self):
+        if not self.connection.execute("DELETE FROM turnlog.allowed_types").rowcount:
+            self.connection.execute("INSERT INTO turnlog.allowed_types VALUES ('draft')")
+
+    @precondition(lambda self: self.cursor)
+    @rule(job=st.sampled_from(["prune", "rebuild"]))
+    def upkeep_changes_nothing(self, job):
+        before = self.reader.messages(self.task), self.reader.context_json(self.task, self.format)
+        getattr(self.store, job)(self.task)
+        after = self.reader.messages(self.task), self.reader.context_json(self.task, self.format)
+        assert after == before
+
+    @precondition(lambda self: self.cursor)
+    @rule()
+    def user_forks(self):
+        fork = f"task {next(numbers)}"
+        self.store.fork(self.task, fork)
+        assert talk.shown(self.reader, fork) == talk.shown(self.reader, self.task)
+        assert self.reader.queue(fork) == []
+        self.start(fork)
+
+    @rule()
+    def transaction_rolls_back(self):
+        inside = turnlog.Store(self.connection)
+        with self.connection.transaction(force_rollback=True):
+            inside.append(self.task, [talk.user(self.words()), talk.user(self.words())])
+            self.held[self.format,] = inside.context(self.task, self.format)
+        self.append([talk.user(self.words()), talk.user(self.words())], None)
+
+    @precondition(lambda self: self.sent)
+    @rule(index=picks)
+    def client_retries(self, index):
+        method, args, options, receipt = self.pick(self.sent, index)
+        before = self.reader.events(self.task)
+        assert method(self.task, *args, **options) == receipt
+        assert self.reader.events(self.task) == before
+
+    @invariant()
+    def projections_equal_a_replay(self):
+        assert self.reader.verify(self.task) == []
+
+    @invariant()
+    def a_follower_holds_exactly_the_messages(self):
+        changes = self.reader.changes(self.task, self.cursor)
+        self.cursor = changes.cursor
+        self.screen |= {message.position: message for message in changes.redraw}
+        for position in changes.remove:
+            self.screen.pop(position, None)
+        assert [self.screen[p] for p in sorted(self.screen)] == self.reader.messages(self.task)
+
+    @invariant()
+    def every_context_is_valid_and_a_held_one_equals_a_cold_one(self):
+        windows = [(f, {}) for f in FORMATS] + [(self.format, window) for window in WINDOWS]
+        for format, window in windows:
+            key = format, *window
+            cold = self.reader.context(self.task, format, **window)
+            self.held[key] = self.reader.context(
+                self.task, format, **window, held=self.held.get(key)
+            )
+            assert self.held[key] == cold
+            if items(cold):
+                assert_valid(format, cold)
+
+    @invariant()
+    def the_model_reads_what_the_user_sees(self):
+        leased = [e for e in self.reader.queue(self.task) if e.lease_until]
+        messages = self.reader.messages(self.task)
+        if leased:
+            claimed = self.connection.execute(
+                "SELECT position FROM turnlog.queue WHERE task_id = %s AND lease_until IS NOT NULL",
+                [self.task],
+            ).fetchone()[0]
+            messages = [m for m in messages if m.position >> 32 <= claimed >> 32]
+        failed = ("user", "Previous execution failed: step=unknown; reason=unknown")
+        seen = [
+            failed if m.status == "notice" else (m.role, m.content.strip())
+            for m in messages
+            if not m.summarised and m.content.strip()
+        ]
+        for format in FORMATS:
+            said = talk.said(self.reader.context(self.task, format))
+            assert [(r, t.strip()) for r, t in said if not t.startswith(MODEL_ONLY)] == seen
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_laws_hold_over_random_events(admin, dsn_as, shared, format):
+    """TURNLOG_SEED and TURNLOG_EXAMPLES make it a longer search."""
+    dsn = dsn_as("turnlog_admin")
+    with (
+        psycopg.connect(dsn, autocommit=True) as connection,
+        turnlog.Store(f"{dsn} options=-cdefault_transaction_read_only=on") as reader,
+    ):
+
+        @seed(int(os.environ.get("TURNLOG_SEED", 1)))
+        def machine():
+            return Conversation(admin, reader, connection, format)
+
+        effort = settings(
+            max_examples=int(os.environ.get("TURNLOG_EXAMPLES", 8)),
+            stateful_step_count=40,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        run_state_machine_as_test(machine, settings=effort)
