@@ -62,7 +62,7 @@ def _unavailable(error: Exception) -> Unavailable:
     return Unavailable(f"cannot connect to PostgreSQL: {error}")
 
 
-def _sqlalchemy_query(sql: str, values: list[str]) -> tuple[Any, dict[str, str]]:
+def _sqlalchemy_query(sql: str, values: list[str | None]) -> tuple[Any, dict[str, str | None]]:
     from sqlalchemy import text
 
     return text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
@@ -79,7 +79,7 @@ class Driver:
             source = ConnectionPool(source, configure=self._configure, check=self._check, **_POOL)
             weakref.finalize(self, source.close)
         self._source: Any = source
-        self.fetch: Callable[[str, list[str]], list[str]]
+        self.fetch: Callable[[str, list[str | None]], list[str]]
         if isinstance(source, ConnectionPool):
             self.fetch = self._from_pool
         elif isinstance(source, psycopg.Connection):
@@ -105,7 +105,7 @@ class Driver:
 
     @staticmethod
     def _from_connection(
-        connection: psycopg.Connection[Any], sql: str, values: list[str]
+        connection: psycopg.Connection[Any], sql: str, values: list[str | None]
     ) -> list[str]:
         cursor: psycopg.RawCursor[str] = psycopg.RawCursor(connection, row_factory=scalar_row)
         return cursor.execute(sql, values).fetchall()
@@ -119,7 +119,7 @@ class Driver:
         except psycopg.Error as error:
             raise _unavailable(error) from None
 
-    def _from_pool(self, sql: str, values: list[str]) -> list[str]:
+    def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
         pool: ConnectionPool[Any] = self._source
         if self.dsn is not None and pool.closed:
             self.connect().close()  # the pool would retry in silence until its timeout
@@ -159,7 +159,7 @@ class AsyncDriver:
                 source, configure=self._configure, check=self._check, **_POOL
             )
         self._source: Any = source
-        self.fetch: Callable[[str, list[str]], Awaitable[list[str]]]
+        self.fetch: Callable[[str, list[str | None]], Awaitable[list[str]]]
         if isinstance(source, AsyncConnectionPool):
             self.fetch = self._from_pool
         elif isinstance(source, psycopg.AsyncConnection):
@@ -183,7 +183,7 @@ class AsyncDriver:
 
     @staticmethod
     async def _from_connection(
-        connection: psycopg.AsyncConnection[Any], sql: str, values: list[str]
+        connection: psycopg.AsyncConnection[Any], sql: str, values: list[str | None]
     ) -> list[str]:
         cursor: psycopg.AsyncRawCursor[str] = psycopg.AsyncRawCursor(
             connection, row_factory=scalar_row
@@ -191,7 +191,7 @@ class AsyncDriver:
         await cursor.execute(sql, values)
         return await cursor.fetchall()
 
-    async def _from_sqlalchemy(self, sql: str, values: list[str]) -> list[str]:
+    async def _from_sqlalchemy(self, sql: str, values: list[str | None]) -> list[str]:
         return list((await self._source.scalars(*_sqlalchemy_query(sql, values))).all())
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
@@ -203,7 +203,7 @@ class AsyncDriver:
         except psycopg.Error as error:
             raise _unavailable(error) from None
 
-    async def _from_pool(self, sql: str, values: list[str]) -> list[str]:
+    async def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
         pool: AsyncConnectionPool[Any] = self._source
         if self.dsn is not None and pool.closed:
             await (await self.connect()).close()

@@ -28,11 +28,19 @@ _SQL_TYPES = {
 }
 
 
-def _as_text(name: str, value: Any) -> str:
+# These have no default to keep, so None is sent as NULL, for the database to judge.
+_ALWAYS_SENT = frozenset(["task_id", "new_task_id", "event_type", "worker", "seq", "name"])
+
+
+def _as_text(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
     if _SQL_TYPES.get(name) == "json":
         return encode(value, name)
     if isinstance(value, timedelta):
-        return f"{value.total_seconds():f}"
+        value = value.total_seconds()
+    if isinstance(value, float) and _SQL_TYPES.get(name) == "interval":
+        return f"{value:f}"
     if isinstance(value, datetime):
         return value.astimezone().isoformat()
     text = str(value)
@@ -61,12 +69,12 @@ class Statement(Generic[T]):
     arguments: dict[str, Any]
     read: Callable[[list[str]], T]
 
-    def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str]]:
+    def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str | None]]:
         """Return the SQL and its values. An argument that is None keeps its default."""
         given = {
             name: _as_text(name, value)
             for name, value in self.arguments.items()
-            if value is not None
+            if value is not None or name in _ALWAYS_SENT
         }
         return _sql(self.template, tuple(given), marker, check_revision), list(given.values())
 

@@ -5,7 +5,8 @@ REVOKE ALL ON ALL FUNCTIONS IN SCHEMA turnlog FROM PUBLIC;
 
 GRANT USAGE ON SCHEMA turnlog TO turnlog_ui, turnlog_service, turnlog_admin;
 
-GRANT SELECT ON turnlog.messages, turnlog.tasks, turnlog.tool_calls TO turnlog_ui, turnlog_service, turnlog_admin;
+GRANT SELECT ON turnlog.messages, turnlog.tasks, turnlog.tool_calls, turnlog.alembic_version
+TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
     -- A view calls these with its reader's rights. None reads a table.

@@ -69,7 +69,7 @@ BEGIN
             IF part.kind = 'call' THEN
                 RETURN NEXT turnlog.id_row(e, part, part_no, true);
             ELSIF e.answers[part_no] IS NOT NULL AND part.variant IS DISTINCT FROM 'interim' THEN
-                SELECT task, NULL, e.answers[part_no], NULL, e.seq, part.is_error INTO entry;
+                SELECT e.answers[part_no], e.seq, part.is_error INTO entry.ref, entry.result_seq, entry.is_error;
                 RETURN NEXT entry;
             END IF;
             IF part.item_id IS NOT NULL THEN
@@ -98,7 +98,7 @@ DECLARE
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l WHERE l.task_id = task ORDER BY l.seq LOOP
         IF head.task_id IS NULL THEN
-            SELECT task, e.tenant, false, false INTO head;
+            head := turnlog.new_head(task, e.tenant, false);
         END IF;
         head := turnlog.next_head(head, e);
     END LOOP;

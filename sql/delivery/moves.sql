@@ -11,7 +11,7 @@ RETURN turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL
 COMMENT ON FUNCTION turnlog.submit IS 'Appends a user message and queues its turn for a worker.';
 
 CREATE FUNCTION turnlog.renew(
-    task_id text, turn_id text, attempt int, lease interval DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, lease interval DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), turn_id,
@@ -20,7 +20,7 @@ RETURN turnlog.append_event(task_id, 'delivery_renewed', json_build_object('leas
 COMMENT ON FUNCTION turnlog.renew IS 'Restarts the lease, for as long as the claim asked unless told otherwise.';
 
 CREATE FUNCTION turnlog.dispatch(
-    task_id text, turn_id text, attempt int, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attempt => attempt, tenant => tenant);
@@ -28,7 +28,7 @@ RETURN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attem
 COMMENT ON FUNCTION turnlog.dispatch IS 'From here on the turn is never redelivered by itself. Commit this before a side effect.';
 
 CREATE FUNCTION turnlog.suspend(
-    task_id text, turn_id text, attempt int, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_suspended', '{}', turn_id, attempt => attempt, tenant => tenant);
@@ -36,7 +36,7 @@ RETURN turnlog.append_event(task_id, 'delivery_suspended', '{}', turn_id, attemp
 COMMENT ON FUNCTION turnlog.suspend IS 'Parks the turn, with no lease, until it is requeued.';
 
 CREATE FUNCTION turnlog.requeue(
-    task_id text, turn_id text, attempt int DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_requeued', '{}', turn_id, attempt => attempt, tenant => tenant);

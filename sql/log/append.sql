@@ -4,7 +4,7 @@ DECLARE
     e turnlog.trace_events;
 BEGIN
     FOR n IN 1..cardinality(messages) LOOP
-        SELECT 'batch', 'message', format, messages[n], metas[n] INTO e.task_id, e.event_type, e.format, e.data, e.meta;
+        SELECT 'batch', '', 'message', format, messages[n], metas[n] INTO e.task_id, e.tenant, e.event_type, e.format, e.data, e.meta;
         PERFORM turnlog.check_event(e);
         IF (turnlog.read_message(format, e.data, (turnlog.stamp_wire(e)).wire, e.meta)).role = 'user' THEN
             RETURN n;

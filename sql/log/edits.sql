@@ -9,7 +9,7 @@ RETURN turnlog.append_event(task_id, 'retracted', json_build_object('seq', seq),
 COMMENT ON FUNCTION turnlog.retract IS 'Hides one message from the user and the model.';
 
 CREATE FUNCTION turnlog.rewind(
-    task_id text, turn_id text, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'rewound', json_build_object('turn_id', turn_id), tenant => tenant);

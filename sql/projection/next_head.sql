@@ -1,3 +1,13 @@
+CREATE FUNCTION turnlog.new_head(task text, tenant text, erased boolean) RETURNS turnlog.task_heads
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    head turnlog.task_heads;
+BEGIN
+    SELECT task, tenant, erased, false INTO head.task_id, head.tenant, head.erased, head.typed;
+    RETURN head;
+END
+$$;
+
 CREATE FUNCTION turnlog.next_summaries(summaries turnlog.summary[], e turnlog.trace_events) RETURNS turnlog.summary[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -25,8 +35,7 @@ DECLARE
     summaries turnlog.summary[] := turnlog.next_summaries(head.summaries, e);
 BEGIN
     IF e.event_type = 'erased' THEN
-        SELECT e.task_id, e.tenant, true, false INTO head;
-        RETURN head;
+        RETURN turnlog.new_head(e.task_id, e.tenant, true);
     ELSIF e.event_type = 'task_described' THEN
         head.details := turnlog.with_keys(head.details, turnlog.readable(e.data)::text);
         head.owner := head.details ->> 'owner';

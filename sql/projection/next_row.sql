@@ -25,7 +25,8 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     line turnlog.transcript;
 BEGIN
-    SELECT e.task_id, at_position, e.seq, e.turn_no, e.turn_id, e.tenant, 'message', 'assistant', 'streaming', e.created_at INTO line;
+    SELECT e.task_id, at_position, e.seq, e.turn_no, e.turn_id, e.tenant, 'message', 'assistant', 'streaming', e.created_at
+    INTO line.task_id, line.position, line.seq, line.turn_no, line.turn_id, line.tenant, line.kind, line.role, line.status, line.created_at;
     IF at_position = 0 THEN
         SELECT 'opener', 'system', 'anchor' INTO line.kind, line.role, line.status;
     ELSIF e.ending = 'failed' THEN

@@ -9,8 +9,9 @@ FROM turnlog.task_heads h
 CROSS JOIN LATERAL (SELECT e.seq, e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq DESC LIMIT 1) latest
 WHERE NOT h.erased;
 
+-- No barrier, so that a join finds its tasks by key. The tenant test is written as in turnlog.messages.
 CREATE VIEW turnlog.tasks AS
-SELECT * FROM turnlog.every_task WHERE tenant = turnlog.current_tenant();
+SELECT * FROM turnlog.every_task WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE AND tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tasks IS 'The conversation list. owner, title and details come from task_described events.';
 

@@ -24,7 +24,7 @@ SELECT e.task_id, e.seq, e.turn_id, u.model,
 FROM turnlog.trace_events e CROSS JOIN LATERAL turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta) u
 WHERE e.copied IS NULL AND (e.wire IS NOT NULL OR e.meta IS NOT NULL) AND u.usage IS NOT NULL;
 
-CREATE VIEW turnlog.usage AS
+CREATE VIEW turnlog.usage WITH (security_barrier) AS
 SELECT * FROM turnlog.every_usage WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.usage IS 'Model and tokens of each event that reports them, in a whole response or in meta. Sum it.';
