@@ -37,7 +37,7 @@ BEGIN
                        ELSE 'render' END AS action,
                    max(l.last_seq) FILTER (WHERE s.rewound IS NOT TRUE)
                        OVER (ORDER BY turn_no ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS disturbed
-            FROM logged l LEFT JOIN shown s USING (turn_no)
+            FROM logged l FULL JOIN shown s USING (turn_no) -- FULL, because that is never a nested loop
         )
         SELECT ROW(turn_no, action, items, last_seq, first_signed, disturbed)::turnlog.turn_plan FROM judged
         WHERE action <> 'replay' OR first_signed IS NOT NULL OR turn_no = to_turn
