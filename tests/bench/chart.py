@@ -39,6 +39,7 @@ def draw(charted, path):
     rows = math.ceil(len(charted) / columns)
     with matplotlib.rc_context(STYLE):
         picture = Figure(figsize=(5.2 * columns, 2.9 * rows + 0.3), layout="constrained")
+        picture.get_layout_engine().set(hspace=0.08, h_pad=0.1, w_pad=0.1)
         for number, (title, figures) in enumerate(charted.items(), 1):
             _panel(picture.add_subplot(rows, columns, number), title, figures)
         picture.supxlabel("Median milliseconds; shorter is better. → marks a cut bar.", size=10)

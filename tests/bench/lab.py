@@ -17,6 +17,9 @@ SETTINGS = {
     "max_wal_size": "4GB",
 }
 TEMPLATE = "turnlog"
+# These tables are small, so the planner would scan them where a real service's use an index.
+# turnlog's functions set the same for themselves, so its databases are left as they come.
+RIVALS_SETTINGS = {"enable_seqscan": "off", "jit": "off"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ class Lab:
     @contextmanager
     def database(self, migrated=True):
         with self.cluster.database(TEMPLATE if migrated else None) as name:
+            if not migrated:
+                for setting, value in RIVALS_SETTINGS.items():
+                    self.cluster.execute(f"ALTER DATABASE {{}} SET {setting} = {value}", name)
             yield Database(self.cluster, name)
 
     @asynccontextmanager

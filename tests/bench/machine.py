@@ -9,7 +9,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.bench.lab import SETTINGS
+from tests.bench.lab import RIVALS_SETTINGS, SETTINGS
 from tests.bench.report import print_table
 
 
@@ -30,10 +30,13 @@ def fsync_milliseconds(directory):
     return statistics.median(samples)
 
 
+def _listed(settings):
+    return ", ".join(f"{name} = {value}" for name, value in settings.items())
+
+
 def print_machine(lab):
     packages = ["turnlog", "psycopg", "sqlalchemy"]
     packages += [package for peer in lab.peers for package in peer.packages]
-    settings = ", ".join(f"{name} = {value}" for name, value in SETTINGS.items())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     rows = [
         ["processor", f"{processor()}, {os.cpu_count()} cores"],
@@ -42,7 +45,11 @@ def print_machine(lab):
         ["load average at the start", f"{os.getloadavg()[0]:.1f}"],
         ["system", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"],
         ["server", lab.server.run("postgres", "--version").strip()],
-        ["settings", f"{settings}; Unix socket"],
+        ["settings", f"{_listed(SETTINGS)}; Unix socket"],
+        [
+            "for the peers and the bare table",
+            f"{_listed(RIVALS_SETTINGS)}, so small tables are read by index",
+        ],
         ["packages", ", ".join(f"{name} {version(name)}" for name in dict.fromkeys(packages))],
     ]
     print_table("Machine", ["", ""], rows)

@@ -19,18 +19,19 @@ them only other new could after also any should first over because most between 
 order customer account payment invoice delivery report request service error change week number
 price refund address shipment product team server query release policy contract balance warehouse
 ticket message database region supplier schedule discount network latency budget meeting forecast
-check send update confirm arrive cancel return charge review approve replace deploy measure compare
-explain include require expect receive increase reduce resolve migrate restart estimate recommend
-late missing pending recent monthly previous available damaged urgent average partial international
-yesterday tomorrow already usually probably however although instead otherwise roughly immediately
-Monday Friday March October Lisbon Osaka Toronto Nairobi Zürich Kraków café doesn’t we’ll customer’s
-subscription inventory threshold signature certificate timeout replica backlog quarter margin carrier
-customs tracking receipt voucher upgrade outage incident dashboard export spreadsheet attachment
-permission password browser version feature setting language currency exchange deposit transfer
-statement interest insurance claim warranty repair technician appointment building entrance parcel
-weight volume pallet container harbour flight booking passenger luggage hotel reservation deadline
-milestone proposal draft summary evidence sample experiment baseline variance percentile capacity
-traffic storage backup archive retention audit compliance exception approval manager colleague
+check send update confirm arrive cancel return charge review approve replace deploy measure
+compare explain include require expect receive increase reduce resolve migrate restart estimate
+recommend late missing pending recent monthly previous available damaged urgent average partial
+international yesterday tomorrow already usually probably however although instead otherwise
+roughly immediately Monday Friday March October Lisbon Osaka Toronto Nairobi Zürich Kraków café
+doesn’t we’ll customer’s subscription inventory threshold signature certificate timeout replica
+backlog quarter margin carrier customs tracking receipt voucher upgrade outage incident dashboard
+export spreadsheet attachment permission password browser version feature setting language
+currency exchange deposit transfer statement interest insurance claim warranty repair technician
+appointment building entrance parcel weight volume pallet container harbour flight booking
+passenger luggage hotel reservation deadline milestone proposal draft summary evidence sample
+experiment baseline variance percentile capacity traffic storage backup archive retention audit
+compliance exception approval manager colleague
 """
 WORDS = VOCABULARY.split()
 ZIPF = list(itertools.accumulate(1 / (rank + 8) for rank in range(len(WORDS))))

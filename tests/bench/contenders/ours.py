@@ -39,6 +39,7 @@ class Turnlog(Contender):
 
 class OnSession(Turnlog):
     name = "Store on a SQLAlchemy Session (psycopg)"
+    resume = Contender.resume
 
     async def open(self, stack):
         engine = create_engine(sqlalchemy_url(self.database.service, "psycopg"))

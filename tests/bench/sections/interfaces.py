@@ -76,6 +76,9 @@ async def _round_trips(lab, contenders, conversations):
             expect(f"messages of {name} in {contender.name}", loaded, len(messages))
         return elapsed
 
+    for contender in contenders:
+        await write(contender, "warm-up")
+        await read(contender, "warm-up")
     return [await medians(contenders, lab.rounds(3), sample) for sample in (writing, reading)]
 
 
