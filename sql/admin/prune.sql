@@ -2,7 +2,7 @@
 CREATE FUNCTION turnlog.prunable(task text, traces_before timestamptz, max_rows int) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    superseded int[] := ARRAY(SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded);
+    superseded int[] := ARRAY(SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded_by IS NOT NULL);
 BEGIN
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
@@ -41,8 +41,8 @@ DECLARE
     task text;
     pruned int := 0;
 BEGIN
-    IF coalesce(max_rows, 0) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
+    IF coalesce(max_rows, 0) < 1 OR traces_older_than < '0' THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1, and traces_older_than not negative');
     END IF;
     FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
         pruned := pruned + turnlog.prune_task(task, now() - traces_older_than, max_rows - pruned);

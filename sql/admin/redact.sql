@@ -25,6 +25,7 @@ DECLARE
     head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog.event_at(task_id, seq);
     redaction turnlog.trace_events;
+    repeated_in int;
     scrubbed int;
 BEGIN
     IF target.seq IS NULL OR head.erased THEN
@@ -34,13 +35,14 @@ BEGIN
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         RETURN 0;
     END IF;
+    SELECT s.superseded_by INTO repeated_in FROM turnlog.reasoning_streams s WHERE s.task_id = task_id AND s.seq = target.target_seq;
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, target_seq, tenant)
     VALUES (task_id, 'redacted', json_build_object('seq', seq), seq, head.tenant) RETURNING e.* INTO redaction;
     scrubbed := turnlog.scrub(task_id, ARRAY[seq, redaction.target_seq] || turnlog.copies_of(redaction, target));
     IF target.event_type = 'task_described' THEN
         PERFORM turnlog.rebuild_head(task_id);
     END IF;
-    RETURN scrubbed;
+    RETURN scrubbed + CASE WHEN repeated_in IS NULL THEN 0 ELSE turnlog.redact(task_id, repeated_in) END;
 END
 $$;
 

@@ -9,10 +9,10 @@ $$;
 
 -- Streamed reasoning stands until the next message of its turn, if that one holds the reasoning itself.
 CREATE VIEW turnlog.reasoning_streams AS
-SELECT d.*, coalesce((
-           SELECT m.shape ~ '[tTK]' FROM turnlog.trace_events m
+SELECT d.*, (
+           SELECT CASE WHEN m.shape ~ '[tTK]' THEN m.seq END FROM turnlog.trace_events m
            WHERE m.task_id = d.task_id AND m.turn_no = d.turn_no AND m.seq > d.seq AND m.shape <> '' ORDER BY m.seq LIMIT 1
-       ), false) AS superseded
+       ) AS superseded_by
 FROM turnlog.standing_events d
 WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq AND d.scrubbed IS NULL;
 
@@ -29,7 +29,7 @@ SELECT r.* FROM (
                        AND d.target_seq = s.seq
                      ORDER BY d.seq DESC) d),
            true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
-    FROM turnlog.reasoning_streams s WHERE NOT s.superseded
+    FROM turnlog.reasoning_streams s WHERE s.superseded_by IS NULL
 ) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased
 WHERE r.content <> '';
 

@@ -21,7 +21,9 @@ SELECT e.task_id, e.seq, e.turn_id, u.model,
        turnlog.token_count(coalesce(u.usage ->> 'input_tokens', u.usage ->> 'prompt_tokens')) AS input_tokens,
        turnlog.token_count(coalesce(u.usage ->> 'output_tokens', u.usage ->> 'completion_tokens')) AS output_tokens,
        u.usage, e.created_at, e.tenant
-FROM turnlog.trace_events e CROSS JOIN LATERAL turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta) u
+FROM turnlog.trace_events e
+JOIN turnlog.task_heads h ON h.task_id = e.task_id AND NOT h.erased
+CROSS JOIN LATERAL turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta) u
 WHERE e.copied IS NULL AND (e.wire IS NOT NULL OR e.meta IS NOT NULL) AND u.usage IS NOT NULL;
 
 CREATE VIEW turnlog.usage WITH (security_barrier) AS
