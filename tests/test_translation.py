@@ -1,0 +1,191 @@
+"""Any format from any other, and conversations that mix them."""
+
+import itertools
+
+import pytest
+
+from tests.support.checks import (
+    assert_story,
+    every_format,
+    projections_match_the_log,  # noqa: F401
+    valid_context,
+)
+from tests.support.talk import FORMATS, assistant, calls, items, result, said, system, user
+
+BASE64 = "QUJDREVGR0g="
+PNG, PDF = f"data:image/png;base64,{BASE64}", f"data:application/pdf;base64,{BASE64}"
+URL = "https://example.com/cat.png"
+
+
+def inline(media_type):
+    return {"type": "base64", "media_type": media_type, "data": BASE64}
+
+
+MEDIA = {
+    "inline image": {
+        "openai_chat": {"type": "image_url", "image_url": {"url": PNG}},
+        "openai_responses": {"type": "input_image", "image_url": PNG, "detail": "auto"},
+        "anthropic": {"type": "image", "source": inline("image/png")},
+    },
+    "linked image": {
+        "openai_chat": {"type": "image_url", "image_url": {"url": URL}},
+        "openai_responses": {"type": "input_image", "image_url": URL, "detail": "auto"},
+        "anthropic": {"type": "image", "source": {"type": "url", "url": URL}},
+    },
+    "file": {
+        "openai_chat": {"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}},
+        "openai_responses": {"type": "input_file", "filename": "a.pdf", "file_data": PDF},
+        "anthropic": {"type": "document", "source": inline("application/pdf"), "title": "a.pdf"},
+    },
+}
+IMAGE = MEDIA["inline image"]
+
+
+def words(format, text):
+    return {"type": "input_text" if format == "openai_responses" else "text", "text": text}
+
+
+def with_tools(format):
+    reply = calls(format, "a", text="Looking.", arguments='{"z":1.0,"a":[null]}')
+    return [user("q"), *reply, result(format, "a", "r"), assistant("Found.")]
+
+
+@every_format
+def test_instructions_text_and_tools_take_each_format_s_own_form(store, format):
+    store.append("t", [system("Be brief."), *with_tools(format)], format)
+    assert {target: valid_context(store, target) for target in FORMATS} == {
+        "openai_chat": {"messages": [system("Be brief."), *with_tools("openai_chat")]},
+        "openai_responses": {"input": [system("Be brief."), *with_tools("openai_responses")]},
+        "anthropic": {"system": "Be brief.", "messages": with_tools("anthropic")},
+    }
+
+
+@every_format
+def test_with_no_format_named_the_context_is_in_the_stored_one(store, format):
+    store.append("t", with_tools(format), format)
+    assert items(store.context("t")) == with_tools(format)
+
+
+@pytest.mark.parametrize("format", ["openai_chat", "openai_responses"])
+def test_leading_instructions_become_anthropic_s_system_prompt(store, format):
+    store.append("t", [system("One."), {"role": "developer", "content": "Two."}, user("q")], format)
+    assert store.context("t", "anthropic") == {
+        "system": [words("anthropic", "One."), words("anthropic", "Two.")],
+        "messages": [user("q")],
+    }
+
+
+@pytest.mark.parametrize("format", ["openai_chat", "openai_responses"])
+def test_a_later_instruction_reaches_anthropic_without_an_inline_system_role(store, format):
+    store.append("t", [user("q"), assistant("a"), system("In French."), user("r")], format)
+    context = valid_context(store, "anthropic")
+    assert "system" not in [message["role"] for message in context["messages"]]
+    assert str(context).count("In French.") == 1
+
+
+@pytest.mark.parametrize("format", ["openai_chat", "openai_responses"])
+def test_a_greeting_reaches_anthropic_after_a_user_message(store, format):
+    store.append("t", [assistant("Welcome."), user("q")], format)
+    assert said(valid_context(store, "anthropic")) == [
+        ("user", "(no text)"),
+        ("assistant", "Welcome."),
+        ("user", "q"),
+    ]
+
+
+@every_format
+@pytest.mark.parametrize("kind", MEDIA)
+def test_images_and_files_are_translated_in_place(store, format, kind):
+    def message(format):
+        return user([words(format, "Before"), MEDIA[kind][format], words(format, "after")])
+
+    store.append("t", message(format), format)
+    for target in FORMATS:
+        assert items(valid_context(store, target)) == [message(target)]
+
+
+@every_format
+@pytest.mark.parametrize("kind", MEDIA)
+def test_a_message_of_media_alone_is_a_row_with_an_attachment_and_no_base64(
+    store, db, format, kind
+):
+    store.append("t", user([MEDIA[kind][format]]), format)
+    [row] = store.messages("t")
+    assert (row.content, [a["type"] for a in row.attachments]) == ("", [kind.split()[-1]])
+    assert BASE64 not in db.execute("SELECT t::text FROM turnlog.transcript t").fetchone()[0]
+    for target in FORMATS:
+        assert items(valid_context(store, target)) == [user([MEDIA[kind][target]])]
+
+
+@pytest.mark.parametrize("format", ["openai_responses", "anthropic"])
+def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
+    def answer(format):
+        return result(format, "a", [words(format, "r"), IMAGE[format]])
+
+    store.append("t", [user("q"), *calls(format, "a"), answer(format)], format)
+    for target in ("openai_responses", "anthropic"):
+        assert items(valid_context(store, target))[2:] == [answer(target)]
+    assert valid_context(store, "openai_chat")["messages"][2:] == [
+        result("openai_chat", "a", "r"),
+        user([IMAGE["openai_chat"]]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("format", "block", "target"),
+    [
+        ("openai_chat", {"type": "file", "file": {"file_id": "file-1"}}, "anthropic"),
+        ("openai_responses", {"type": "input_image", "file_id": "file-1"}, "anthropic"),
+        ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "openai_chat"),
+        (
+            "openai_chat",
+            {"type": "input_audio", "input_audio": {"data": BASE64, "format": "wav"}},
+            "anthropic",
+        ),
+    ],
+)
+def test_what_only_one_provider_understands_is_left_out_and_the_text_stays(
+    store, format, block, target
+):
+    store.append("t", [user([block, words(format, "q")]), assistant("a"), user([block])], format)
+    assert items(valid_context(store, target)) == [user("q"), assistant("a"), user("(no text)")]
+
+
+def test_an_uploaded_file_is_shared_by_both_openai_formats(store):
+    store.append("t", user([{"type": "file", "file": {"file_id": "file-1"}}]))
+    assert store.context("t", "openai_responses")["input"] == [
+        user([{"type": "input_file", "file_id": "file-1"}])
+    ]
+
+
+def test_a_reply_split_by_citations_is_one_text(store):
+    cited = words("anthropic", "blue") | {"citations": [{"type": "char_location"}]}
+    blocks = [words("anthropic", "It is "), cited, words("anthropic", ".")]
+    store.append("t", [user("q"), assistant(blocks)], "anthropic")
+    assert store.messages("t")[1].content == "It is blue."
+    assert_story(store, [("user", "q"), ("assistant", "It is blue.")])
+
+
+@pytest.mark.parametrize(("asked", "answered"), list(itertools.permutations(FORMATS, 2)))
+def test_a_call_in_one_format_takes_a_result_in_another(store, asked, answered):
+    store.append("t", [user("q"), *calls(asked, "a")], asked)
+    store.append("t", result(answered, "a", "r"), answered)
+    for target in FORMATS:
+        expected = [user("q"), *calls(target, "a"), result(target, "a", "r")]
+        assert items(valid_context(store, target)) == expected
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(FORMATS)), ids="-".join)
+def test_a_conversation_that_changes_provider_reads_as_one(store, order):
+    def turn(format, n):
+        return [
+            user(f"q{n}"),
+            *calls(format, f"c{n}"),
+            result(format, f"c{n}", "r"),
+            assistant("a"),
+        ]
+
+    for n, format in enumerate(order):
+        store.append("t", turn(format, n), format)
+    for target in FORMATS:
+        assert items(valid_context(store, target)) == [m for n in range(3) for m in turn(target, n)]
