@@ -18,8 +18,6 @@ _DSN, _TENANT = "turnlog.dsn", "turnlog.tenant"
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
-        if not value.isprintable():
-            raise click.BadParameter("it holds a character that is not printable text")
         context.meta[f"turnlog.{option.name}"] = value
 
 

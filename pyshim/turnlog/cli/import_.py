@@ -1,7 +1,6 @@
 """`turnlog import`."""
 
 import io
-import os
 from collections import Counter
 from contextlib import closing
 
@@ -14,6 +13,14 @@ from turnlog.cli.terminal import counted, note, progress, say
 from turnlog.files.conversation import parse
 from turnlog.files.importing import Importer
 from turnlog.files.records import Record, read_records
+
+
+def _size(file: io.BufferedIOBase) -> int | None:
+    if not file.seekable():
+        return None
+    start, end = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(start)
+    return end
 
 
 def _import_record(importer: Importer, record: Record, format: Format | None) -> dict[str, int]:
@@ -42,14 +49,14 @@ def _import_record(importer: Importer, record: Record, format: Format | None) ->
     type=options.FORMAT,
     help="The format of conversations that name none. Default: openai_chat.",
 )
-def import_(file: io.BufferedReader, format: Format | None) -> None:
+def import_(file: io.BufferedIOBase, format: Format | None) -> None:
     """Store the conversations of a file.
 
     FILE is JSON Lines or one JSON array of {"id", "system", "messages"}, or - for standard input.
     Running it again adds only what is new. Exits with 1 if any conversation was refused.
     """
     tally: Counter[str] = Counter()
-    size = os.fstat(file.fileno()).st_size if file.seekable() else None
+    size = _size(file)
     with (
         closing(Importer(database.connect(), database.tenant())) as importer,
         progress("Importing", size) as show,

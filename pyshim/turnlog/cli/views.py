@@ -35,10 +35,10 @@ def _json(value: Any) -> str:
 def _user_cell(message: Message) -> _Cell:
     remarks = [
         f"seq {message.seq}",
-        message.status != "complete" and message.status,
+        message.status if message.status != "complete" else None,
         message.delivery_status or message.turn_ending,
-        message.gated and "gated",
-        message.summarised and "summarised",
+        "gated" if message.gated else None,
+        "summarised" if message.summarised else None,
     ]
     extras = {"attachments": message.attachments, "interactions": message.interactions}
     details = tuple(f"{name}: {_json(value)}" for name, value in extras.items() if value)
@@ -65,7 +65,8 @@ def _model_cell(item: dict[str, Any]) -> _Cell:
 
 def _model_cells(context: dict[str, Any]) -> list[_Cell]:
     system = [{"role": "system", "content": context["system"]}] if "system" in context else []
-    return [_model_cell(item) for item in system + context.get("messages", context.get("input"))]
+    items = context["input" if "input" in context else "messages"]
+    return [_model_cell(item) for item in system + items]
 
 
 def _rows(seen: list[_Cell], sent: list[_Cell]) -> Iterator[tuple[_Cell | None, _Cell | None]]:

@@ -49,13 +49,18 @@ def _children(text: str) -> Iterator[str]:
         yield text[gap.end() : end]
 
 
-def _fields(text: str) -> dict[str, str]:
+def object_fields(text: str) -> dict[str, str]:
     """An object's values as JSON text, without those that are null."""
-    children = list(_children(text))
+    children = list(_children(text.strip()))
     keys = [json.loads(key) for key in children[::2]]
     if keys.count("messages") > 1:
         raise InvalidInput('it has "messages" twice')
     return {key: value for key, value in zip(keys, children[1::2], strict=True) if value != "null"}
+
+
+def as_object(fields: dict[str, str]) -> str:
+    """The reverse of `object_fields`."""
+    return "{" + ",".join(f"{json.dumps(key)}:{value}" for key, value in fields.items()) + "}"
 
 
 def _id(text: str | None) -> str | None:
@@ -111,7 +116,7 @@ def parse(record: Record, default_format: Format | None) -> Conversation:
         raise InvalidInput("it holds bytes that are not Unicode text: save the file as UTF-8")
     if not record.text.startswith("{"):
         raise InvalidInput('a conversation must be an object: {"messages": [...]}')
-    fields = _fields(record.text)
+    fields = object_fields(record.text)
     messages = _messages(fields)
     count = len(messages)
     formats = _formats(fields, count, default_format)
@@ -130,7 +135,7 @@ def _system_prompt(entries: list[Entry]) -> str | None:
     """The "system" from which `parse` would make the first entry again, if there is one."""
     first = entries[0]
     if all(entry.format == "anthropic" for entry in entries[:2]) and first.meta == "null":
-        prompt = _fields(first.message.strip()).get("content")
+        prompt = object_fields(first.message).get("content")
         if first.message == f"{_SYSTEM_OPENING}{prompt}}}":
             return prompt
     return None
@@ -147,5 +152,4 @@ def as_line(conversation: Conversation) -> str:
     fields["messages"] = f"[{','.join(entry.message for entry in entries)}]"
     if any(entry.meta != "null" for entry in entries):
         fields["message_meta"] = f"[{','.join(entry.meta for entry in entries)}]"
-    members = ",".join(f'"{key}":{value}' for key, value in fields.items())
-    return _LINE_BREAK.sub(" ", f"{{{members}}}")
+    return _LINE_BREAK.sub(" ", as_object(fields))

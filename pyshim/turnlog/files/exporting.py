@@ -4,31 +4,44 @@ It reads the log and not the context. The context holds repairs, summaries and f
 are for the model alone, and an import would take them for the user's words.
 """
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import psycopg
 
-from turnlog.files.conversation import Conversation, Entry
+from turnlog.files.conversation import Conversation, Entry, as_object, object_fields
 
 # In conversation order. Meta goes with each message, because it is what gates or hides one.
 _ENTRIES = """
-SELECT h.format, h.data::text, coalesce(h.meta::text, 'null')
+SELECT h.format, h.data::text, h.meta::text, shown.message_type
 FROM turnlog.history(%(task)s, tenant => %(tenant)s) h
 JOIN (SELECT e.turn_id, min(e.seq) AS opened
       FROM turnlog.list_events(%(task)s, tenant => %(tenant)s) e GROUP BY e.turn_id) t
 USING (turn_id)
-ORDER BY turn_id <> '~0', t.opened, h.seq
+LEFT JOIN turnlog.transcript shown ON shown.task_id = %(task)s AND shown.message_seq = h.seq
+ORDER BY h.turn_id <> '~0', t.opened, h.seq
 """
 _TASKS = "SELECT task_id FROM turnlog.list_tasks(tenant => %s) ORDER BY created_at, task_id"
+
+
+def _typed(meta: str | None, message_type: str | None) -> str:
+    """A reply may have its type from the deltas before it, and those are not exported."""
+    if message_type is None or "message_type" in (fields := object_fields(meta or "{}")):
+        return meta or "null"
+    return as_object(fields | {"message_type": json.dumps(message_type)})
 
 
 def stored_conversation(
     connection: psycopg.Connection[Any], task_id: str, tenant: str | None
 ) -> Conversation:
     """A task's messages that nothing has hidden, as they were appended."""
-    rows = connection.execute(_ENTRIES, {"task": task_id, "tenant": tenant})
-    return Conversation(task_id, [Entry(*row) for row in rows])
+    with connection.transaction():
+        if tenant is not None:  # The transcript's row security goes by this setting.
+            connection.execute("SELECT set_config('turnlog.tenant', %s, true)", [tenant])
+        rows = connection.execute(_ENTRIES, {"task": task_id, "tenant": tenant})
+        entries = [Entry(format, data, _typed(meta, kind)) for format, data, meta, kind in rows]
+    return Conversation(task_id, entries)
 
 
 def tenant_tasks(connection: psycopg.Connection[Any], tenant: str | None) -> Iterator[str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 UNDECODABLE = "\udcff"
 """Stands for bytes that are not text. No decoder gives half a surrogate pair otherwise."""
 
-codecs.register_error("turnlog.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("turnlog.mark", lambda error: (UNDECODABLE, error.end))
 
 _CHUNK = 1 << 16
 _LOOKAHEAD = 64  # Longer than any token that the end of a chunk can cut, but for a string.
@@ -159,12 +159,9 @@ def _records(window: _Window) -> Iterator[Record]:
         yield Record(f"line {window.line}", problem="the file ends before its array does")
 
 
-def read_records(source: io.BufferedReader) -> Iterator[Record]:
-    """Yield each record of a file in UTF-8, UTF-16 or UTF-32."""
-    encoding = json.detect_encoding(source.peek(4)[:4])
-    stream = io.TextIOWrapper(source, encoding, errors="turnlog.mark")
-    try:
+def read_records(source: io.BufferedIOBase) -> Iterator[Record]:
+    """Yield each record of a file in UTF-8, UTF-16 or UTF-32, and close it."""
+    buffered = io.BufferedReader(source)
+    encoding = json.detect_encoding(buffered.peek(4)[:4])
+    with io.TextIOWrapper(buffered, encoding, errors="turnlog.mark") as stream:
         yield from _records(_Window(stream))
-    finally:
-        if not source.closed:
-            stream.detach()
