@@ -65,11 +65,17 @@ DECLARE
 BEGIN
     FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
         RETURN QUERY
-        SELECT task, v.projection, v.key,
-               CASE WHEN max(v.stored) IS NULL THEN 'missing' WHEN max(v.replayed) IS NULL THEN 'unexpected' ELSE 'differs' END,
-               turnlog.differing_columns(max(v.stored), max(v.replayed))
-        FROM turnlog.both_versions(task) v
-        GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed) ORDER BY v.projection, v.key;
+        WITH found AS (
+            SELECT v.projection, v.key,
+                   CASE WHEN max(v.stored) IS NULL THEN 'missing' WHEN max(v.replayed) IS NULL THEN 'unexpected' ELSE 'differs' END AS problem,
+                   turnlog.differing_columns(max(v.stored), max(v.replayed)) AS columns
+            FROM turnlog.both_versions(task) v
+            GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed))
+        -- A task's place in the queue is worked out from its transcript, so it can only be judged once that is sound.
+        SELECT task, d.* FROM found d
+        WHERE NOT (d.projection = 'task_heads' AND d.problem = 'differs' AND d.columns <@ '{live_turn,ready_at}'
+                   AND EXISTS (SELECT FROM found t WHERE t.projection = 'transcript'))
+        ORDER BY d.projection, d.key;
     END LOOP;
 END
 $$;

@@ -55,6 +55,15 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog.is_json_object(source text) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN source IS NOT NULL AND json_typeof(source::json) = 'object';
+EXCEPTION WHEN invalid_text_representation THEN
+    RETURN false;
+END
+$$;
+
 CREATE FUNCTION turnlog.null_keys(source json) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN

@@ -38,11 +38,13 @@ BEGIN
         WITH numbered AS (
             SELECT p AS part, p.ord, p.ref, p.id, p.kind, p.role, p.item IS NOT NULL AS native,
                    max(p.ord) FILTER (WHERE p.role = 'assistant') OVER (PARTITION BY p.message) AS message_end,
-                   count(*) FILTER (WHERE p.role <> 'assistant') OVER (ORDER BY p.ord) AS run
+                   count(*) FILTER (WHERE p.role <> 'assistant') OVER (ORDER BY p.ord) AS run,
+                   count(*) FILTER (WHERE p.role = 'user') OVER (ORDER BY p.ord) AS users_before
             FROM unnest(parts) p
         ), exchanges AS (
             SELECT ref, array_agg(part ORDER BY ord) FILTER (WHERE kind = 'result') AS results,
-                   bool_and(native) AS native, min(run) FILTER (WHERE kind = 'result') AS result_run,
+                   bool_and(native) AS native, min(users_before) = max(users_before) AS unbroken,
+                   min(run) FILTER (WHERE kind = 'result') AS result_run,
                    (array_agg(part) FILTER (WHERE kind = 'call'))[1] AS call,
                    min(run) FILTER (WHERE kind = 'call') AS run, min(message_end) FILTER (WHERE kind = 'call') AS message_end
             FROM numbered WHERE ref IS NOT NULL GROUP BY ref HAVING bool_or(kind = 'call')
@@ -53,7 +55,7 @@ BEGIN
                            THEN min((results[1]).ord) OVER same_run - 1 ELSE message_end END AS anchor
             FROM exchanges WINDOW same_run AS (PARTITION BY run)
         ), named AS (
-            SELECT results, native, anchor, turnlog.shown_call(call,
+            SELECT results, native, unbroken, anchor, turnlog.shown_call(call,
                        (call).renamed OR row_number() OVER (PARTITION BY anchor, (call).id ORDER BY ref) > 1) AS call
             FROM anchored
         )
@@ -66,7 +68,7 @@ BEGIN
             UNION ALL
             -- Only a native interim result has successors. They stay where they are; another format gets the last.
             SELECT turnlog.shown_result(call, results[n]),
-                   CASE WHEN native AND (results_follow = 'nothing' OR n > 1) THEN (results[n]).ord ELSE anchor END, 1, (results[n]).ord
+                   CASE WHEN native AND (results_follow = 'nothing' AND unbroken OR n > 1) THEN (results[n]).ord ELSE anchor END, 1, (results[n]).ord
             FROM named, generate_subscripts(results, 1) AS n
             WHERE n = cardinality(results) OR native AND (results[n]).variant = 'interim'
         ) placed ORDER BY place, rank, tie);

@@ -1,10 +1,11 @@
 CREATE FUNCTION turnlog.lease_end(data json) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
-    lease interval := turnlog.readable(data) ->> 'lease';
+    given text := turnlog.readable(data) ->> 'lease';
+    lease interval := substring(given FROM '^[0-9]{1,9}(?:\.[0-9]+)?(?: ?(?:ms|s|(?:second|minute|hour|day)s?))?$');
 BEGIN
     IF lease IS NULL OR lease <= '0' THEN
-        PERFORM turnlog.refuse('invalid_input', 'a "lease" must be a positive interval or number of seconds');
+        PERFORM turnlog.refuse('invalid_input', 'a "lease" must be a positive number of seconds, or a text such as "5 minutes"');
     END IF;
     RETURN clock_timestamp() + lease;
 END

@@ -17,6 +17,11 @@ BEGIN
     e.shape := CASE WHEN is_message OR target.event_type = 'compacted' THEN '!' END;
     e.row_position := line.position;
     e.row_status := CASE WHEN line.status IN ('rewound', 'discarded') THEN line.status WHEN line.status IS NOT NULL THEN 'retracted' END;
+    -- No worker is handed a question that is gone.
+    IF line.delivery_status IN ('pending', 'waiting', 'outcome_unknown') THEN
+        e.ending := 'cancelled';
+        e.delivery := 'cancelled';
+    END IF;
     RETURN e;
 END
 $$;
@@ -77,7 +82,7 @@ DECLARE
     first turnlog.trace_events;
 BEGIN
     PERFORM turnlog.check_id('a snapshot''s name', data ->> 'name');
-    IF json_typeof((data ->> 'context')::json) IS DISTINCT FROM 'object' THEN
+    IF NOT turnlog.is_json_object(data ->> 'context') THEN
         PERFORM turnlog.refuse('invalid_input', 'a snapshot needs a "context"');
     END IF;
     e.name := data ->> 'name';

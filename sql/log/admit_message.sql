@@ -69,10 +69,17 @@ END
 $$;
 
 -- The message takes over the stream's row. If the user spoke meanwhile, it takes that place in the context too.
-CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript) RETURNS turnlog.trace_events
+-- After a guardrail has retracted the stream, the reply that it began stays hidden, and any other text is a new row.
+CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript, words text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF EXISTS (SELECT FROM turnlog.transcript t
+    IF stream.status = 'retracted' THEN
+        IF NOT starts_with(turnlog.sanitised(words), (SELECT s.text FROM turnlog.streams s WHERE s.task_id = e.task_id AND s.seq = stream.seq)) THEN
+            RETURN e;
+        END IF;
+        e.row_status := 'retracted';
+        e.shape := e.shape || '!';
+    ELSIF EXISTS (SELECT FROM turnlog.transcript t
                WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < e.row_position) THEN
         e.target_seq := stream.seq;
         e.shape := e.shape || '?';
@@ -110,8 +117,8 @@ BEGIN
         # (strpos(said.text, U&'\FFFD') > 0 AND strpos(e.data::text, '\u0000') > 0)::int;
     IF said.role = 'assistant' THEN
         stream := turnlog.last_stream(e.task_id, e.turn_no);
-        IF stream.status = 'streaming' THEN
-            e := turnlog.complete_stream(e, stream);
+        IF stream.status IN ('streaming', 'retracted') AND stream.kind = 'message' THEN
+            e := turnlog.complete_stream(e, stream, said.text);
         END IF;
         IF e.meta IS NOT NULL THEN
             e := turnlog.stamp_message_type(e);

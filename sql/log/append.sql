@@ -28,7 +28,8 @@ BEGIN
     ELSIF json_typeof(meta) = 'null' THEN
         RETURN NULL;
     ELSIF turnlog.readable(meta) -> 'usage' IS NOT NULL THEN
-        shared := turnlog.with_keys(turnlog.readable(meta), '{}', '{usage}');
+        -- Its \u escapes are hidden from the parser meanwhile, so that NUL survives.
+        shared := replace(turnlog.with_keys(replace(replace(meta::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', '{usage}'), '\\u', '\u');
     END IF;
     RETURN array_fill(shared, ARRAY[size - 1]) || meta;
 END
@@ -49,7 +50,7 @@ DECLARE
     receipt turnlog.receipt;
 BEGIN
     IF retry_key IS NOT NULL OR opener IS NOT NULL THEN
-        PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', 'x' || for_tenant), turnlog.lock_task(task, for_tenant);
+        PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default')), turnlog.lock_task(task, for_tenant);
         whole := sha256((SELECT string_agg(turnlog.digest('message', in_format, message, meta), '')
                          FROM unnest(messages, metas) AS batch (message, meta)));
         first := turnlog.keyed_event(task, retry_key, CASE WHEN opener IS NOT NULL THEN named_turn END);

@@ -26,7 +26,7 @@ $$;
 CREATE FUNCTION turnlog.check_event(e turnlog.trace_events) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM turnlog.check_id('task_id', e.task_id), turnlog.check_id('tenant', 'x' || e.tenant),
+    PERFORM turnlog.check_id('task_id', e.task_id), turnlog.check_id('tenant', coalesce(nullif(e.tenant, ''), 'default')),
             turnlog.check_id('event_type', e.event_type), turnlog.check_id('event_id', coalesce(e.event_id, 'x')),
             turnlog.check_id('turn_id', coalesce(e.turn_id, 'x')),
             turnlog.check_payload(CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END, e.data, e.event_type LIKE 'trace.%'),

@@ -23,7 +23,7 @@ BEGIN
             e.shape := e.shape || '!';
         END IF;
     ELSIF FOUND OR NOT turnlog.accepts_call_id(e.format, part.id, true) THEN
-        e.reused := e.reused || part_no;
+        e.reused := CASE WHEN FOUND THEN e.reused || part_no ELSE e.reused END;
         IF earlier.format IS DISTINCT FROM e.format OR NOT (turnlog.traits(e.format)).reuses_ids THEN
             e.clashes := e.clashes || part_no;
             entry.format := NULL;
@@ -38,8 +38,9 @@ END
 $$;
 
 -- The open call that a result answers. It is looked for in the event's own turn, which began at turn_seq, and then in
--- the others. The latest message wins, and its calls that share an id are answered in order.
-CREATE FUNCTION turnlog.open_call(task text, call_id text, own_turn int, turn_seq int) RETURNS turnlog.wire_ids
+-- the others. The latest message wins, and its calls that share an id are answered in order. Where each call is an
+-- item of its own, a turn's calls count as one message.
+CREATE FUNCTION turnlog.open_call(task text, call_id text, own_turn int, turn_seq int, in_order boolean) RETURNS turnlog.wire_ids
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     wanted bigint := turnlog.id_key('call', call_id);
@@ -48,7 +49,7 @@ BEGIN
     SELECT w.* INTO call FROM turnlog.wire_ids w
     WHERE w.task_id = task AND w.key = wanted AND w.ref > turnlog.part_ref(turn_seq, 0)
       AND w.turn_no = own_turn AND w.result_seq IS NULL
-    ORDER BY w.ref >> 16 DESC, w.ref LIMIT 1;
+    ORDER BY CASE WHEN NOT in_order THEN w.ref >> 16 END DESC, w.ref LIMIT 1;
     IF NOT FOUND THEN
         SELECT w.* INTO call FROM turnlog.wire_ids w
         WHERE w.task_id = task AND w.key IN (wanted, turnlog.aliased_key(call_id)) AND w.result_seq IS NULL
@@ -63,7 +64,8 @@ $$;
 CREATE FUNCTION turnlog.index_result(e turnlog.trace_events, part turnlog.part, part_no int, turn_seq int) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    call turnlog.wire_ids := turnlog.open_call(e.task_id, part.id, e.turn_no, turn_seq);
+    call turnlog.wire_ids := turnlog.open_call(
+        e.task_id, part.id, e.turn_no, turn_seq, (turnlog.traits(e.format)).results_follow = 'nothing');
 BEGIN
     IF call.ref IS NULL OR starts_with(part.id, 'call_tl') THEN
         e.shape := e.shape || '?';

@@ -85,9 +85,8 @@ BEGIN
         IF stream.position IS NOT NULL THEN
             line.seq := stream.seq;
             line.created_at := stream.created_at;
-            line.message_type := coalesce(e.message_type, stream.message_type);
+            line.message_type := stream.message_type;
         END IF;
-        RETURN line;
     ELSIF line.position IS NULL THEN
         line := turnlog.bare_row(e, at_position);
     END IF;
@@ -96,7 +95,8 @@ BEGIN
     ELSIF at_position = e.row_position THEN
         line.status := e.row_status;
         line.message_type := coalesce(e.message_type, line.message_type);
-    ELSIF line.kind = 'opener' THEN
+    END IF;
+    IF line.kind = 'opener' AND e.event_type <> 'message' AND coalesce(e.delivery, e.ending) IS NOT NULL THEN
         line := turnlog.moved_turn(line, e);
     END IF;
     IF NOT turnlog.is_visible(line.status) THEN

@@ -41,9 +41,5 @@ FROM (SELECT r.*, r.message_type IS NOT NULL AND r.message_type NOT IN (SELECT a
 -- The same, with the text of each stream that no message has completed.
 CREATE VIEW turnlog.every_line AS
 SELECT t.*, CASE WHEN turnlog.is_visible(t.status) THEN coalesce(t.settled_content, (
-           SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
-           FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
-                 WHERE d.task_id = t.task_id AND d.turn_no = t.turn_no AND d.seq >= t.seq AND d.event_type = 'delta'
-                   AND d.row_position = t.position
-                 ORDER BY d.seq DESC) d)) END AS content
+           SELECT s.text FROM turnlog.streams s WHERE s.task_id = t.task_id AND s.seq = t.seq)) END AS content
 FROM turnlog.gated_transcript t;

@@ -1,7 +1,8 @@
 -- Events that nothing has hidden.
 CREATE VIEW turnlog.standing_events AS
 SELECT e.* FROM turnlog.trace_events e
-WHERE (SELECT t.status FROM turnlog.transcript t WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32)
+WHERE e.row_status IS DISTINCT FROM 'retracted'
+  AND (SELECT t.status FROM turnlog.transcript t WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32)
           IS DISTINCT FROM 'rewound'
   AND (SELECT true FROM turnlog.trace_events r
        WHERE r.task_id = e.task_id AND r.target_seq = e.seq AND r.event_type IN ('retracted', 'redacted') LIMIT 1) IS NULL;

@@ -22,12 +22,7 @@ SELECT r.* FROM (
            false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
     FROM turnlog.standing_events e WHERE e.shape ~ '[tTK]'
     UNION ALL
-    SELECT s.task_id, s.seq, s.turn_id, (
-               SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
-               FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
-                     WHERE d.task_id = s.task_id AND d.turn_no = s.turn_no AND d.seq >= s.seq AND d.event_type = 'delta'
-                       AND d.target_seq = s.seq
-                     ORDER BY d.seq DESC) d),
+    SELECT s.task_id, s.seq, s.turn_id, (SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq),
            true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
     FROM turnlog.reasoning_streams s WHERE s.superseded_by IS NULL
 ) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased

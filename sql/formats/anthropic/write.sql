@@ -4,12 +4,20 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF turnlog.is_blank(arguments) THEN
         RETURN '{}';
-    ELSIF NOT turnlog.nests_too_deep(arguments) AND json_typeof(arguments::json) = 'object' THEN
+    ELSIF NOT turnlog.nests_too_deep(arguments) AND turnlog.is_json_object(arguments) THEN
         RETURN turnlog.readable(arguments::json)::text;
     END IF;
-    RAISE invalid_text_representation;
-EXCEPTION WHEN invalid_text_representation THEN
     RETURN format('{"input":%s}', to_json(arguments));
+END
+$$;
+
+-- The words of an inline text file. NULL if it is not UTF-8 in base64.
+CREATE FUNCTION turnlog.inline_text(url text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN convert_from(decode(substring(url FROM '^data:[^,]*;base64,(.*)'), 'base64'), 'UTF8');
+EXCEPTION WHEN data_exception THEN
+    RETURN NULL;
 END
 $$;
 
@@ -17,8 +25,9 @@ CREATE FUNCTION turnlog.write_anthropic_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     media_type text := replace(turnlog.media_type(m.url), 'image/jpg', 'image/jpeg');
+    words text := CASE WHEN media_type LIKE 'text/%' THEN turnlog.inline_text(m.url) ELSE m.text END;
     source text := CASE
-        WHEN m.text IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(m.text))
+        WHEN words IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(words))
         WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
         WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
         WHEN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp', 'application/pdf')

@@ -7,13 +7,13 @@ DECLARE
     call json;
     changes text;
 BEGIN
-    IF NOT payload::text LIKE ANY ('{%\"choices\"%,%\"annotations\"%,%\"parsed%,%\"index\"%}') THEN
+    IF NOT payload::text LIKE ANY ('{%\"choices\"%,%\"annotations\"%,%\"parsed%,%\"index\"%,%\"transcript\"%}') THEN
         RETURN NULL;
     END IF;
     payload := turnlog.readable(payload);
     message := coalesce(payload #> '{choices,0,message}', payload);
     IF message ->> 'role' IS DISTINCT FROM 'assistant' OR coalesce(
-        payload -> 'choices', message -> 'annotations', message -> 'parsed',
+        payload -> 'choices', message -> 'annotations', message -> 'parsed', message #> '{audio,transcript}',
         message #> '{tool_calls,0,index}', message #> '{tool_calls,0,function,parsed_arguments}') IS NULL THEN
         RETURN NULL;
     END IF;
