@@ -358,3 +358,18 @@ def test_an_unknown_block_passes_through_its_own_format_only(store, format):
     assert items(store.context("t", format)) == [message]
     for target in set(FORMATS) - {format}:
         assert items(store.context("t", target)) == [user("q")]
+
+
+def test_a_spoken_reply_is_a_row_with_its_transcript(store):
+    audio = {"id": "audio_1", "data": "QUJD", "expires_at": 1, "transcript": "Hello."}
+    store.append("t", [user("q"), assistant(None) | {"audio": audio}])
+    assert shown(store, "t") == [("user", "q"), ("assistant", "Hello.")]
+    assert valid_context(store, "openai_chat")["messages"][1]["audio"] == {"id": "audio_1"}
+    assert_story(store, shown(store, "t"), formats=["openai_responses", "anthropic"])
+
+
+def test_thinking_that_lost_its_signature_is_left_out(store):
+    store.append(
+        "t", [user("q"), assistant([THINKING | {"signature": ""}, text("a")])], "anthropic"
+    )
+    assert valid_context(store, "anthropic")["messages"] == [user("q"), assistant([text("a")])]

@@ -275,3 +275,26 @@ def test_a_claim_on_impossible_terms_is_refused(store, terms):
     with pytest.raises(InvalidInput, match=next(iter(terms))):
         store.claim("w", **terms)
     assert statuses(store) == ["pending"]
+
+
+def test_a_submit_is_no_retry_of_a_message_that_was_only_appended(store):
+    store.append("t", user("q1"), turn_id="1")
+    with pytest.raises(KeyConflict):
+        submit(store, 1)
+
+
+def test_a_question_retracted_while_pending_is_handed_to_no_worker(store):
+    submit(store, 1, 2)
+    store.retract("t", 1)
+    assert store.claim("w").turn_id == "2"
+    assert_both_views(store, [("user", "q2")])
+
+
+def test_a_lease_that_is_over_is_refused_before_any_claim_finds_it(store):
+    submit(store, 1)
+    claim = store.claim("w")
+    lapse(store, claim)
+    with pytest.raises(StaleAttempt):
+        store.append("t", assistant("late"), attempt=claim.attempt)
+    with pytest.raises(StaleAttempt):
+        store.renew(*held(claim))

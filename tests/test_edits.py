@@ -99,6 +99,8 @@ def test_a_retracted_result_leaves_its_call_with_an_unknown_outcome(store, forma
     receipt = store.append("t", [user("q"), *calls(format, "a"), result(format, "a", "r")], format)
     store.retract("t", receipt.seq)
     assert_story(store, [("user", "q"), ("call", "a"), ("result", "a", UNKNOWN_OUTCOME)])
+    store.append("t", result(format, "a", "cleaned"), format)
+    assert_story(store, [("user", "q"), ("call", "a"), ("result", "a", "cleaned")])
 
 
 @every_format
@@ -117,11 +119,17 @@ def test_a_retracted_reply_does_not_come_back_as_its_deltas(store, named_by):
     assert_both_views(store, [("user", "q")])
 
 
-def test_a_reply_retracted_mid_stream_stays_hidden(store):
+@pytest.mark.parametrize(
+    "finish",
+    [lambda s: s.cancel("t"), lambda s: s.append("t", assistant("unsafe words"))],
+    ids=["cancelled", "finished"],
+)
+def test_a_reply_retracted_mid_stream_stays_hidden(store, finish):
     store.append("t", user("q"))
     store.retract("t", store.delta("t", "unsafe").seq)
+    store.delta("t", " words")
     assert_both_views(store, [("user", "q")])
-    store.cancel("t")
+    finish(store)
     assert_both_views(store, [("user", "q")])
 
 

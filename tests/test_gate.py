@@ -95,3 +95,31 @@ def test_the_feed_and_the_conversation_list_pass_through_the_gate(store, db):
     db.execute(ALLOW)
     assert store.changes("t", changes.cursor).redraw[-1].content == "secret"
     assert store.tasks()[0].preview == "secret"
+
+
+def test_a_finished_message_does_not_lift_the_gate_from_its_stream(store):
+    store.append("t", user("q"))
+    store.delta("t", "secret", meta=DRAFT)
+    store.append("t", assistant("secret"))
+    assert_both_views(store, answered(PLACEHOLDER))
+
+
+@pytest.mark.parametrize(
+    ("format", "reply"),
+    [
+        ("openai_chat", assistant(None) | {"refusal": "secret"}),
+        ("openai_chat", assistant(None) | {"audio": {"id": "a", "transcript": "secret"}}),
+        (
+            "anthropic",
+            assistant([{"type": "text", "text": "a", "citations": [{"cited_text": "secret"}]}]),
+        ),
+        (
+            "openai_responses",
+            assistant([{"type": "output_text", "text": "a", "logprobs": [{"token": "secret"}]}]),
+        ),
+    ],
+)
+def test_what_quotes_a_gated_reply_goes_with_it(store, format, reply):
+    store.append("t", [user("q"), reply], format, meta=[None, DRAFT])
+    assert_both_views(store, answered(PLACEHOLDER))
+    assert "secret" not in store.context_json("t", format)

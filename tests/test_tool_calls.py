@@ -315,3 +315,21 @@ def test_the_transcript_holds_no_tool_payload(store, db, format):
     store.append("t", [user("q"), *reply, result(format, "PAYLOAD", "PAYLOAD")], format)
     rows = db.execute("SELECT content, t::text ~ 'PAYLOAD' FROM turnlog.transcript t ORDER BY seq")
     assert rows.fetchall() == [("q", False), ("Looking.", False)]
+
+
+@every_format
+def test_a_result_answers_the_latest_open_call_of_its_id_unless_it_names_a_turn(store, format):
+    for question in "qrs":
+        store.append("t", [user(question), *calls(format, "a")], format)
+    store.append("t", result(format, "a", "first"), format, turn_id="~1")
+    store.append("t", result(format, "a", "third"), format)
+    for target in FORMATS:
+        outputs = [e[2] for e in story(valid_context(store, target)) if e[0] == "result"]
+        assert outputs == ["first", UNKNOWN_OUTCOME, "third"]
+
+
+@every_format
+@pytest.mark.parametrize(("output", "text"), [(None, ""), ({"x": 1}, '{"x":1}')])
+def test_a_result_that_is_not_text_is_sent_as_text(store, format, output, text):
+    store.append("t", [user("q"), *calls(format, "a"), result(format, "a", output)], format)
+    assert_story(store, [Q, *exchange("a", text)])

@@ -189,3 +189,12 @@ def test_a_conversation_that_changes_provider_reads_as_one(store, order):
         store.append("t", turn(format, n), format)
     for target in FORMATS:
         assert items(valid_context(store, target)) == [m for n in range(3) for m in turn(target, n)]
+
+
+def test_a_plain_text_file_reaches_anthropic_as_a_document(store):
+    file = {"filename": "a.txt", "file_data": "data:text/plain;base64,aGk="}
+    store.append("t", user([{"type": "file", "file": file}]))
+    source = {"type": "text", "media_type": "text/plain", "data": "hi"}
+    assert valid_context(store, "anthropic")["messages"] == [
+        user([{"type": "document", "source": source, "title": "a.txt"}])
+    ]

@@ -65,7 +65,8 @@ def test_eight_workers_with_lapsing_leases_answer_a_thousand_turns_once_each_in_
     for turn in turns:
         for task in tasks:
             store.submit(task, user(f"q{turn}"), str(turn))
-    answered = []
+    everything = sorted((task, turn) for task in tasks for turn in turns)
+    stalling, answered = set(random.Random(1).sample(everything, 200)), []
 
     def answer(connection, claim):
         mine = Store(connection)
@@ -79,25 +80,25 @@ def test_eight_workers_with_lapsing_leases_answer_a_thousand_turns_once_each_in_
         """A worker that stalls loses its lease, and tries to answer all the same after its next."""
         stalled = []
         with psycopg.connect(dsn, autocommit=True) as connection:
-            while claim := mine.claim("same name", 600) or mine.queue(max_rows=1):
-                if isinstance(claim, list):
+            while mine.queue(max_rows=1):
+                claim = mine.claim("same name", 120)
+                if claim is None:
                     time.sleep(0.01)
-                    continue
-                if claim.claims < 3 and random.Random(str(held(claim)[:2])).random() < 0.2:
+                elif claim.claims < 3 and (claim.task_id, int(claim.turn_id)) in stalling:
                     mine.delta(claim.task_id, "partial", attempt=claim.attempt)
                     lapse(mine, claim)
                     stalled.append(claim)
-                    continue
-                answer(connection, claim)
-                while stalled:
-                    answer(connection, stalled.pop())
+                else:
+                    answer(connection, claim)
+                    while stalled:
+                        answer(connection, stalled.pop())
 
     assert at_once(dsn, work) == [None] * 8
-    assert sorted(answered) == sorted((task, turn) for task in tasks for turn in turns)
+    assert sorted(answered) == everything
     expiries = 0
     for task in tasks:
         assert shown(store, task) == said(store.context(task)) == exchanges(*turns)
         log = store.events(task)
         assert [int(e.turn_id) for e in log if e.event_type == "turn_completed"] == list(turns)
         expiries += sum(e.event_type == "delivery_expired" for e in log)
-    assert expiries > 0
+    assert expiries == 2 * len(stalling)
