@@ -270,6 +270,14 @@ async def test_clearing_keeps_the_log_and_the_id(session, store, both_views):
     assert both_views() == [("user", "a"), ("assistant", "b")]
 
 
+async def test_clearing_reaches_a_late_reply_in_a_turn_whose_opener_is_gone(session, store):
+    await session.add_items([user("a"), user("b")])
+    store.retract("t", 1)
+    store.append("t", assistant("late"), turn_id="~1")
+    await session.clear_session()
+    assert await session.get_items() == shown(store, "t") == []
+
+
 async def test_a_clear_that_fails_halfway_hides_nothing(session, db):
     items = [system("Be brief"), user("a")]
     await session.add_items(items)

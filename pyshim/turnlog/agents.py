@@ -24,12 +24,14 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from turnlog import migrate
 from turnlog.drivers import AsyncSource
 from turnlog.errors import InvalidInput, SeqMismatch, WrongState
-from turnlog.models import Event
 from turnlog.statement import Statement
 from turnlog.store import AsyncStore
 
-# Each is one statement, so it is atomic on a pool too. It reads the items and the last seq from one
-# snapshot, and expected_seq refuses it if anything has been appended since.
+_ITEMS = """
+SELECT CAST(json_build_array(h.seq, h.format, h.data) AS text) FROM turnlog.history({0}) AS h
+"""
+# A pop or a clear is one statement, so it is atomic on a pool too. It reads the items and the last
+# seq from one snapshot, and expected_seq refuses it if anything has been appended since.
 _POP = """
 SELECT CAST(item.data AS text)
 FROM turnlog.history({0}, last => 1) AS item,
@@ -38,15 +40,19 @@ FROM turnlog.history({0}, last => 1) AS item,
          expected_seq => (SELECT max(e.seq)
                           FROM turnlog.list_events({0}, after_seq => item.seq - 1) AS e))
 """
-# Turn 0 cannot be rewound, so its items are retracted. The first rewind covers the later turns.
+# Turn 0 cannot be rewound, so its items are retracted. One rewind covers the other turns.
+# The earliest of them is found in the whole log, since its opener may have been popped.
 _CLEAR = """
 WITH items AS (SELECT h.seq, h.turn_id FROM turnlog.history({0}) AS h),
 steps AS (
     SELECT 'retracted' AS type, json_build_object('seq', seq) AS data, seq
     FROM items WHERE turn_id = '~0'
     UNION ALL
-    SELECT 'rewound', json_build_object('turn_id', turn_id), min(seq)
-    FROM items WHERE turn_id <> '~0' GROUP BY turn_id
+    (SELECT 'rewound', json_build_object('turn_id', e.turn_id), e.seq
+     FROM turnlog.list_events({0}) AS e
+     WHERE e.event_type = 'message'
+       AND e.turn_id IN (SELECT turn_id FROM items WHERE turn_id <> '~0')
+     ORDER BY e.seq LIMIT 1)
     ORDER BY type, seq
 )
 SELECT CAST(to_json(turnlog.append_event({0}, event_type => type, data => data,
@@ -102,16 +108,15 @@ def _libpq_url(url: str | URL) -> str:
     return f"{address}?{urlencode(query, doseq=True, quote_via=quote)}" if query else address
 
 
-def _item(event: Event) -> Any:
+def _item(seq: int, format: str, data: dict[str, Any]) -> Any:
     """Return an event's payload, unless another writer stored something that is no input item."""
-    data = event.data
-    if event.format == "openai_responses":
+    if format == "openai_responses":
         if data.get("object") != "response":
             return data
     elif data.keys() == {"role", "content"} and isinstance(data["content"], str):
         return data
     raise WrongState(
-        f"the message at seq {event.seq} is not a Responses input item:"
+        f"the message at seq {seq} is not a Responses input item:"
         ' read this conversation with context(task_id, "openai_responses")'
     )
 
@@ -152,7 +157,8 @@ class TurnlogSession(SessionABC):
         limit = resolve_session_limit(limit, self.session_settings)
         last = None if limit is None else min(max(limit, 0), 2**31 - 1)
         async with self._store() as store:
-            return list(map(_item, await store.history(self.session_id, last)))
+            rows = await self._query(store, _ITEMS, last=last)
+        return [_item(*row) for row in json.loads(f"[{','.join(rows)}]")]
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of the items or none."""
@@ -178,10 +184,13 @@ class TurnlogSession(SessionABC):
                 return []
             # In a caller's transaction this takes the task's lock, so no SeqMismatch can abort it.
             await store.append_event(self.session_id, f"trace.agents.{method}")
-            arguments = {"task_id": self.session_id, "tenant": store.tenant}
             while True:
                 with suppress(SeqMismatch):
-                    return await store._run(Statement(template, arguments, lambda rows: rows))
+                    return await self._query(store, template)
+
+    async def _query(self, store: AsyncStore, template: str, **arguments: Any) -> list[str]:
+        arguments |= {"task_id": self.session_id, "tenant": store.tenant}
+        return await store._run(Statement(template, arguments, list))
 
     def _dsn(self) -> str:
         if isinstance(self._source, AsyncStore):
