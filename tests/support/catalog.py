@@ -1,0 +1,74 @@
+"""The schema's functions as the catalog lists them, so that no test can overlook a new one."""
+
+from dataclasses import dataclass
+
+import psycopg
+from psycopg import sql
+from psycopg.rows import class_row
+
+FUNCTIONS = """
+SELECT p.oid, p.proname AS name, p.prosecdef AS definer, coalesce(p.proconfig, '{}') AS settings,
+       obj_description(p.oid, 'pg_proc') AS comment, p.pronargs - p.pronargdefaults AS required,
+       coalesce(p.proargnames[1:p.pronargs], '{}') AS parameters,
+       ARRAY(SELECT format_type(t, NULL) FROM unnest(p.proargtypes) t) AS types,
+       ARRAY(SELECT r.rolname::text FROM pg_roles r
+             WHERE r.rolname IN ('turnlog_ui', 'turnlog_service', 'turnlog_admin')
+               AND has_function_privilege(r.oid, p.oid, 'EXECUTE')) AS roles
+FROM pg_proc p WHERE p.pronamespace = 'turnlog'::regnamespace ORDER BY p.proname
+"""
+
+
+@dataclass
+class Function:
+    oid: int
+    name: str
+    definer: bool
+    settings: list
+    comment: str | None
+    required: int
+    parameters: list
+    types: list
+    roles: list
+
+    def call(self, values):
+        """A query for its rows as text. A parameter not in `values` is its default, or NULL."""
+        arguments = [
+            sql.SQL("{} => {}::{}").format(sql.Identifier(name), values.get(name), sql.SQL(type))
+            for number, (name, type) in enumerate(zip(self.parameters, self.types, strict=True))
+            if name in values or number < self.required
+        ]
+        return sql.SQL("SELECT turnlog.{}({})::text").format(
+            sql.Identifier(self.name), sql.SQL(", ").join(arguments)
+        )
+
+
+def functions(db):
+    return db.cursor(row_factory=class_row(Function)).execute(FUNCTIONS).fetchall()
+
+
+def sample_arguments(task, filled):
+    """By parameter name, values with which each function does its work on a filled task."""
+    return {
+        "task_id": task,
+        "new_task_id": "copy",
+        "turn_id": "working",
+        "attempt": filled.attempt,
+        "seq": filled.seqs["question"],
+        "messages": '{"role": "assistant", "content": "Hi"}',
+        "message": '{"role": "user", "content": "Hi"}',
+        "event_type": "trace.note",
+        "summary": "So far",
+        "through_turn": "answered",
+        "name": "whole",
+        "worker": "worker",
+    }
+
+
+def outcome(connection, query, keep=False):
+    """The rows of a query, or the SQLSTATE of its error. Rolled back, unless `keep`."""
+    try:
+        with connection.transaction(force_rollback=not keep):
+            cursor = connection.execute(query)
+            return cursor.fetchall() if cursor.description else []
+    except psycopg.Error as error:
+        return error.sqlstate

@@ -1,0 +1,207 @@
+"""Servers and workers that die, and the stores that outlive them."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import anyio
+import psycopg
+import pytest
+
+import turnlog
+from tests.support import mortal_worker
+from tests.support.durable import dsn_of, durable_server, wait_until
+from tests.support.needs import CHECKOUT
+from tests.support.talk import said, shown, user
+
+ROUNDS = 20
+WORKERS = 3
+POOLED = 10  # all the connections that a Store opens
+
+
+@pytest.fixture(scope="module")
+def server():
+    with durable_server() as running:
+        yield running
+
+
+def kill_server(server):
+    """SIGKILL the postmaster and its children, as their own server lists them."""
+    postmaster = server.pid
+    with psycopg.connect(server.dsn()) as connection:
+        query = "SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()"
+        children = [pid for (pid,) in connection.execute(query)]
+    for pid in (postmaster, *children):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: server.pid is None)
+
+
+class Workers:
+    def __init__(self, dsn, journal):
+        self.dsn, self.journal, self.processes = dsn, journal, []
+        self.names = (f"worker{number}" for number in itertools.count())
+
+    def start_one(self):
+        command = [sys.executable, "-m", mortal_worker.__name__, self.dsn, next(self.names)]
+        with self.journal.open("ab") as journal:
+            self.processes.append(subprocess.Popen(command, stdout=journal, cwd=CHECKOUT))
+
+    def kill_oldest(self):
+        process = self.processes.pop(0)
+        process.kill()
+        return process.wait()
+
+    def acknowledged(self):
+        return self.journal.read_bytes().split(b"\n")[:-1]
+
+    def let_write(self, count):
+        target = len(self.acknowledged()) + count
+        wait_until(lambda: len(self.acknowledged()) >= target)
+
+
+def run_and_kill(server, workers):
+    chance = random.Random(0)
+    try:
+        for _ in range(WORKERS):
+            workers.start_one()
+        for _ in range(ROUNDS):
+            workers.let_write(chance.randrange(10, 40))
+            assert workers.kill_oldest() == -signal.SIGKILL, "a worker died of an error"
+            workers.let_write(chance.randrange(5, 20))
+            kill_server(server)
+            workers.start_one()
+            server.start()
+    finally:
+        exits = {workers.kill_oldest() for _ in list(workers.processes)}
+    assert exits == {-signal.SIGKILL}, "a worker died of an error"
+
+
+def drained(store):
+    mortal_worker.work(store, "last", report=lambda *_: None)
+    return all(entry.delivery_status == "outcome_unknown" for entry in store.queue())
+
+
+def assert_answered_once_and_in_order(store, task):
+    events = store.events(task)
+    opened = [e.turn_id for e in events if e.data.get("role") == "user"]
+    replies = [(e.turn_id, e.data["content"]) for e in events if e.data.get("role") == "assistant"]
+    completed = [e.turn_id for e in events if e.event_type == "turn_completed"]
+    unknown = {entry.turn_id for entry in store.queue(task)}
+    dispatches = Counter(e.turn_id for e in events if e.event_type == "delivery_dispatched")
+
+    assert len(set(opened)) == len(opened)
+    assert completed == [turn for turn in opened if turn not in unknown]
+    answered = [turn for turn in opened if turn not in unknown or turn in dict(replies)]
+    assert replies == [(turn, f"re {turn}") for turn in answered]
+    assert dispatches == Counter(opened if task.startswith("payment") else [])
+    assert unknown <= set(dispatches)
+    assert said(store.context(task)) == shown(store, task)
+
+
+def test_killing_the_server_and_workers_loses_nothing_and_repeats_nothing(server, tmp_path):
+    workers = Workers(dsn_of(server, "turnlog_service"), tmp_path / "acknowledged")
+    run_and_kill(server, workers)
+    assert server.log.read_text().count("automatic recovery in progress") == ROUNDS
+
+    with turnlog.Store(dsn_of(server, "turnlog_admin")) as store:
+        wait_until(lambda: drained(store))
+        log = {
+            (task, e.seq): [e.turn_id, e.event_type, e.data]
+            for task in mortal_worker.TASKS
+            for e in store.events(task)
+        }
+        for task, seq, *written in map(json.loads, workers.acknowledged()):
+            assert log.get((task, seq)) == written
+        assert any(event_type == "delivery_expired" for _, event_type, _ in log.values())
+        for task in mortal_worker.TASKS:
+            assert_answered_once_and_in_order(store, task)
+        assert store.verify() == []
+
+
+def restart(server, how):
+    if how == "killed":
+        kill_server(server)
+    else:
+        server.stop(how)
+    server.start()
+
+
+def waiting_for_locks(server):
+    with psycopg.connect(server.dsn()) as connection:
+        query = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+        return connection.execute(query).fetchone()[0]
+
+
+def hold(server, task):
+    """A connection that holds the task's lock, so that each writer needs another."""
+    holder = psycopg.connect(dsn_of(server))
+    turnlog.Store(holder).append_event(task, "trace.held")
+    return holder
+
+
+@pytest.mark.parametrize("how", ["fast", "killed"])
+def test_a_pooled_store_carries_on_after_a_restart(server, how):
+    task = f"sync-{how}"
+    with turnlog.Store(dsn_of(server, "turnlog_service")) as store:
+        store.messages(task)
+        with ThreadPoolExecutor(POOLED) as threads, hold(server, task):
+            for _ in range(POOLED):
+                threads.submit(store.append, task, user("Before"))
+            wait_until(lambda: waiting_for_locks(server) == POOLED)
+        restart(server, how)
+        for _ in range(POOLED):
+            store.append(task, user("After"))
+        assert shown(store, task) == [("user", "Before")] * POOLED + [("user", "After")] * POOLED
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("how", ["fast", "killed"])
+async def test_a_pooled_async_store_carries_on_after_a_restart(server, how):
+    task = f"async-{how}"
+    async with turnlog.AsyncStore(dsn_of(server, "turnlog_service")) as store:
+        await store.messages(task)
+        async with anyio.create_task_group() as writers:
+            with hold(server, task):
+                for _ in range(POOLED):
+                    writers.start_soon(store.append, task, user("Before"))
+                await anyio.to_thread.run_sync(
+                    wait_until, lambda: waiting_for_locks(server) == POOLED
+                )
+        restart(server, how)
+        for _ in range(POOLED):
+            await store.append(task, user("After"))
+        texts = [message.content for message in await store.messages(task)]
+        assert texts == ["Before"] * POOLED + ["After"] * POOLED
+
+
+def test_a_write_cut_off_by_a_crash_raises_and_its_retry_lands_once(server):
+    with turnlog.Store(dsn_of(server, "turnlog_service")) as store, ThreadPoolExecutor() as threads:
+        holder = hold(server, "cut")
+        write = threads.submit(store.append, "cut", user("Hi"), event_id="key")
+        wait_until(lambda: waiting_for_locks(server) == 1)
+        restart(server, "immediate")
+        holder.close()
+        # Not Unavailable, which promises that nothing was sent.
+        with pytest.raises(psycopg.OperationalError):
+            write.result()
+        for _ in range(2):
+            assert store.append("cut", user("Hi"), event_id="key").seq == 1
+
+
+def test_a_store_first_used_while_the_server_is_down_says_so_and_recovers(server):
+    with turnlog.Store(dsn_of(server, "turnlog_service")) as store:
+        server.stop()
+        try:
+            with pytest.raises(turnlog.Unavailable):
+                store.append("down", user("Hi"))
+        finally:
+            server.start()
+        assert store.append("down", user("Hi")).seq == 1
