@@ -76,7 +76,7 @@ class Driver:
         self.revision_checked = False
         self.marker = "$"
         if isinstance(source, str):
-            source = ConnectionPool(source, configure=self._configure, check=self._check, **_POOL)
+            source = ConnectionPool(source, configure=self._configure, **_POOL)
             weakref.finalize(self, source.close)
         self._source: Any = source
         self.fetch: Callable[[str, list[str | None]], list[str]]
@@ -97,11 +97,6 @@ class Driver:
     @staticmethod
     def _configure(connection: psycopg.Connection[Any]) -> None:
         _prepare_if_direct(connection, connection.execute(_BACKEND_PID).fetchone())
-
-    @staticmethod
-    def _check(connection: psycopg.Connection[Any]) -> None:
-        if _was_dropped(connection):
-            ConnectionPool.check_connection(connection)
 
     @staticmethod
     def _from_connection(
@@ -125,7 +120,9 @@ class Driver:
             self.connect().close()  # the pool would retry in silence until its timeout
             pool.open()
         try:
-            connection = pool.getconn()
+            while _was_dropped(connection := pool.getconn()):
+                connection.close()
+                pool.putconn(connection)
         except PoolTimeout as error:
             raise _unavailable(error) from None
         transactional = not connection.autocommit
@@ -155,9 +152,7 @@ class AsyncDriver:
         self.revision_checked = False
         self.marker = "$"
         if isinstance(source, str):
-            source = AsyncConnectionPool(
-                source, configure=self._configure, check=self._check, **_POOL
-            )
+            source = AsyncConnectionPool(source, configure=self._configure, **_POOL)
         self._source: Any = source
         self.fetch: Callable[[str, list[str | None]], Awaitable[list[str]]]
         if isinstance(source, AsyncConnectionPool):
@@ -175,11 +170,6 @@ class AsyncDriver:
     @staticmethod
     async def _configure(connection: psycopg.AsyncConnection[Any]) -> None:
         _prepare_if_direct(connection, await (await connection.execute(_BACKEND_PID)).fetchone())
-
-    @staticmethod
-    async def _check(connection: psycopg.AsyncConnection[Any]) -> None:
-        if _was_dropped(connection):
-            await AsyncConnectionPool.check_connection(connection)
 
     @staticmethod
     async def _from_connection(
@@ -209,7 +199,9 @@ class AsyncDriver:
             await (await self.connect()).close()
             await pool.open()
         try:
-            connection = await pool.getconn()
+            while _was_dropped(connection := await pool.getconn()):
+                await connection.close()
+                await pool.putconn(connection)
         except PoolTimeout as error:
             raise _unavailable(error) from None
         transactional = not connection.autocommit

@@ -16,16 +16,25 @@ $$;
 
 -- One NUL or lone surrogate anywhere makes every json operator fail, so all parsing is of this copy.
 CREATE FUNCTION turnlog.readable(source json) RETURNS json
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+BEGIN
+    IF strpos(source::text, '\u') = 0 THEN
+        RETURN source;
+    END IF;
+    RETURN replace(replace(replace(turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json;
+END
+$$;
+
+CREATE FUNCTION turnlog.brackets(source text) RETURNS int
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN strpos(source::text, '\u') = 0 THEN source ELSE replace(replace(replace(
-    turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json END;
+RETURN octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', ''));
 
 CREATE FUNCTION turnlog.nests_too_deep(source text) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     max_depth CONSTANT int := 200;
 BEGIN
-    IF octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', '')) <= max_depth THEN
+    IF source IS NULL OR turnlog.brackets(source) <= max_depth THEN
         RETURN false;
     END IF;
     source := replace(replace(source, '\\', ''), '\"', '');
@@ -75,14 +84,20 @@ CREATE FUNCTION turnlog.as_list(elements text[]) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN '[' || array_to_string(elements, ',') || ']';
 
--- The elements of a JSON array; none if the value is anything else.
+CREATE FUNCTION turnlog.refuse_many_blocks() RETURNS void
+LANGUAGE sql STABLE
+RETURN turnlog.refuse('too_large', 'a message has more than 10000 blocks');
+
+-- The elements of a list within a message; none if the value is anything else.
 CREATE FUNCTION turnlog.elements(source json) RETURNS json[]
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF json_typeof(source) = 'array' THEN
-        RETURN ARRAY(SELECT json_array_elements(source));
+    IF json_typeof(source) IS DISTINCT FROM 'array' THEN
+        RETURN '{}';
+    ELSIF json_array_length(source) > 10000 THEN
+        PERFORM turnlog.refuse_many_blocks();
     END IF;
-    RETURN '{}';
+    RETURN ARRAY(SELECT json_array_elements(source));
 END
 $$;
 

@@ -33,11 +33,13 @@ DECLARE
     native boolean := e.format = wanted;
     part turnlog.part;
     part_no int := 0;
+    item json;
     read turnlog.part[];
     parts turnlog.part[] := '{}';
 BEGIN
     FOR item_no IN 1..cardinality(items) LOOP
-        read := turnlog.read_item(e.format, turnlog.readable(items[item_no]));
+        item := turnlog.readable(items[item_no]);
+        read := turnlog.read_item(e.format, item);
         FOREACH part IN ARRAY read LOOP
             part_no := part_no + 1;
             part.seq := e.seq;

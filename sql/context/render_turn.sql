@@ -3,11 +3,14 @@ CREATE TYPE turnlog.rendered AS (messages text, items int, preamble text, distur
 -- One message. If it is a stored item with all its parts and none changed, it is that item, byte for byte.
 CREATE FUNCTION turnlog.write_message(format text, parts turnlog.part[], intact boolean, original text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    envelope json;
 BEGIN
     IF intact AND cardinality(parts) = (parts[1]).siblings THEN
         RETURN ARRAY[original];
     END IF;
-    RETURN turnlog.write_items(format, parts, turnlog.readable(original::json));
+    envelope := turnlog.readable(original::json);
+    RETURN turnlog.write_items(format, parts, envelope);
 END
 $$;
 

@@ -38,6 +38,20 @@ RETURN CASE format
     WHEN 'anthropic' THEN id <> '' AND id !~ '[^a-zA-Z0-9_-]'
 END;
 
+-- False if the payload is surely a request item as it stands, with no cache mark.
+CREATE FUNCTION turnlog.may_need_stamps(format text, payload text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    CASE format
+        WHEN 'openai_chat' THEN RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_chat_dump(payload);
+        WHEN 'openai_responses' THEN RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_responses_dump(payload);
+        WHEN 'anthropic' THEN RETURN strpos(payload, '\u') + strpos(payload, '"cache_control"') > 0 OR turnlog.may_be_anthropic_dump(payload);
+        ELSE PERFORM turnlog.refuse_format(format);
+    END CASE;
+    RETURN NULL;
+END
+$$;
+
 -- The request items inside an SDK's response. NULL if the payload is a request item already.
 CREATE FUNCTION turnlog.unwrap(format text, payload json) RETURNS text[]
 LANGUAGE sql STABLE

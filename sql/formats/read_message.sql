@@ -23,11 +23,11 @@ $$;
 CREATE FUNCTION turnlog.read_items(format text, wire text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    list json := ('[' || wire || ']')::json;
+    list json := turnlog.readable(('[' || wire || ']')::json);
     item json;
     parts turnlog.part[] := '{}';
 BEGIN
-    FOREACH item IN ARRAY turnlog.elements(turnlog.readable(list)) LOOP
+    FOREACH item IN ARRAY turnlog.elements(list) LOOP
         parts := parts || turnlog.read_item(format, item);
     END LOOP;
     RETURN parts;
@@ -52,16 +52,17 @@ BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         said.role := CASE WHEN said.role IN ('assistant', 'tool') THEN said.role ELSE part.role END;
         said.shape := concat(said.shape, part.mark);
-        IF part.kind IN ('call', 'result') OR part.item_id IS NOT NULL THEN
+        IF coalesce(part.id, part.item_id) IS NOT NULL THEN
             said.has_ids := true;
         END IF;
-        IF part.role IN ('user', 'assistant') AND (part.text IS NOT NULL AND part.kind = 'text' OR part.kind = 'media') THEN
+        IF part.kind = 'media' THEN
+            has_media := true;
+        ELSIF part.kind = 'text' AND part.text IS NOT NULL THEN
             speaks := true;
-            has_media := has_media OR part.kind = 'media';
         END IF;
     END LOOP;
-    IF speaks OR said.role = 'user' THEN
-        said.text := coalesce(turnlog.joined_text(said.parts), '');
+    IF said.role = 'user' OR (speaks OR has_media) AND said.role <> 'system' THEN
+        said.text := coalesce(CASE WHEN cardinality(said.parts) = 1 THEN part.text ELSE turnlog.joined_text(said.parts) END, '');
         IF has_media THEN
             said.attachments := turnlog.attachments_of(said.parts);
         END IF;
@@ -69,8 +70,10 @@ BEGIN
     IF meta IS NOT NULL THEN
         said := turnlog.with_meta(said, turnlog.readable(meta));
     END IF;
-    IF said.role <> 'user' AND turnlog.is_blank(said.text) AND said.attachments IS NULL AND said.interactions IS NULL THEN
-        said.text := NULL;
+    IF said.role <> 'user' AND said.text IS NOT NULL THEN
+        IF turnlog.is_blank(said.text) AND coalesce(said.attachments, said.interactions) IS NULL THEN
+            said.text := NULL;
+        END IF;
     END IF;
     RETURN said;
 END

@@ -26,6 +26,10 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog.refuse_delivery() RETURNS void
+LANGUAGE sql STABLE
+RETURN turnlog.refuse('invalid_input', 'only a user message that opens a turn can be submitted, with delivery ''pending''');
+
 CREATE FUNCTION turnlog.open_turn(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -35,7 +39,9 @@ BEGIN
     END IF;
     e.turn_id := coalesce(e.turn_id, '~' || e.turn_no);
     e.row_position := turnlog.position_of(e.turn_no);
-    IF e.delivery IS NOT NULL THEN
+    IF e.delivery <> 'pending' THEN
+        PERFORM turnlog.refuse_delivery();
+    ELSIF e.delivery IS NOT NULL THEN
         e.due_at := clock_timestamp();
     END IF;
     RETURN e;
@@ -56,10 +62,11 @@ BEGIN
         END IF;
     END IF;
     e.turn_id := turn.turn_id;
-    IF (turn.ending, turn.delivery_status, e.attempt) IS DISTINCT FROM (NULL::text, NULL::text, NULL::int) AND (
-        e.role = 'assistant' OR e.answers IS NULL AND turn.ending IS NULL AND (e.attempt IS NOT NULL OR turnlog.is_live(turn.delivery_status))
-    ) THEN
-        PERFORM turnlog.require_writer(turn, e.attempt);
+    IF num_nonnulls(turn.ending, turn.delivery_status, e.attempt) > 0 THEN
+        IF e.role = 'assistant'
+           OR e.answers IS NULL AND turn.ending IS NULL AND (e.attempt IS NOT NULL OR turnlog.is_live(turn.delivery_status)) THEN
+            PERFORM turnlog.require_writer(turn, e.attempt);
+        END IF;
     END IF;
     IF said.text IS NOT NULL AND turn.status IS DISTINCT FROM 'rewound' THEN
         e.row_position := turnlog.position_of(e.turn_no, e.seq);
@@ -96,15 +103,15 @@ DECLARE
 BEGIN
     e.role := said.role;
     e.shape := said.shape;
-    IF length(said.shape) > 10000 THEN
-        PERFORM turnlog.refuse('too_large', 'a message has more than 10000 blocks');
+    IF cardinality(said.parts) > 10001 THEN -- a Chat reply has one for its text besides its calls
+        PERFORM turnlog.refuse_many_blocks();
     ELSIF said.role = 'user' THEN
         e := turnlog.open_turn(e);
         IF said.has_ids THEN
             e := turnlog.index_ids(e, said.parts, e.seq);
         END IF;
     ELSIF e.delivery IS NOT NULL THEN
-        PERFORM turnlog.refuse('invalid_input', 'only a user message that opens a turn can be submitted');
+        PERFORM turnlog.refuse_delivery();
     ELSE
         e := turnlog.join_turn(e, said, live_turn);
     END IF;
@@ -112,9 +119,11 @@ BEGIN
         RETURN e;
     END IF;
     e.row_status := 'complete';
-    -- The reader saw U+FFFD where the payload has NUL, so then the two texts only look equal.
-    e.text_hash := hashtextextended(said.text, e.seq)
-        # (strpos(said.text, U&'\FFFD') > 0 AND strpos(e.data::text, '\u0000') > 0)::int;
+    e.text_hash := hashtextextended(said.text, e.seq);
+    IF strpos(said.text, U&'\FFFD') > 0 THEN
+        -- The reader sees U+FFFD where the payload has NUL, and then the two texts only look equal.
+        e.text_hash := e.text_hash # (strpos(e.data::text, '\u0000') > 0)::int;
+    END IF;
     IF said.role = 'assistant' THEN
         stream := turnlog.last_stream(e.task_id, e.turn_no);
         IF stream.status IN ('streaming', 'retracted') AND stream.kind = 'message' THEN

@@ -5,8 +5,9 @@ DECLARE
 BEGIN
     FOR n IN 1..cardinality(messages) LOOP
         SELECT 'batch', '', 'message', format, messages[n], metas[n] INTO e.task_id, e.tenant, e.event_type, e.format, e.data, e.meta;
-        PERFORM turnlog.check_event(e);
-        IF (turnlog.read_message(format, e.data, (turnlog.stamp_wire(e)).wire, e.meta)).role = 'user' THEN
+        e := turnlog.checked(e);
+        e.wire := CASE WHEN turnlog.may_need_stamps(format, e.data::text) THEN (turnlog.stamp_wire(e)).wire END;
+        IF (turnlog.read_message(format, e.data, e.wire, e.meta)).role = 'user' THEN
             RETURN n;
         END IF;
     END LOOP;
@@ -50,9 +51,11 @@ DECLARE
     receipt turnlog.receipt;
 BEGIN
     IF retry_key IS NOT NULL OR opener IS NOT NULL THEN
-        PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default')), turnlog.lock_task(task, for_tenant);
+        PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
+        PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
         whole := sha256((SELECT string_agg(turnlog.digest('message', in_format, message, meta), '')
                          FROM unnest(messages, metas) AS batch (message, meta)));
+        PERFORM turnlog.lock_task(task, for_tenant);
         first := turnlog.keyed_event(task, retry_key, CASE WHEN opener IS NOT NULL THEN named_turn END);
         IF first.seq IS NOT NULL THEN
             PERFORM turnlog.require_same(first, whole, named_turn);

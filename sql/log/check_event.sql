@@ -22,21 +22,32 @@ BEGIN
 END
 $$;
 
--- What can be refused without looking at the task, and so before its lock is taken.
-CREATE FUNCTION turnlog.check_event(e turnlog.trace_events) RETURNS void
+-- Fills in defaults, and refuses what can be refused before the task's lock is taken.
+CREATE FUNCTION turnlog.checked(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM turnlog.check_id('task_id', e.task_id), turnlog.check_id('tenant', coalesce(nullif(e.tenant, ''), 'default')),
-            turnlog.check_id('event_type', e.event_type), turnlog.check_id('event_id', coalesce(e.event_id, 'x')),
-            turnlog.check_id('turn_id', coalesce(e.turn_id, 'x')),
-            turnlog.check_payload(CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END, e.data, e.event_type LIKE 'trace.%'),
-            turnlog.check_payload('meta', coalesce(e.meta, '{}'), false);
+    e.tenant := turnlog.current_tenant(e.tenant);
+    e.data := coalesce(e.data, '{}');
+    e.meta := CASE WHEN json_typeof(e.meta) <> 'null' THEN e.meta END;
+    PERFORM turnlog.check_id(name, id) FROM (VALUES
+        ('task_id', coalesce(e.task_id, '')), ('event_type', coalesce(e.event_type, '')), ('tenant', nullif(e.tenant, '')),
+        ('event_id', e.event_id), ('turn_id', e.turn_id)) AS ids (name, id) WHERE id IS NOT NULL;
+    PERFORM turnlog.check_payload(CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END, e.data, e.event_type LIKE 'trace.%'),
+            turnlog.check_payload('meta', e.meta, false);
     IF e.seq IS NOT NULL THEN
         PERFORM turnlog.refuse('invalid_input', 'seq is given by turnlog; to restore data, load it with triggers disabled');
-    ELSIF e.format IS NOT NULL AND (turnlog.traits(e.format)).list_key IS NULL THEN
-        PERFORM turnlog.refuse_format(e.format);
-    ELSIF e.delivery <> 'pending' OR e.delivery IS NOT NULL AND e.event_type <> 'message' THEN
-        PERFORM turnlog.refuse('invalid_input', 'delivery can only be given as ''pending'', on a user message');
     END IF;
+    RETURN e;
 END
 $$;
+
+-- Both are true of nearly every event, and then checked would do nothing. PL/pgSQL prepares each expression that it
+-- reaches anew in every transaction, so on the write path a cheap test stands before whatever is seldom needed.
+CREATE FUNCTION turnlog.is_plain_object(payload text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN ascii(payload) = ascii('{') AND octet_length(payload) < 1000000 AND turnlog.brackets(payload) < 200;
+
+CREATE FUNCTION turnlog.are_plain_ids(task_id text, event_type text, tenant text, event_id text, turn_id text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN num_nulls(task_id, event_type, tenant) = 0 AND array_position(ARRAY[task_id, event_type, event_id, turn_id], '') IS NULL
+   AND octet_length(concat(task_id, event_type, tenant, event_id, turn_id)) <= 512;

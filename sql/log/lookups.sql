@@ -10,8 +10,11 @@ $$;
 
 CREATE FUNCTION turnlog.last_seq(task text) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last int;
 BEGIN
-    RETURN coalesce((SELECT e.seq FROM turnlog.trace_events e WHERE e.task_id = task ORDER BY e.seq DESC LIMIT 1), 0);
+    SELECT e.seq INTO last FROM turnlog.trace_events e WHERE e.task_id = task ORDER BY e.seq DESC LIMIT 1;
+    RETURN coalesce(last, 0);
 END
 $$;
 

@@ -5,6 +5,10 @@ DECLARE
     turn turnlog.transcript;
     is_trace boolean := e.event_type LIKE 'trace._%';
 BEGIN
+    IF e.delivery IS NOT NULL THEN
+        PERFORM turnlog.refuse_delivery();
+    END IF;
+    e.format := NULL;
     -- redacted and erased arrive with a stamp that only the schema's owner can set.
     IF e.event_type = 'retracted' OR e.event_type = 'redacted' AND e.target_seq IS NOT NULL THEN
         RETURN turnlog.admit_hiding(e);
@@ -48,14 +52,25 @@ DECLARE
     head turnlog.task_heads;
     said turnlog.reading;
     admitted turnlog.trace_events;
+    payload text := NEW.data;
+    is_message boolean := NEW.event_type = 'message';
 BEGIN
-    NEW.tenant := turnlog.current_tenant(NEW.tenant);
-    NEW.data := coalesce(NEW.data, '{}');
-    NEW.meta := CASE WHEN json_typeof(NEW.meta) <> 'null' THEN NEW.meta END;
-    PERFORM turnlog.check_event(NEW);
-    IF NEW.event_type = 'message' THEN
+    IF (turnlog.are_plain_ids(NEW.task_id, NEW.event_type, NEW.tenant, NEW.event_id, NEW.turn_id)
+        AND turnlog.is_plain_object(payload) AND NEW.seq IS NULL) IS NOT TRUE THEN
+        IF NEW.copied THEN
+            RETURN NEW; -- fork's copies were admitted once already
+        END IF;
+        NEW := turnlog.checked(NEW);
+    ELSIF NEW.meta IS NOT NULL THEN
+        IF NOT turnlog.is_plain_object(NEW.meta::text) THEN
+            NEW := turnlog.checked(NEW);
+        END IF;
+    END IF;
+    IF is_message THEN
         NEW.format := coalesce(NEW.format, 'openai_chat');
-        NEW := turnlog.stamp_wire(NEW);
+        IF turnlog.may_need_stamps(NEW.format, payload) THEN
+            NEW := turnlog.stamp_wire(NEW);
+        END IF;
         said := turnlog.read_message(NEW.format, NEW.data, NEW.wire, NEW.meta);
     END IF;
 
@@ -68,7 +83,7 @@ BEGIN
     NEW.seq := turnlog.last_seq(NEW.task_id) + 1;
     NEW.nonce := random() * 2e9;
     NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
-    IF NEW.event_type = 'message' THEN
+    IF is_message THEN
         NEW := turnlog.admit_message(NEW, said, head.live_turn);
     ELSE
         admitted := turnlog.admit_other(NEW, head.live_turn);
@@ -81,13 +96,12 @@ BEGIN
         PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', NEW.task_id, NEW.seq - 1, NEW.expected_seq));
     END IF;
 
-    PERFORM turnlog.project(NEW, said, head);
-    RETURN NEW;
+    RETURN turnlog.project(NEW, said, head);
 END
 $$;
 
 CREATE TRIGGER admit_and_project BEFORE INSERT ON turnlog.trace_events
-    FOR EACH ROW WHEN (NEW.copied IS NULL) EXECUTE FUNCTION turnlog.on_event();
+    FOR EACH ROW EXECUTE FUNCTION turnlog.on_event();
 
 COMMENT ON TRIGGER admit_and_project ON turnlog.trace_events IS
     'Holds every rule. Do not ENABLE ALWAYS: a replica receives the projections ready-made.';

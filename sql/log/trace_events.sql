@@ -48,7 +48,6 @@ CREATE INDEX events_in_context ON turnlog.trace_events (task_id, turn_no, seq) W
 CREATE INDEX events_streamed ON turnlog.trace_events (task_id, turn_no, seq) WHERE event_type = 'delta';
 CREATE INDEX events_marked ON turnlog.trace_events (task_id, turn_no, seq) WHERE marks IS NOT NULL;
 CREATE INDEX events_hiding ON turnlog.trace_events (task_id, target_seq) WHERE event_type IN ('retracted', 'redacted');
-CREATE INDEX events_snapshots ON turnlog.trace_events (task_id, seq) WHERE event_type = 'snapshot';
 CREATE UNIQUE INDEX events_by_name ON turnlog.trace_events (task_id, name) WHERE name IS NOT NULL;
 
 -- The event adds to, or takes from, what its turn says.

@@ -29,14 +29,16 @@ END
 $$;
 
 -- Writes what follows from an admitted event. A delta that only extends its row writes nothing: text is joined on read.
-CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads) RETURNS void
+CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     line turnlog.transcript;
     at_position bigint;
     after turnlog.task_heads;
 BEGIN
-    IF e.event_type = 'message' AND (e.role = 'user' OR e.row_position = turnlog.position_of(e.turn_no, e.seq)) THEN
+    IF coalesce(e.row_status, e.delivery, e.ending) IS NULL AND e.event_type <> 'rewound' THEN
+        NULL;
+    ELSIF e.role = 'user' OR e.role IS NOT NULL AND e.row_position = turnlog.position_of(e.turn_no, e.seq) THEN
         line := turnlog.message_row(e, said);
         INSERT INTO turnlog.transcript VALUES (line.*);
     ELSIF e.event_type = 'rewound' THEN
@@ -44,14 +46,14 @@ BEGIN
                     WHERE t.task_id = e.task_id AND t.position >= turnlog.position_of(e.turn_no) AND t.status <> 'rewound' LOOP
             PERFORM turnlog.project_row(line, line.position, e, said);
         END LOOP;
-    ELSIF coalesce(e.row_status, e.delivery, e.ending) IS NOT NULL THEN
+    ELSE
         FOREACH at_position IN ARRAY turnlog.touched_rows(e.turn_no, e.seq, e.row_position, coalesce(e.delivery, e.ending) IS NOT NULL, e.ending) LOOP
             PERFORM turnlog.project_row(turnlog.row_at(e.task_id, at_position), at_position, e, said);
         END LOOP;
     END IF;
     IF e.event_type IN ('message', 'delta') AND e.delivery IS NULL AND (e.message_type IS NULL OR head.typed)
        AND head.summaries IS NULL THEN
-        RETURN;
+        RETURN e;
     ELSIF turnlog.voids(e.event_type, e.shape) THEN
         PERFORM turnlog.unindex_ids(e);
     END IF;
@@ -62,5 +64,6 @@ BEGIN
     IF after::text <> head::text THEN
         PERFORM turnlog.save_head(after);
     END IF;
+    RETURN e;
 END
 $$;

@@ -1,3 +1,8 @@
+CREATE FUNCTION turnlog.may_be_anthropic_dump(payload text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN strpos(payload, '"message"') + strpos(payload, '"stop_reason"') + strpos(payload, '"usage"') + strpos(payload, '"model"')
+     + strpos(payload, '"caller"') + strpos(payload, '"parsed_output"') + strpos(payload, '"file_id"') > 0;
+
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out.
 CREATE FUNCTION turnlog.clean_anthropic_block(block json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -20,9 +25,6 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     blocks json[];
 BEGIN
-    IF NOT payload::text LIKE ANY ('{%\"message\"%,%\"stop_reason\"%,%\"usage\"%,%\"model\"%,%\"caller\"%,%\"parsed_output\"%,%\"file_id\"%}') THEN
-        RETURN NULL;
-    END IF;
     payload := turnlog.readable(payload);
     blocks := turnlog.elements(payload -> 'content');
     IF payload ->> 'role' IS DISTINCT FROM 'assistant' OR payload ->> 'tool_calls' IS NOT NULL

@@ -1,3 +1,8 @@
+CREATE FUNCTION turnlog.may_be_openai_chat_dump(payload text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN strpos(payload, '"choices"') + strpos(payload, '"annotations"') + strpos(payload, '"parsed') + strpos(payload, '"index"')
+     + strpos(payload, '"transcript"') > 0;
+
 -- Takes the message out of a ChatCompletion, and drops what only a response may carry.
 CREATE FUNCTION turnlog.unwrap_openai_chat(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
@@ -7,9 +12,6 @@ DECLARE
     call json;
     changes text;
 BEGIN
-    IF NOT payload::text LIKE ANY ('{%\"choices\"%,%\"annotations\"%,%\"parsed%,%\"index\"%,%\"transcript\"%}') THEN
-        RETURN NULL;
-    END IF;
     payload := turnlog.readable(payload);
     message := coalesce(payload #> '{choices,0,message}', payload);
     IF message ->> 'role' IS DISTINCT FROM 'assistant' OR coalesce(

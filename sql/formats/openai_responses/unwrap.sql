@@ -1,23 +1,40 @@
--- An SDK's dump has keys of its own, and nulls where a request may only leave the key out.
-CREATE FUNCTION turnlog.clean_openai_responses(source json) RETURNS text
+CREATE FUNCTION turnlog.may_be_openai_responses_dump(payload text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN strpos(payload, 'null') + strpos(payload, '"response"') + strpos(payload, '"parsed') + strpos(payload, '"created_by"') > 0;
+
+-- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
+-- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
+CREATE FUNCTION turnlog.clean_openai_responses(source json, all_nulls boolean DEFAULT false) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    field record;
+    cleaned text;
+    changes text[];
     removed text[];
-    blocks text[];
 BEGIN
-    IF json_typeof(source) <> 'object' THEN
-        PERFORM turnlog.refuse_message('openai_responses', NULL, 'each item and block must be an object');
+    IF json_typeof(source) = 'array' THEN
+        changes := ARRAY(SELECT turnlog.clean_openai_responses(element, all_nulls) FROM json_array_elements(source) AS element);
+        RETURN CASE WHEN changes = turnlog.elements(source)::text[] THEN source::text ELSE turnlog.as_list(changes) END;
+    ELSIF json_typeof(source) <> 'object' THEN
+        RETURN source::text;
     END IF;
-    removed := ARRAY(
-        SELECT key FROM json_each(source)
-        WHERE key IN ('parsed', 'parsed_arguments', 'created_by', 'async_')
-           OR json_typeof(value) = 'null' AND (key IN ('status', 'logprobs', 'namespace', 'async')
-               OR (key, source ->> 'type') IN (('content', 'reasoning'), ('id', 'function_call'), ('id', 'custom_tool_call'))));
-    blocks := ARRAY(SELECT turnlog.clean_openai_responses(block) FROM unnest(turnlog.elements(source -> 'content')) AS block);
-    IF blocks <> turnlog.elements(source -> 'content')::text[] THEN
-        RETURN turnlog.with_keys(source, format('{"content":%s}', turnlog.as_list(blocks)), removed);
-    END IF;
-    RETURN CASE WHEN removed = '{}' THEN source::text ELSE turnlog.with_keys(source, '{}', removed) END;
+    FOR field IN SELECT key, value FROM json_each(source) LOOP
+        IF field.key IN ('parsed', 'parsed_arguments', 'created_by', 'async_') OR json_typeof(field.value) = 'null' AND (
+            (all_nulls OR source -> 'async_' IS NOT NULL OR source ->> 'type' = 'video_read_call')
+                AND field.key NOT IN ('parameters', 'strict', 'keys', 'caption', 'thumbnail_url')
+            OR field.key IN ('status', 'logprobs', 'namespace', 'async', 'action', 'actions', 'svg_usage')
+            OR (field.key, source ->> 'type') IN (
+                ('content', 'reasoning'), ('id', 'function_call'), ('id', 'custom_tool_call'), ('error', 'image_generation_call'))
+        ) THEN
+            removed := removed || field.key;
+        ELSIF field.key IN ('content', 'action', 'results', 'tools')
+           OR (field.key, source ->> 'type') IN (('output', 'shell_call_output'), ('error', 'image_generation_call')) THEN
+            cleaned := turnlog.clean_openai_responses(field.value, field.key IN ('action', 'results', 'error'));
+            changes := changes || CASE WHEN cleaned <> field.value::text THEN ARRAY[format('"%s":%s', field.key, cleaned)] END;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN coalesce(changes, removed) IS NULL THEN source::text
+        ELSE turnlog.with_keys(source, format('{%s}', array_to_string(changes, ',')), coalesce(removed, '{}')) END;
 END
 $$;
 
@@ -25,11 +42,11 @@ $$;
 CREATE FUNCTION turnlog.unwrap_openai_responses(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT payload::text LIKE ANY ('{%null%,%\"response\"%,%\"parsed%,%\"created_by\"%}') THEN
-        RETURN NULL;
-    END IF;
     payload := turnlog.readable(payload);
     IF payload ->> 'object' = 'response' THEN
+        IF EXISTS (SELECT FROM unnest(turnlog.elements(payload -> 'output')) AS item WHERE json_typeof(item) <> 'object') THEN
+            PERFORM turnlog.refuse_message('openai_responses', NULL, 'each item of "output" must be an object');
+        END IF;
         RETURN ARRAY(SELECT turnlog.clean_openai_responses(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
     END IF;
     RETURN nullif(ARRAY[turnlog.clean_openai_responses(payload)], ARRAY[payload::text]);
