@@ -157,6 +157,12 @@ def test_each_bad_line_is_named_and_loses_no_other(load, store):
     assert {task.task_id for task in store.tasks()} == {f"good{n}" for n in range(len(BAD))}
 
 
+def test_an_empty_file_and_keys_that_are_not_stored_get_a_warning(load):
+    assert "no conversation" in load("").stderr
+    text = lines(chat("t", user("a")) | {"tools": [], "instructions": "Be brief."})
+    assert load(text).stderr.endswith("not stored, such as: instructions, tools\n")
+
+
 def test_a_message_of_another_format_is_told_which(load):
     call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
     result = load(lines(chat("t", user("a"), assistant([call]))), exit_code=1)

@@ -12,6 +12,7 @@ from turnlog.models import Format
 
 FORMATS: tuple[Format, ...] = get_args(Format)
 
+_KEYS = ("id", "format", "system", "messages", "message_meta")
 _PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
 _LINE_BREAK = re.compile(r"[\r\n][ \t\r\n]*")  # JSON has these only between its tokens.
 _SYSTEM_OPENING = '{"role":"system","content":'
@@ -32,6 +33,8 @@ class Conversation:
 
     id: str | None
     entries: list[Entry]
+    other_keys: tuple[str, ...] = ()
+    """What its record had besides, which is not stored."""
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -128,7 +131,8 @@ def parse(record: Record, default_format: Format | None) -> Conversation:
         entries.insert(0, Entry(formats[0], f"{_SYSTEM_OPENING}{fields['system']}}}"))
     if not entries:
         raise InvalidInput('"messages" is empty')
-    return Conversation(_id(fields.get("id")), entries)
+    other_keys = tuple(key for key in fields if key not in _KEYS)
+    return Conversation(_id(fields.get("id")), entries, other_keys)
 
 
 def _system_prompt(entries: list[Entry]) -> str | None:
