@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import selectors
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -49,13 +48,13 @@ def _prepare_if_direct(connection: psycopg.BaseConnection[Any], backend: Any) ->
 
 
 def _was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
-    # A server that has gone leaves an idle socket readable, which can be seen without a round trip.
-    with _Selector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        return bool(selector.select(0))
-
-
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+    # Without a round trip: a server that has gone left its last words, and then the end of file.
+    try:
+        connection.pgconn.consume_input()
+        connection.pgconn.consume_input()
+    except psycopg.OperationalError:
+        return True
+    return False
 
 
 def _unavailable(error: Exception) -> Unavailable:

@@ -77,9 +77,14 @@ class _Change:
     position: int
 
 
+_decode_list = decoder(list[Any])
+
+
 def _context(rows: list[str], held: Context | None) -> Context:
     trailer = decoder(_ContextTrailer)(rows.pop())
-    messages = decoder(list[Any])(f"[{','.join(rows)}]")
+    messages = []
+    for start in range(0, len(rows), 32):  # pieces this small never need fresh pages of memory
+        messages += _decode_list(f"[{','.join(rows[start : start + 32])}]")
     fragment = {} if trailer.system is None else {"system": trailer.system}
     if held is not None and trailer.replaces is not None:
         fragment = dict(held.received)
