@@ -277,10 +277,10 @@ def test_a_claim_on_impossible_terms_is_refused(store, terms):
     assert statuses(store) == ["pending"]
 
 
-def test_a_submit_is_no_retry_of_a_message_that_was_only_appended(store):
-    store.append("t", user("q1"), turn_id="1")
-    with pytest.raises(KeyConflict):
-        submit(store, 1)
+def test_submitting_an_imported_turn_again_is_a_retry_and_queues_nothing(store):
+    imported = store.append("t", user("q1"), turn_id="1")
+    assert store.submit("t", user("q1"), "1") == imported
+    assert store.claim("w") is None
 
 
 def test_a_question_retracted_while_pending_is_handed_to_no_worker(store):
