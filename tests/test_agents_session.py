@@ -331,6 +331,27 @@ async def test_a_clear_among_appends_never_splits_a_batch(session, both_views):
     both_views()
 
 
+async def test_a_clear_takes_in_a_batch_that_commits_while_it_waits(service_dsn, db):
+    class Overtaken(turnlog.AsyncStore):
+        async def append_event(self, *arguments):
+            await super().append_event(*arguments)
+            # The result joins turn 0 and the reply turn 1, so a rewind alone would hide half.
+            late = [result(RESPONSES, "c", "out"), assistant("late")]
+            turnlog.Store(writer).append("t", late, RESPONSES)
+
+    waiting = "SELECT FROM pg_stat_activity WHERE %s = ANY (pg_blocking_pids(pid))"
+    async with Overtaken(service_dsn) as overtaken:
+        session = TurnlogSession("t", overtaken)
+        await session.add_items([*calls(RESPONSES, "c"), user("a")])
+        with psycopg.connect(service_dsn) as writer:
+            clearing = asyncio.create_task(session.clear_session())
+            while not db.execute(waiting, [writer.info.backend_pid]).rowcount:
+                assert not clearing.done()
+                await asyncio.sleep(0.01)
+        await clearing
+        assert await session.get_items() == []
+
+
 async def test_pops_in_callers_transactions_queue_and_roll_back(session, service_dsn):
     async def pop(keep):
         async with (
