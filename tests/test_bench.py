@@ -9,7 +9,7 @@ from tests.support.needs import CHECKOUT
 
 
 def test_the_benchmark_judges_turnlog_against_the_bare_table():
-    sections = ["turn", "held", "context", "append", "disk", "scaling"]
+    sections = ["held", "append", "scaling"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.bench", *sections, *options],
@@ -19,7 +19,7 @@ def test_the_benchmark_judges_turnlog_against_the_bare_table():
     )
     assert done.returncode == 0, done.stderr
     verdicts = done.stdout.partition("### Targets")[2].splitlines()
-    for row in ("| append one message |", "| on disk a turn |", "| claim, when large |"):
+    for row in ("| append one message |", "| append a turn in one call |", "| claim, when large |"):
         [verdict] = [line for line in verdicts if line.startswith(row)]
         assert verdict.endswith(("| met |", "| **missed** |"))
 

@@ -12,6 +12,7 @@ from tests.bench.report import figure, print_table
 from tests.bench.text import MESSAGES_A_TURN, flatten
 from tests.bench.timing import expect, medians, timed
 from tests.support.talk import assistant, items, user
+from tests.support.xagent import Xagent
 
 # Quadratic work would take 100 times as long, and a buffered input several times the memory.
 LINEAR, CONSTANT = 15, 1.2
@@ -83,8 +84,24 @@ async def _import(lab, database, conversations):
     return {"conversations imported": elapsed, "conversations imported, peak memory": peak}
 
 
+async def _adopt(lab, database, conversations):
+    with psycopg.connect(database.owner) as connection:
+        source = Xagent(connection, database.owner)
+        for source.task in range(conversations):
+            for number, turn in enumerate(lab.author.turns(IMPORTED_TURNS)):
+                source.user(turn.question, f"turn-{number}")
+                source.exchange(turn.tool, turn.result, turn.call_id)
+                source.answer(turn.reply)
+        connection.execute("GRANT SELECT ON ALL TABLES IN SCHEMA public TO turnlog_admin")
+        connection.execute("ANALYZE tasks, task_chat_messages, trace_events")
+    elapsed, peak = run_command(database.admin, "adopt", "xagent")
+    shown = database.execute("SELECT count(*) FROM turnlog.messages")
+    expect("messages adopted", shown, conversations * IMPORTED_TURNS * 2)
+    return {"conversations adopted": elapsed, "conversations adopted, peak memory": peak}
+
+
 # Each job and its smaller size.
-JOBS = {_one_transaction: 10_000, _one_reply: 500, _whole_task: 300, _import: 200}
+JOBS = {_one_transaction: 10_000, _one_reply: 500, _whole_task: 300, _import: 200, _adopt: 100}
 
 
 async def _on_new_database(lab, job, size):
@@ -105,7 +122,7 @@ async def run(lab):
             what, against = f"{10 * size:,} {name}", f"{size:,}, {before}"
             lab.report.judge(what, after, against, ratio, "as much", "at most", target)
     note = (
-        f"Each on a new, unanalysed database. An imported conversation has {IMPORTED_TURNS} turns, "
-        "and a command's time includes its start-up."
+        f"Each on a new, unanalysed database. An imported or adopted conversation has "
+        f"{IMPORTED_TURNS} turns, and a command's time includes its start-up."
     )
     print_table("Ten times the work", ["", "n", "at n", "at 10n", "ratio"], rows, note)
