@@ -42,7 +42,7 @@ BEGIN
             CONTINUE;
         ELSIF e.event_type = 'message' THEN
             items := turnlog.elements(('[' || turnlog.replayed(
-                e.wire, e.data, e.marks, turnlog.position_of(e.turn_no, e.seq), f.marks_from, f.marks_dropped) || ']')::json);
+                e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped) || ']')::json);
             read := turnlog.event_parts(e, f.format, items);
             IF altered THEN
                 read := turnlog.with_text(read, step.content, step.gated);

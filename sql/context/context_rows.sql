@@ -18,14 +18,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.stored_format(task text) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN coalesce((SELECT e.format FROM turnlog.trace_events e WHERE e.task_id = task AND e.shape IS NOT NULL AND e.role IS NOT NULL
-                     ORDER BY e.turn_no DESC, e.seq DESC LIMIT 1), 'openai_chat');
-END
-$$;
-
 -- The context as rows, which reach a client sooner than one large value. Each holds one or more messages, joined by
 -- commas. The last has no turn_no, and holds the rest of the answer: {key, system, replaces, seq, cursor}.
 CREATE FUNCTION turnlog.context_rows(
@@ -36,8 +28,8 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp S
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    f turnlog.frame;
-    now turnlog.held;
+    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step);
+    now turnlog.held := turnlog.held_now(head, f);
     held turnlog.held;
     span int[];
     plan turnlog.turn_plan;
@@ -45,24 +37,15 @@ DECLARE
     preamble text;
     disturbed int;
     started boolean;
+    replays boolean;
+    unsent int;
+    through int;
 BEGIN
-    head.task_id := CASE WHEN NOT head.erased THEN head.task_id END;
-    format := coalesce(format, turnlog.stored_format(head.task_id));
-    IF (turnlog.traits(format)).list_key IS NULL THEN
-        PERFORM turnlog.refuse_format(format);
-    ELSIF least(last_turns, max_bytes, step) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1');
-    ELSIF max_bytes IS NOT NULL THEN
-        last_turns := turnlog.turns_within(task_id, format, last_turns, max_bytes, step, tenant);
-    END IF;
-    f := turnlog.frame_of(head, format, last_turns, step);
-    now := turnlog.held_now(head, f);
     IF cursor IS NOT NULL THEN
         held := turnlog.still_held(f.task_id, cursor, now);
     END IF;
     started := held.seq IS NOT NULL;
     disturbed := coalesce(held.disturbed, 0);
-    now.last_items := 0;
 
     FOREACH span SLICE 1 IN ARRAY turnlog.spans(f, coalesce(held.last_turn, 0)) LOOP
         IF span[1] < 0 THEN
@@ -70,34 +53,37 @@ BEGIN
             started := true;
             disturbed := greatest(disturbed, head.summaries_seq);
             CONTINUE;
-        ELSIF span[1] > 0 AND f.cut THEN
+        ELSIF f.cut AND span[1] > 0 THEN
             disturbed := 2147483647;
         END IF;
-        FOREACH plan IN ARRAY turnlog.plan_turns(f.task_id, format, span[1], span[2], (turnlog.traits(format)).binds_reasoning) LOOP
-            disturbed := greatest(disturbed, plan.disturbed);
-            IF plan.action = 'replay' AND plan.first_signed < disturbed THEN
-                plan.action := 'render';
+        unsent := span[1];
+        FOREACH plan IN ARRAY turnlog.plan_turns(f.task_id, f.format, span[1], span[2], (f.traits).binds_reasoning) LOOP
+            replays := plan.action = 'replay' AND (plan.first_signed < disturbed) IS NOT TRUE;
+            IF NOT replays OR plan.turn_no = span[2] THEN
+                -- The turns before this one, and this one too if it needs nothing, go out as stored.
+                through := plan.turn_no - (NOT replays)::int;
+                IF through >= unsent THEN
+                    RETURN QUERY
+                    SELECT e.turn_no, turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped)
+                    FROM turnlog.trace_events e
+                    WHERE e.task_id = f.task_id AND e.turn_no BETWEEN unsent AND through AND e.shape IS NOT NULL AND e.role IS NOT NULL
+                    ORDER BY e.turn_no, e.seq;
+                    started := started OR FOUND;
+                END IF;
+                unsent := plan.turn_no + 1;
+                CONTINUE WHEN plan.action = 'skip';
+                IF plan.turn_no = f.last_turn THEN
+                    now.disturbed := disturbed;
+                    now.last_items := plan.items;
+                END IF;
             END IF;
-            CONTINUE WHEN plan.action = 'replay' AND plan.turn_no < span[2];
-            -- The turns before this one, and this one too if it needs nothing, go out as stored.
-            IF span[1] < plan.turn_no OR plan.action = 'replay' THEN
-                RETURN QUERY
-                SELECT e.turn_no, turnlog.replayed(e.wire, e.data, e.marks, turnlog.position_of(e.turn_no, e.seq), f.marks_from, f.marks_dropped)
-                FROM turnlog.trace_events e
-                WHERE e.task_id = f.task_id AND e.turn_no BETWEEN span[1] AND plan.turn_no - (plan.action <> 'replay')::int AND e.shape <> ''
-                ORDER BY e.turn_no, e.seq;
-                started := started OR FOUND;
-            END IF;
-            span[1] := plan.turn_no + 1;
-            IF plan.turn_no = f.last_turn THEN
-                now.disturbed := disturbed;
-                now.last_items := plan.items;
-            END IF;
-            IF plan.action = 'render' THEN
+            IF NOT replays THEN
                 turn := turnlog.render_turn(f, plan.turn_no, disturbed, NOT started);
                 RETURN QUERY SELECT plan.turn_no, turn.messages WHERE turn.items > 0;
-                now.last_items := CASE WHEN plan.turn_no = f.last_turn THEN turn.items ELSE 0 END;
-                now.last_turn := CASE WHEN plan.turn_no = f.last_turn AND NOT started THEN 0 ELSE now.last_turn END;
+                IF plan.turn_no = f.last_turn THEN
+                    now.last_items := turn.items;
+                    now.last_turn := CASE WHEN started THEN f.last_turn ELSE 0 END;
+                END IF;
                 started := started OR turn.items > 0;
                 preamble := coalesce(preamble, turn.preamble);
                 disturbed := turn.disturbed;
@@ -107,8 +93,7 @@ BEGIN
     END LOOP;
 
     now.disturbed := coalesce(now.disturbed, disturbed);
-    turn_no := NULL;
-    messages := concat('{"key":"', (turnlog.traits(format)).list_key, '","seq":', coalesce(now.seq, 0), ',"system":' || preamble,
+    messages := concat('{"key":"', (f.traits).list_key, '","seq":', coalesce(now.seq, 0), ',"system":' || preamble,
         ',"replaces":' || held.last_items, CASE WHEN now.seq IS NOT NULL THEN ',"cursor":"' || now::text || '"' END, '}');
     RETURN NEXT;
 END

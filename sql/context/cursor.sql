@@ -15,7 +15,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     now turnlog.held;
 BEGIN
-    SELECT e.seq, e.nonce, f.last_turn INTO now.seq, now.nonce, now.last_turn
+    SELECT e.seq, e.nonce, f.last_turn, 0 INTO now.seq, now.nonce, now.last_turn, now.last_items
     FROM turnlog.trace_events e WHERE e.task_id = f.task_id ORDER BY e.seq DESC LIMIT 1;
     now.fingerprint := hashtextextended(
         concat_ws(' ', f.format, f.first_turn, f.marks_from, f.marks_dropped, head.summaries_seq, extract(epoch FROM head.rebuilt_at), f.task_id),

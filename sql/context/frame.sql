@@ -2,6 +2,7 @@
 CREATE TYPE turnlog.frame AS (
     task_id       text,
     format        text,
+    traits        turnlog.format_traits,
     first_turn    int,
     last_turn     int,
     cut           boolean,          -- the window leaves out something
@@ -78,26 +79,49 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.frame_of(head turnlog.task_heads, format text, last_turns int, step int) RETURNS turnlog.frame
+CREATE FUNCTION turnlog.stored_format(task text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT e.format FROM turnlog.trace_events e WHERE e.task_id = task AND e.shape IS NOT NULL AND e.role IS NOT NULL
+                     ORDER BY e.turn_no DESC, e.seq DESC LIMIT 1), 'openai_chat');
+END
+$$;
+
+-- An erased task, like one that is not there, gets a frame with no task_id, which finds nothing.
+CREATE FUNCTION turnlog.frame_of(head turnlog.task_heads, format text, last_turns int, max_bytes int, step int)
+RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    f turnlog.frame := turnlog.with_last_turn(
-        ROW(head.task_id::text, format, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
+    task text := CASE WHEN NOT head.erased THEN head.task_id END;
+    traits turnlog.format_traits;
+    f turnlog.frame;
 BEGIN
-    IF last_turns IS NOT NULL THEN
-        f := turnlog.with_window(f, last_turns, coalesce(step, 1));
+    format := coalesce(format, turnlog.stored_format(task));
+    traits := turnlog.traits(format);
+    IF traits.list_key IS NULL THEN
+        PERFORM turnlog.refuse_format(format);
     END IF;
-    IF (turnlog.traits(format)).max_marks IS NOT NULL THEN
-        f := turnlog.with_marks(f, (turnlog.traits(format)).max_marks);
+    f := turnlog.with_last_turn(ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
+    IF coalesce(last_turns, max_bytes, step) IS NOT NULL THEN
+        IF least(last_turns, max_bytes, step) < 1 THEN
+            PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1');
+        ELSIF max_bytes IS NOT NULL THEN
+            last_turns := turnlog.turns_within(task, format, last_turns, max_bytes, step, head.tenant);
+        END IF;
+        f := CASE WHEN last_turns IS NULL THEN f ELSE turnlog.with_window(f, last_turns, coalesce(step, 1)) END;
+    END IF;
+    IF traits.max_marks IS NOT NULL THEN
+        f := turnlog.with_marks(f, traits.max_marks);
     END IF;
     RETURN f;
 END
 $$;
 
 -- A message's request form, less the cache marks that no longer fit.
-CREATE FUNCTION turnlog.replayed(wire text, data json, marks int, at_position bigint, marks_from bigint, marks_dropped int) RETURNS text
+CREATE FUNCTION turnlog.replayed(wire text, data json, marks int, turn_no int, seq int, marks_from bigint, marks_dropped int)
+RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE
-    WHEN marks IS NULL OR at_position > marks_from THEN coalesce(wire, data::text)
-    ELSE turnlog.strip_marks(coalesce(wire, data::text), CASE WHEN at_position = marks_from THEN marks_dropped ELSE marks END)
+    WHEN marks IS NULL OR turnlog.position_of(turn_no, seq) > marks_from THEN coalesce(wire, data::text)
+    ELSE turnlog.strip_marks(wire, data, CASE WHEN turnlog.position_of(turn_no, seq) = marks_from THEN marks_dropped ELSE marks END)
 END;

@@ -56,7 +56,7 @@ CREATE FUNCTION turnlog.render_turn(f turnlog.frame, in_turn int, disturbed int,
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn record := turnlog.collect_turn(f, in_turn, disturbed);
-    parts turnlog.part[] := turnlog.pair_calls(turn.parts, (turnlog.traits(f.format)).results_follow);
+    parts turnlog.part[] := turnlog.pair_calls(turn.parts, (f.traits).results_follow);
     written record;
 BEGIN
     parts := turnlog.arrange(f.format, parts, in_turn, at_start, in_turn = f.last_turn);

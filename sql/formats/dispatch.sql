@@ -30,9 +30,10 @@ RETURN CASE
     WHEN turnlog.is_openai_responses(source) THEN 'openai_responses'
 END;
 
+-- U+FFFD may stand for a NUL, which a rewritten call and its stored result would spell differently.
 CREATE FUNCTION turnlog.accepts_call_id(format text, id text, native boolean) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN CASE format
+RETURN strpos(id, U&'\FFFD') = 0 AND CASE format
     WHEN 'openai_chat' THEN length(id) BETWEEN 1 AND CASE WHEN native THEN 64 ELSE 40 END
     WHEN 'openai_responses' THEN length(id) BETWEEN 1 AND 64
     WHEN 'anthropic' THEN id <> '' AND id !~ '[^a-zA-Z0-9_-]'
@@ -95,9 +96,9 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN format = 'anthropic' AND strpos(item::text, '"cache_control"') > 0
     THEN nullif((turnlog.strip_anthropic_marks(turnlog.readable(item), 0)).seen, 0) END;
 
-CREATE FUNCTION turnlog.strip_marks(item text, oldest int) RETURNS text
+CREATE FUNCTION turnlog.strip_marks(wire text, data json, oldest int) RETURNS text
 LANGUAGE sql STABLE
-RETURN (turnlog.strip_anthropic_marks(turnlog.readable(item::json), oldest)).stripped;
+RETURN (turnlog.strip_anthropic_marks(turnlog.readable(coalesce(wire::json, data)), oldest)).stripped;
 
 CREATE FUNCTION turnlog.write_preamble(messages text[]) RETURNS text
 LANGUAGE sql STABLE
