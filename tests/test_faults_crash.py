@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import random
 import signal
 import subprocess
@@ -12,14 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
+import psutil
 import psycopg
 import pytest
+from psycopg import pq
 
 import turnlog
 from tests.support import mortal_worker
 from tests.support.durable import dsn_of, durable_server, wait_until
 from tests.support.needs import CHECKOUT
 from tests.support.talk import said, shown, user
+from turnlog.local import server_account
 
 ROUNDS = 20
 WORKERS = 3
@@ -33,15 +35,36 @@ def server():
 
 
 def kill_server(server):
-    """SIGKILL the postmaster and its children, as their own server lists them."""
-    postmaster = server.pid
-    with psycopg.connect(server.dsn()) as connection:
-        query = "SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()"
-        children = [pid for (pid,) in connection.execute(query)]
-    for pid in (postmaster, *children):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    """SIGKILL every process: one left over could wait for ever on a lock that a dead one held."""
+    postmaster = psutil.Process(server.pid)
+    postmaster.suspend()  # so that it forks no more
+    wait_until(lambda: postmaster.status() == psutil.STATUS_STOPPED)
+    for process in (*postmaster.children(), postmaster):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     wait_until(lambda: server.pid is None)
+
+
+def start_as_child(server):
+    """A killed postmaster blocks the next until it is reaped, which init may take seconds to do."""
+    settings = server.settings | {
+        "listen_addresses": "",
+        "unix_socket_directories": server.socket_directory,
+    }
+    options = [f"--{name}={value}" for name, value in settings.items()]
+    command = [server.binaries / "postgres", "-D", server.data, *options]
+    child = None
+
+    def ready():
+        nonlocal child
+        # It exits while a process of the killed server still holds the shared memory.
+        if child is None or child.poll() is not None:
+            with server.log.open("ab") as log:
+                child = subprocess.Popen(command, stderr=log, cwd="/", **server_account())
+        return pq.PGconn.ping(server.dsn().encode()) == pq.Ping.OK
+
+    wait_until(ready)
+    return child
 
 
 class Workers:
@@ -57,31 +80,42 @@ class Workers:
     def kill_oldest(self):
         process = self.processes.pop(0)
         process.kill()
-        return process.wait()
+        process.wait()
 
     def acknowledged(self):
         return self.journal.read_bytes().split(b"\n")[:-1]
 
     def let_write(self, count):
         target = len(self.acknowledged()) + count
-        wait_until(lambda: len(self.acknowledged()) >= target)
+
+        def written():
+            assert all(process.poll() is None for process in self.processes), "a worker failed"
+            return len(self.acknowledged()) >= target
+
+        wait_until(written)
 
 
 def run_and_kill(server, workers):
     chance = random.Random(0)
+    server.stop()
+    postmaster = start_as_child(server)
     try:
         for _ in range(WORKERS):
             workers.start_one()
         for _ in range(ROUNDS):
             workers.let_write(chance.randrange(10, 40))
-            assert workers.kill_oldest() == -signal.SIGKILL, "a worker died of an error"
+            workers.kill_oldest()
             workers.let_write(chance.randrange(5, 20))
             kill_server(server)
+            assert postmaster.wait() == -signal.SIGKILL
             workers.start_one()
-            server.start()
+            postmaster = start_as_child(server)
     finally:
-        exits = {workers.kill_oldest() for _ in list(workers.processes)}
-    assert exits == {-signal.SIGKILL}, "a worker died of an error"
+        while workers.processes:
+            workers.kill_oldest()
+        postmaster.send_signal(signal.SIGINT)
+        postmaster.wait()
+        server.start()
 
 
 def drained(store):

@@ -12,7 +12,7 @@ from tests.support.talk import user
 
 DENIED = "42501"
 
-UI_READS = {"messages", "tasks", "tool_calls"}
+UI_READS = {"messages", "tasks", "tool_calls", "alembic_version"}
 SERVICE_READS = UI_READS | {"trace_events", "transcript", "queue", "reasoning", "usage"}
 GATE = {"allowed_types", "placeholders"}
 READS = dict(zip(ROLES, [UI_READS, SERVICE_READS, SERVICE_READS | GATE | {"status"}], strict=True))

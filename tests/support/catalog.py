@@ -32,8 +32,11 @@ class Function:
 
     def call(self, values):
         """A query for its rows as text. A parameter not in `values` is its default, or NULL."""
+        # Subqueries, because a strict function of a NULL constant is folded away unchecked.
         arguments = [
-            sql.SQL("{} => {}::{}").format(sql.Identifier(name), values.get(name), sql.SQL(type))
+            sql.SQL("{} => (SELECT {}::{})").format(
+                sql.Identifier(name), values.get(name), sql.SQL(type)
+            )
             for number, (name, type) in enumerate(zip(self.parameters, self.types, strict=True))
             if name in values or number < self.required
         ]
