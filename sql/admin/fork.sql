@@ -9,8 +9,8 @@ BEGIN
         e.event_type := CASE WHEN e.ending IS NULL THEN 'stream_settled' ELSE 'turn_failed' END;
         e.data := CASE WHEN e.ending IS NULL THEN '{}' ELSE e.data END;
     END IF;
-    SELECT new_task, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL
-    INTO e.task_id, e.copied, e.event_id, e.attempt, e.expected_seq, e.delivery, e.due_at, e.batch, e.digest;
+    SELECT new_task, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+    INTO e.task_id, e.copied, e.event_id, e.attempt, e.expected_seq, e.delivery, e.due_at, e.batch, e.digest, e.opener_seq;
     RETURN e;
 END
 $$;

@@ -81,7 +81,7 @@ END
 $$;
 
 CREATE FUNCTION turnlog.as_list(elements text[]) RETURNS text
-LANGUAGE sql IMMUTABLE
+LANGUAGE sql STABLE
 RETURN '[' || array_to_string(elements, ',') || ']';
 
 CREATE FUNCTION turnlog.refuse_many_blocks() RETURNS void

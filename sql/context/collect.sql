@@ -22,6 +22,7 @@ CREATE FUNCTION turnlog.collect_turn(
 DECLARE
     step record;
     e turnlog.trace_events;
+    wire text;
     items json[];
     read turnlog.part[];
     part turnlog.part;
@@ -41,8 +42,8 @@ BEGIN
             ord := ord + 1;
             CONTINUE;
         ELSIF e.event_type = 'message' THEN
-            items := turnlog.elements(('[' || turnlog.replayed(
-                e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped) || ']')::json);
+            wire := turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped);
+            items := CASE WHEN e.items IS NULL THEN ARRAY[wire::json] ELSE turnlog.elements(('[' || wire || ']')::json) END;
             read := turnlog.event_parts(e, f.format, items);
             IF altered THEN
                 read := turnlog.with_text(read, step.content, step.gated);

@@ -23,7 +23,8 @@ $$;
 -- What another format can use of a part.
 CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN (part).kind IN ('text', 'media', 'result') OR (part).kind = 'call' AND coalesce((part).variant, 'custom') = 'custom'
+RETURN (part).kind IN ('media', 'result') OR (part).kind = 'text' AND (part).text IS NOT NULL
+    OR (part).kind = 'call' AND coalesce((part).variant, 'custom') = 'custom'
     OR (part).role = 'user';
 
 -- The parts of one message event, with its stamps applied.

@@ -34,6 +34,9 @@ $$;
 CREATE FUNCTION turnlog.pair_calls(parts turnlog.part[], results_follow text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    IF NOT turnlog.has_any(parts, 'call', 'result') THEN
+        RETURN parts;
+    END IF;
     RETURN ARRAY(
         WITH numbered AS (
             SELECT p AS part, p.ord, p.ref, p.id, p.kind, p.role, p.item IS NOT NULL AS native,

@@ -86,10 +86,28 @@ BEGIN
 END
 $$;
 
+-- Lets a repair that has nothing to do return before it starts a query.
+CREATE FUNCTION turnlog.has_any(parts turnlog.part[], VARIADIC kinds_or_roles text[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind = ANY (kinds_or_roles) OR part.role = ANY (kinds_or_roles) THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
 CREATE FUNCTION turnlog.all_media(parts turnlog.part[]) RETURNS turnlog.media[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN nullif(ARRAY(SELECT unnest(p.media) FROM unnest(parts) p WHERE p.kind = 'media'), '{}');
+    IF NOT turnlog.has_any(parts, 'media') THEN
+        RETURN NULL;
+    END IF;
+    RETURN ARRAY(SELECT unnest(p.media) FROM unnest(parts) p WHERE p.kind = 'media');
 END
 $$;
 

@@ -6,6 +6,9 @@ DECLARE
     following turnlog.part;
     kept turnlog.part[] := '{}';
 BEGIN
+    IF NOT turnlog.has_any(parts, 'reasoning') THEN
+        RETURN parts;
+    END IF;
     FOR part IN
         SELECT (numbered.part).* FROM (
             SELECT p AS part, row_number() OVER in_order AS n, max(p.seq) OVER in_order AS latest

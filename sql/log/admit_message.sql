@@ -30,7 +30,7 @@ CREATE FUNCTION turnlog.refuse_delivery() RETURNS void
 LANGUAGE sql STABLE
 RETURN turnlog.refuse('invalid_input', 'only a user message that opens a turn can be submitted, with delivery ''pending''');
 
-CREATE FUNCTION turnlog.open_turn(e turnlog.trace_events) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.open_turn(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     e.turn_no := turnlog.last_turn_no(e.task_id) + 1;
@@ -39,26 +39,31 @@ BEGIN
     END IF;
     e.turn_id := coalesce(e.turn_id, '~' || e.turn_no);
     e.row_position := turnlog.position_of(e.turn_no);
-    IF e.delivery <> 'pending' THEN
-        PERFORM turnlog.refuse_delivery();
-    ELSIF e.delivery IS NOT NULL THEN
+    IF e.delivery IS NULL THEN
+        e.opener_seq := CASE WHEN live_turn IS NULL THEN e.seq END;
+    ELSIF e.delivery = 'pending' THEN
         e.due_at := clock_timestamp();
+    ELSE
+        PERFORM turnlog.refuse_delivery();
     END IF;
     RETURN e;
 END
 $$;
 
 -- Only the assistant needs an open turn. A result of an open call needs nothing, because its effect happened.
-CREATE FUNCTION turnlog.join_turn(e turnlog.trace_events, said turnlog.reading, live_turn int) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.join_turn(e turnlog.trace_events, said turnlog.reading, live_turn int, tail turnlog.tail)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    turn turnlog.transcript := turnlog.joined_turn(e.task_id, e.turn_id, e.attempt, live_turn);
+    turn turnlog.transcript := turnlog.joined_turn(e.task_id, e.turn_id, e.attempt, live_turn, tail);
 BEGIN
     e.turn_no := turn.turn_no;
+    e.opener_seq := CASE WHEN turn.kind = 'current' THEN turn.seq END;
     IF said.has_ids AND turn.status IS DISTINCT FROM 'rewound' THEN
         e := turnlog.index_ids(e, said.parts, CASE WHEN turn.turn_no = 0 THEN 0 ELSE turn.seq END);
         IF e.turn_no <> turn.turn_no THEN
             turn := turnlog.turn_at(e.task_id, e.turn_no);
+            e.opener_seq := NULL;
         END IF;
     END IF;
     e.turn_id := turn.turn_id;
@@ -96,7 +101,8 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.admit_message(e turnlog.trace_events, said turnlog.reading, live_turn int) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_message(e turnlog.trace_events, said turnlog.reading, live_turn int, tail turnlog.tail)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     stream turnlog.transcript;
@@ -106,14 +112,14 @@ BEGIN
     IF cardinality(said.parts) > 10001 THEN -- a Chat reply has one for its text besides its calls
         PERFORM turnlog.refuse_many_blocks();
     ELSIF said.role = 'user' THEN
-        e := turnlog.open_turn(e);
+        e := turnlog.open_turn(e, live_turn);
         IF said.has_ids THEN
             e := turnlog.index_ids(e, said.parts, e.seq);
         END IF;
     ELSIF e.delivery IS NOT NULL THEN
         PERFORM turnlog.refuse_delivery();
     ELSE
-        e := turnlog.join_turn(e, said, live_turn);
+        e := turnlog.join_turn(e, said, live_turn, tail);
     END IF;
     IF e.row_position IS NULL THEN
         RETURN e;

@@ -25,7 +25,7 @@ BEGIN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
     turn := turnlog.joined_turn(task, coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
-        attempt, (SELECT h.live_turn FROM turnlog.task_heads h WHERE h.task_id = task));
+        attempt, (SELECT h.live_turn FROM turnlog.task_heads h WHERE h.task_id = task), NULL);
     RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
 $$;

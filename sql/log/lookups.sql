@@ -8,15 +8,23 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.last_seq(task text) RETURNS int
+-- What the next event needs to know of the last one.
+CREATE TYPE turnlog.tail AS (seq int, turn_no int, turn_id text, opener_seq int);
+
+CREATE FUNCTION turnlog.tail_of(task text) RETURNS turnlog.tail
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    last int;
+    tail turnlog.tail;
 BEGIN
-    SELECT e.seq INTO last FROM turnlog.trace_events e WHERE e.task_id = task ORDER BY e.seq DESC LIMIT 1;
-    RETURN coalesce(last, 0);
+    SELECT e.seq, e.turn_no, e.turn_id, e.opener_seq INTO tail
+    FROM turnlog.trace_events e WHERE e.task_id = task ORDER BY e.seq DESC LIMIT 1;
+    RETURN tail;
 END
 $$;
+
+CREATE FUNCTION turnlog.last_seq(task text) RETURNS int
+LANGUAGE sql STABLE
+RETURN coalesce((turnlog.tail_of(task)).seq, 0);
 
 CREATE FUNCTION turnlog.row_at(task text, at_position bigint) RETURNS turnlog.transcript
 LANGUAGE plpgsql STABLE AS $$
@@ -44,8 +52,11 @@ $$;
 
 CREATE FUNCTION turnlog.last_turn_no(task text) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last int;
 BEGIN
-    RETURN coalesce((SELECT t.turn_no FROM turnlog.transcript t WHERE t.task_id = task ORDER BY t.position DESC LIMIT 1), 0);
+    SELECT t.turn_no INTO last FROM turnlog.transcript t WHERE t.task_id = task ORDER BY t.position DESC LIMIT 1;
+    RETURN coalesce(last, 0);
 END
 $$;
 
@@ -57,6 +68,7 @@ DECLARE
 BEGIN
     IF turn.task_id IS NULL AND turn_no = 0 THEN
         turn.task_id := task;
+        turn.seq := 0;
         turn.turn_no := 0;
         turn.turn_id := '~0';
     END IF;
@@ -93,22 +105,34 @@ END
 $$;
 
 -- The turn that an event joins: the one it names, else its attempt's, else the claimed one, else the latest begun.
-CREATE FUNCTION turnlog.joined_turn(task text, name text, attempt int, live_turn int) RETURNS turnlog.transcript
+-- While one turn simply goes on, the last event says all there is to know of it. Such a turn has the kind "current".
+CREATE FUNCTION turnlog.joined_turn(task text, name text, attempt int, live_turn int, tail turnlog.tail)
+RETURNS turnlog.transcript
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn turnlog.transcript;
 BEGIN
-    IF name IS NOT NULL THEN
+    IF tail.opener_seq IS NOT NULL AND attempt IS NULL AND coalesce(name = tail.turn_id, true) THEN
+        turn.task_id := task;
+        turn.seq := tail.opener_seq;
+        turn.turn_no := tail.turn_no;
+        turn.turn_id := tail.turn_id;
+        turn.kind := 'current';
+        RETURN turn;
+    ELSIF name IS NOT NULL THEN
         RETURN turnlog.required_turn(task, name);
     ELSIF attempt IS NOT NULL OR live_turn IS NOT NULL THEN
         RETURN turnlog.turn_at(task, coalesce((turnlog.event_at(task, attempt)).turn_no, live_turn, 0));
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
     WHERE t.task_id = task AND t.kind = 'opener' AND t.status <> 'rewound' AND t.delivery_status IS DISTINCT FROM 'pending'
-    ORDER BY t.turn_no DESC LIMIT 1;
-    IF FOUND THEN
-        RETURN turn;
+    ORDER BY t.position DESC LIMIT 1;
+    IF NOT FOUND THEN
+        turn := turnlog.turn_at(task, 0);
     END IF;
-    RETURN turnlog.turn_at(task, 0);
+    IF turn.ending IS NULL AND turn.delivery_status IS NULL THEN
+        turn.kind := 'current';
+    END IF;
+    RETURN turn;
 END
 $$;

@@ -1,5 +1,5 @@
 -- Everything but a message. Returns NULL if the event repeats what the log already says.
-CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, live_turn int, tail turnlog.tail) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.transcript;
@@ -18,8 +18,11 @@ BEGIN
         RETURN turnlog.admit_claim(e, live_turn);
     END IF;
     -- A trace may name a turn that does not exist yet.
-    turn := turnlog.joined_turn(e.task_id, CASE WHEN NOT is_trace THEN e.turn_id END, e.attempt, live_turn);
+    turn := turnlog.joined_turn(e.task_id, CASE WHEN NOT is_trace THEN e.turn_id END, e.attempt, live_turn, tail);
     e.turn_no := turn.turn_no;
+    IF turn.kind = 'current' AND (e.event_type = 'delta' OR is_trace AND e.turn_id IS NULL) THEN
+        e.opener_seq := turn.seq;
+    END IF;
     e.turn_id := coalesce(e.turn_id, turn.turn_id);
     CASE
         WHEN e.event_type = 'delta' THEN
@@ -50,6 +53,7 @@ CREATE FUNCTION turnlog.on_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     head turnlog.task_heads;
+    tail turnlog.tail;
     said turnlog.reading;
     admitted turnlog.trace_events;
     payload text := NEW.data;
@@ -80,13 +84,14 @@ BEGIN
             RETURN NULL;
         END IF;
     END IF;
-    NEW.seq := turnlog.last_seq(NEW.task_id) + 1;
+    tail := turnlog.tail_of(NEW.task_id);
+    NEW.seq := coalesce(tail.seq + 1, 1);
     NEW.nonce := random() * 2e9;
     NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
     IF is_message THEN
-        NEW := turnlog.admit_message(NEW, said, head.live_turn);
+        NEW := turnlog.admit_message(NEW, said, head.live_turn, tail);
     ELSE
-        admitted := turnlog.admit_other(NEW, head.live_turn);
+        admitted := turnlog.admit_other(NEW, head.live_turn, tail);
         IF admitted.seq IS NULL THEN
             RETURN NULL;
         END IF;
@@ -96,7 +101,8 @@ BEGIN
         PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', NEW.task_id, NEW.seq - 1, NEW.expected_seq));
     END IF;
 
-    RETURN turnlog.project(NEW, said, head);
+    head := turnlog.project(NEW, said, head);
+    RETURN NEW;
 END
 $$;
 

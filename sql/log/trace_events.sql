@@ -16,6 +16,7 @@ CREATE TABLE turnlog.trace_events (
     -- Stamps. Admission decides them once, so a replay needs no clock, setting or rule.
     turn_no      int NOT NULL,
     nonce        int NOT NULL, -- tells this event from a rolled-back one that had the same seq
+    opener_seq   int,          -- of its turn, if that is now the current one, not submitted and not ended
     role         text,         -- message: user (opens a turn), assistant, system (instructions) or tool
     shape        text,         -- set on every event that bears on the context; see formats/part.sql
     wire         text,         -- message: its request form, if that is not data; items joined by commas

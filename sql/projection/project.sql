@@ -28,8 +28,9 @@ BEGIN
 END
 $$;
 
--- Writes what follows from an admitted event. A delta that only extends its row writes nothing: text is joined on read.
-CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads) RETURNS turnlog.trace_events
+-- Writes what follows from an admitted event, and returns the new head.
+-- A delta that only extends its row writes nothing: text is joined on read.
+CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads) RETURNS turnlog.task_heads
 LANGUAGE plpgsql AS $$
 DECLARE
     line turnlog.transcript;
@@ -53,7 +54,7 @@ BEGIN
     END IF;
     IF e.event_type IN ('message', 'delta') AND e.delivery IS NULL AND (e.message_type IS NULL OR head.typed)
        AND head.summaries IS NULL THEN
-        RETURN e;
+        RETURN head;
     ELSIF turnlog.voids(e.event_type, e.shape) THEN
         PERFORM turnlog.unindex_ids(e);
     END IF;
@@ -64,6 +65,6 @@ BEGIN
     IF after::text <> head::text THEN
         PERFORM turnlog.save_head(after);
     END IF;
-    RETURN e;
+    RETURN after;
 END
 $$;

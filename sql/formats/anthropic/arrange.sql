@@ -1,7 +1,16 @@
 -- Leaves out empty blocks, unsigned thinking, blank replies, and hosted calls that can no longer get their result.
 CREATE FUNCTION turnlog.anthropic_sendable(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    one turnlog.part;
+    doubtful boolean := false;
 BEGIN
+    FOREACH one IN ARRAY parts LOOP
+        doubtful := doubtful OR one.kind IN ('hosted_call', 'hosted_result', 'reasoning') OR one.kind = 'text' AND turnlog.is_blank(one.text);
+    END LOOP;
+    IF NOT doubtful THEN
+        RETURN parts;
+    END IF;
     RETURN ARRAY(
         WITH numbered AS (
             SELECT p AS part, p.role, p.kind, p.id, p.text, p.mark, p.message, row_number() OVER in_order AS n,
@@ -41,6 +50,9 @@ DECLARE
     replied boolean;
     placed turnlog.part[] := '{}';
 BEGIN
+    IF NOT turnlog.has_any(parts, 'system') THEN
+        RETURN parts;
+    END IF;
     FOREACH part IN ARRAY parts || turnlog.new_part(CASE WHEN at_end THEN 'end' ELSE 'user' END, 'void', '!') LOOP
         IF part.role = 'system' THEN
             run := run || part;
@@ -87,9 +99,10 @@ BEGIN
     parts := turnlog.drop_stranded_reasoning(turnlog.anthropic_sendable(parts, at_end));
     parts := turnlog.anthropic_instructions(parts, turn_no, at_end);
     -- Some hosts need a user message first. A native history that has none is left as it is.
-    IF at_start AND (SELECT p.role = 'assistant' AND (p.item IS NULL OR turn_no > 0) FROM unnest(parts) p
-                     WHERE p.role <> 'preamble' LIMIT 1) THEN
-        parts := turnlog.new_part('user', 'text', 'U') || parts;
+    IF at_start AND turnlog.has_any(parts, 'assistant') THEN
+        IF (SELECT p.role = 'assistant' AND (p.item IS NULL OR turn_no > 0) FROM unnest(parts) p WHERE p.role <> 'preamble' LIMIT 1) THEN
+            parts := turnlog.new_part('user', 'text', 'U') || parts;
+        END IF;
     END IF;
     RETURN CASE WHEN at_end THEN turnlog.anthropic_trimmed(parts) ELSE parts END;
 END
