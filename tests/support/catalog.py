@@ -9,7 +9,7 @@ from psycopg.rows import class_row
 FUNCTIONS = """
 SELECT p.oid, p.proname AS name, p.prosecdef AS definer, coalesce(p.proconfig, '{}') AS settings,
        obj_description(p.oid, 'pg_proc') AS comment, p.pronargs - p.pronargdefaults AS required,
-       coalesce(p.proargnames[1:p.pronargs], '{}') AS parameters,
+       coalesce(p.proargnames[1:p.pronargs], '{}') AS parameters, p.provariadic <> 0 AS variadic,
        ARRAY(SELECT format_type(t, NULL) FROM unnest(p.proargtypes) t) AS types,
        ARRAY(SELECT r.rolname::text FROM pg_roles r
              WHERE r.rolname IN ('turnlog_ui', 'turnlog_service', 'turnlog_admin')
@@ -27,6 +27,7 @@ class Function:
     comment: str | None
     required: int
     parameters: list
+    variadic: bool
     types: list
     roles: list
 
@@ -40,6 +41,8 @@ class Function:
             for number, (name, type) in enumerate(zip(self.parameters, self.types, strict=True))
             if name in values or number < self.required
         ]
+        if self.variadic:
+            arguments[-1] = sql.SQL("VARIADIC ") + arguments[-1]
         return sql.SQL("SELECT turnlog.{}({})::text").format(
             sql.Identifier(self.name), sql.SQL(", ").join(arguments)
         )
