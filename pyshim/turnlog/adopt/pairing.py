@@ -9,14 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import permutations
 
 from turnlog.adopt.drift import Drift
 from turnlog.adopt.messages import Message, link
 from turnlog.adopt.rows import as_text
-from turnlog.adopt.traces import DOUBLE_WRITE, RUN_STARTS, Trace
+from turnlog.adopt.traces import DOUBLE_WRITE, REPLIES, RUN_STARTS, Trace, by_time
 
 Pair = tuple[Message, Message]
 _FINALISATION = timedelta(seconds=5)
+_WORK = {*RUN_STARTS, "tool_execution_start"}
 
 
 @dataclass
@@ -137,7 +139,12 @@ def _by_moment(gap: Gap) -> Iterator[Pair]:
         if free and free.wording == message.wording and bool(free.trace) != bool(message.trace):
             ours, theirs = (message, free) if free.trace else (free, message)
             soon = gap.time_of(message) - gap.time_of(free) < DOUBLE_WRITE
-            if soon and not _have_other_turn_ids(ours, theirs):
+            # A reply is traced first, and saved as a chat row when its run ends.
+            if (
+                soon
+                and (free.trace or free.role == "user")
+                and not _have_other_turn_ids(ours, theirs)
+            ):
                 yield ours, theirs
                 free = None
                 continue
@@ -186,33 +193,30 @@ def _nearest(few: list[Message], many: list[Message], skew: timedelta) -> Iterat
 
 
 def _plausible(gap: Gap, pairs: list[Pair]) -> Iterator[Pair]:
-    """Drop pairs of different turns: by their ids, or as one is older than the other can be."""
-    earliest = _earliest_times(gap, gap.chat, gap.traced) | _earliest_times(
-        gap, gap.traced, gap.chat
-    )
+    """Drop pairs of different turns: by their ids, or as the other party spoke in between."""
+    spoken = _times_of_lone_messages(gap) if pairs else {}
     for ours, theirs in pairs:
-        too_old = any(
-            gap.before and one in earliest and gap.before.at < gap.time_of(other) <= earliest[one]
-            for one, other in ((ours, theirs), (theirs, ours))
-        )
-        if not (too_old or _have_other_turn_ids(ours, theirs)):
+        first, last = sorted((gap.time_of(ours), gap.time_of(theirs)))
+        others = spoken["assistant" if ours.role == "user" else "user"]
+        # Times are believed only if they put both after the anchor that measured the clocks.
+        believed = gap.before is not None and gap.before.at < first
+        apart = believed and bisect_left(others, first) < bisect_left(others, last)
+        if not (apart or _have_other_turn_ids(ours, theirs)):
             yield ours, theirs
 
 
-def _earliest_times(gap: Gap, side: list[Message], other: list[Message]) -> dict[Message, datetime]:
-    """A message is no older than the last before it that the other table cannot have."""
-    unkeyed = {message.wording for message in other if not message.turn_id}
-    wordings = {message.wording for message in other}
-    earliest: dict[Message, datetime] = {}
-    bound = None
-    for message in side:
-        if bound:
-            earliest[message] = bound
-        alone = message.wording not in (unkeyed if message.turn_id else wordings)
-        # One that never reached a run may have been saved ahead of the answer to the one before.
-        if alone and message.delivery in (None, "completed", "dispatched"):
-            bound = gap.time_of(message)
-    return earliest
+def _times_of_lone_messages(gap: Gap) -> dict[str, list[datetime]]:
+    """By role, when the messages were written that the other table cannot have."""
+    times: dict[str, list[datetime]] = {"user": [], "assistant": []}
+    for side, other in permutations((gap.chat, gap.traced)):
+        wordings = {message.wording for message in other}
+        unkeyed = {message.wording for message in other if not message.turn_id}
+        for message in side:
+            alone = message.wording not in (unkeyed if message.turn_id else wordings)
+            # One that never reached a run does not end the answer to the one before.
+            if alone and message.delivery in (None, "completed", "dispatched"):
+                times[message.role].append(gap.time_of(message))
+    return {role: sorted(found) for role, found in times.items()}
 
 
 def _by_expanded_prompt(gap: Gap) -> Iterator[Pair]:
@@ -227,26 +231,20 @@ def _by_expanded_prompt(gap: Gap) -> Iterator[Pair]:
 
 def _link_displaced(gaps: list[Gap], traces: list[Trace]) -> None:
     """A message that arrives while a reply is being saved puts the two in different orders."""
-    work = sorted(
-        trace.at for trace in traces if trace.type in (*RUN_STARTS, "tool_execution_start")
-    )
-    waiting: dict[tuple[str, str], list[Message]] = defaultdict(list)
-    for gap in gaps:
-        for theirs in gap.traced:
-            waiting[theirs.wording].append(theirs)
-    for candidates in waiting.values():
-        candidates.sort(key=lambda message: message.at)
     home = {theirs: gap for gap in gaps for theirs in gap.traced}
-    for gap in gaps:
-        for ours in gap.chat:
-            at = ours.at - gap.skew
-            candidates = waiting[ours.wording]
-            index = bisect_left(candidates, at, key=lambda message: message.at)
-            for theirs in candidates[max(index - 1, 0) : index + 1]:
-                if (
-                    not (ours.twin or theirs.twin or _have_other_turn_ids(ours, theirs))
-                    and home[theirs] is not gap
-                    and abs(at - theirs.at) < _FINALISATION
-                    and bisect_left(work, at) == bisect_left(work, theirs.at)
-                ):
-                    link(ours, theirs)
+    lone = {theirs.trace: theirs for theirs in home}
+    for role, types in (("user", {"user_message"}), ("assistant", REPLIES)):
+        # A twin is the nearest trace of its role, with no work of the agent's in between.
+        near = by_time([trace for trace in traces if trace.type in types | _WORK])
+        for gap in gaps:
+            for ours in [message for message in gap.chat if message.role == role]:
+                at = ours.at - gap.skew
+                index = bisect_left(near, at, key=lambda trace: trace.at)
+                for theirs in filter(None, map(lone.get, near[max(index - 1, 0) : index + 1])):
+                    if (
+                        not (ours.twin or theirs.twin or _have_other_turn_ids(ours, theirs))
+                        and ours.wording == theirs.wording
+                        and home[theirs] is not gap
+                        and abs(at - theirs.at) < _FINALISATION
+                    ):
+                        link(ours, theirs)

@@ -69,8 +69,8 @@ def _plan_turn(turn: Turn, calls: list[Call]) -> PlannedTurn:
 
 
 def _usable(turn_id: str | None) -> str | None:
-    """turnlog keeps ids such as ~3 for itself, and limits their length."""
-    return turn_id if re.fullmatch(r"(?s)(?!~\d+$).{1,100}", turn_id or "") else None
+    """turnlog keeps ids such as ~3 for itself, limits their length, and stores them as text."""
+    return turn_id if re.fullmatch("(?!~[0-9]+$)[^\0\ud800-\udfff]{1,120}", turn_id or "") else None
 
 
 def _steps(turn: Turn, replies: list[Message], calls: list[Call]) -> list[Step]:

@@ -10,7 +10,7 @@ from turnlog.adopt.drift import Drift
 from turnlog.adopt.rows import Fate, Row, Table, Task, as_object, as_text, fingerprint
 
 RUN_STARTS = {"react_task_start", "dag_execute_start"}
-_REPLIES = {"ai_message", "agent_message"}
+REPLIES = {"ai_message", "agent_message"}
 _KNOWN_TYPE = re.compile(
     r"(user|ai|agent)_message|agent_progress|task_completion|dag_execution|trace_error"
     r"|(tool_execution|llm_call)_(start|end|failed)|action_(start|end)_compact"
@@ -126,7 +126,7 @@ def _mark_repeated_messages(traces: list[Trace]) -> None:
             mark_duplicate(trace)
         elif trace.type == "user_message" or trace.type in RUN_STARTS:
             replies.clear()
-        elif trace.type in _REPLIES and is_shown(trace):
+        elif trace.type in REPLIES and is_shown(trace):
             if trace.text in replies:
                 mark_duplicate(trace)
             replies.add(trace.text)
