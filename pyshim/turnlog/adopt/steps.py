@@ -64,7 +64,8 @@ def _result_step(call_id: str, end: Trace) -> Step:
     data: dict[str, Any]
     if (failure := _failure(end)) is None:
         result = end.data.get("result", {"success": False, "status": end.data.get("status")})
-        data = {"role": "tool", "tool_call_id": call_id, "content": encode(result, "result")}
+        text = result if isinstance(result, str) else encode(result, "result")
+        data = {"role": "tool", "tool_call_id": call_id, "content": text}
         return Step(data, end.at, fingerprint(data), is_result=True)
     # Of the three formats, only Anthropic's can mark a result as an error.
     block = {"type": "tool_result", "tool_use_id": call_id, "is_error": True}
