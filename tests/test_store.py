@@ -258,3 +258,21 @@ def test_the_caller_s_tables_join_against_the_views(connection):
     rows = connection.execute(query.order_by(messages.c.position)).mappings()
     keys = {"task_id": "t", "tenant": ""}
     assert list(map(dict, rows)) == [asdict(message) | keys for message in store.messages("t")]
+
+
+@every_source
+async def test_writes_in_a_transaction_commit_together_or_not_at_all(kind, connect, dsn_as, store):
+    caller = await connect(dsn_as("turnlog_service"))
+
+    async def write(*texts):
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context if kind.startswith("async") else stack.enter_context
+            inside = await done(enter(caller.store.transaction()))
+            for text in texts:
+                await done(inside.append("t", user(text), turn_id=text[0]))
+
+    with pytest.raises(turnlog.KeyConflict):
+        await write("lost", "a first", "a conflict")
+    await write("one", "two")
+    await caller.end("commit")
+    assert shown(store, "t") == [("user", "one"), ("user", "two")]

@@ -12,19 +12,17 @@ from fastapi import FastAPI, Header, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
-from psycopg_pool import AsyncConnectionPool
 from pydantic import BaseModel
 
 import turnlog
 from turnlog.local import private_dsn
 
-pool = AsyncConnectionPool(os.environ.get("TURNLOG_DSN") or private_dsn(), open=False)
-store = turnlog.AsyncStore(pool)
+store = turnlog.AsyncStore(os.environ.get("TURNLOG_DSN") or private_dsn())
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with pool:
+    async with store:
         await store.tasks(max_rows=1)  # no server or no schema: say so now
         yield
 
@@ -69,8 +67,7 @@ async def stop(chat: str, turn_id: str) -> turnlog.Receipt:
 @app.post("/chats/{chat}/turns/{turn_id}/regenerate", status_code=202)
 async def regenerate(chat: str, turn_id: str, turn: Turn) -> turnlog.Receipt:
     """Replace this turn and those after it. With other text, that is an edit."""
-    async with pool.connection() as connection:  # one transaction: both events or neither
-        together = turnlog.AsyncStore(connection)
+    async with store.transaction() as together:  # both events or neither
         rewound = await together.rewind(chat, turn_id)
         receipt = await together.submit(chat, turn.message(), turn.turn_id)
         if receipt.seq < rewound.seq:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
@@ -57,6 +58,16 @@ def _was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
     return False
 
 
+def _is_idle(connection: psycopg.BaseConnection[Any]) -> bool:
+    return connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+
+
+def _begin(source: Any) -> Any:
+    if isinstance(source, psycopg.BaseConnection):
+        return source.transaction()  # type: ignore[attr-defined]
+    return source.begin_nested() if source.in_transaction() else source.begin()
+
+
 def _unavailable(error: Exception) -> Unavailable:
     return Unavailable(f"cannot connect to PostgreSQL: {error}")
 
@@ -70,9 +81,9 @@ def _sqlalchemy_query(sql: str, values: list[str | None]) -> tuple[Any, dict[str
 class Driver:
     """A connection or session joins its transaction. A pool's connection commits each statement."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, revision_checked: bool = False) -> None:
         self.dsn = source if isinstance(source, str) else None
-        self.revision_checked = False
+        self.revision_checked = revision_checked
         self.marker = "$"
         if isinstance(source, str):
             source = ConnectionPool(source, configure=self._configure, **_POOL)
@@ -113,8 +124,8 @@ class Driver:
         except psycopg.Error as error:
             raise _unavailable(error) from None
 
-    def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
-        pool: ConnectionPool[Any] = self._source
+    def _borrow(self) -> psycopg.Connection[Any]:
+        pool: ConnectionPool[psycopg.Connection[Any]] = self._source
         if self.dsn is not None and pool.closed:
             self.connect().close()  # the pool would retry in silence until its timeout
             pool.open()
@@ -124,18 +135,30 @@ class Driver:
                 pool.putconn(connection)
         except PoolTimeout as error:
             raise _unavailable(error) from None
+        return connection
+
+    def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
+        connection = self._borrow()
         transactional = not connection.autocommit
         try:
             if transactional:
                 connection.autocommit = True
             return self._from_connection(connection, sql, values)
         finally:
-            if (
-                transactional
-                and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            ):
+            if transactional and _is_idle(connection):
                 connection.autocommit = False
-            pool.putconn(connection)
+            self._source.putconn(connection)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Driver]:
+        """Yield a driver inside a transaction, or inside a savepoint if one is open."""
+        with ExitStack() as stack:
+            source = self._source
+            if isinstance(source, ConnectionPool):
+                source = self._borrow()
+                stack.callback(self._source.putconn, source)
+            stack.enter_context(_begin(source))
+            yield Driver(source, self.revision_checked)
 
     def close(self) -> None:
         """Close the pool, if it is this driver's own."""
@@ -146,9 +169,9 @@ class Driver:
 class AsyncDriver:
     """`Driver`, for asyncio."""
 
-    def __init__(self, source: AsyncSource) -> None:
+    def __init__(self, source: AsyncSource, revision_checked: bool = False) -> None:
         self.dsn = source if isinstance(source, str) else None
-        self.revision_checked = False
+        self.revision_checked = revision_checked
         self.marker = "$"
         if isinstance(source, str):
             source = AsyncConnectionPool(source, configure=self._configure, **_POOL)
@@ -192,8 +215,8 @@ class AsyncDriver:
         except psycopg.Error as error:
             raise _unavailable(error) from None
 
-    async def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
-        pool: AsyncConnectionPool[Any] = self._source
+    async def _borrow(self) -> psycopg.AsyncConnection[Any]:
+        pool: AsyncConnectionPool[psycopg.AsyncConnection[Any]] = self._source
         if self.dsn is not None and pool.closed:
             await (await self.connect()).close()
             await pool.open()
@@ -203,18 +226,30 @@ class AsyncDriver:
                 await pool.putconn(connection)
         except PoolTimeout as error:
             raise _unavailable(error) from None
+        return connection
+
+    async def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
+        connection = await self._borrow()
         transactional = not connection.autocommit
         try:
             if transactional:
                 await connection.set_autocommit(True)
             return await self._from_connection(connection, sql, values)
         finally:
-            if (
-                transactional
-                and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            ):
+            if transactional and _is_idle(connection):
                 await connection.set_autocommit(False)
-            await pool.putconn(connection)
+            await self._source.putconn(connection)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[AsyncDriver]:
+        """Yield a driver inside a transaction, or inside a savepoint if one is open."""
+        async with AsyncExitStack() as stack:
+            source = self._source
+            if isinstance(source, AsyncConnectionPool):
+                source = await self._borrow()
+                stack.push_async_callback(self._source.putconn, source)
+            await stack.enter_async_context(_begin(source))
+            yield AsyncDriver(source, self.revision_checked)
 
     async def close(self) -> None:
         """Close the pool, if it is this driver's own."""

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import Self, TypeVar
 
 from turnlog.drivers import AsyncDriver, AsyncSource, Driver, Source
@@ -42,6 +42,14 @@ class Store(_Base):
             raise
         driver.revision_checked = True
         return statement.read(rows)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """Yield a store whose writes commit together, or not at all."""
+        with self._driver.transaction() as driver:
+            inside = copy.copy(self)
+            inside._driver = driver
+            yield inside
 
     def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
@@ -90,6 +98,14 @@ class AsyncStore(_Base):
             raise
         driver.revision_checked = True
         return statement.read(rows)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Self]:
+        """Yield a store whose writes commit together, or not at all."""
+        async with self._driver.transaction() as driver:
+            inside = copy.copy(self)
+            inside._driver = driver
+            yield inside
 
     async def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False

@@ -6,8 +6,11 @@ DECLARE
 BEGIN
     FOR entry IN
         SELECT p.oid FROM pg_proc p
-        WHERE p.pronamespace = 'turnlog'::regnamespace AND p.prosecdef AND p.proname NOT IN (
-            'append', 'append_event', 'join_deltas', 'list_tasks', 'reasoning_text', 'require_revision', 'usage_of')
+        WHERE p.pronamespace = 'turnlog'::regnamespace AND (
+            p.prosecdef AND p.proname NOT IN (
+                'append', 'append_event', 'join_deltas', 'list_tasks', 'reasoning_text', 'require_revision', 'usage_of')
+            -- append itself only inserts. These are where it looks something up.
+            OR p.proname IN ('append_batch', 'receipt_of', 'repeated_event'))
         ORDER BY p.proname
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '

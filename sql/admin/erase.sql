@@ -14,16 +14,16 @@ BEGIN
     ELSIF NOT head.erased THEN
         INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant) VALUES (task_id, 'erased', '~0', 0, head.tenant);
     END IF;
-    DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq = ANY (ARRAY(
-        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased' ORDER BY l.seq LIMIT budget));
+    DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq <= (SELECT max(seq) FROM (
+        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased' ORDER BY l.seq LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     budget := budget - deleted;
-    DELETE FROM turnlog.transcript t WHERE t.task_id = task_id AND t.position = ANY (ARRAY(
-        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id ORDER BY r.position LIMIT budget));
+    DELETE FROM turnlog.transcript t WHERE t.task_id = task_id AND t.position <= (SELECT max(position) FROM (
+        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id ORDER BY r.position LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     budget := budget - deleted;
-    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task_id AND w.key = ANY (ARRAY(
-        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id ORDER BY r.key LIMIT budget));
+    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task_id AND w.key <= (SELECT max(key) FROM (
+        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id ORDER BY r.key LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN deleted < budget;
 END

@@ -20,6 +20,7 @@ CREATE FUNCTION turnlog.prune_task(task text, traces_before timestamptz, max_row
 LANGUAGE plpgsql AS $$
 DECLARE
     seqs int[];
+    at_seq int;
     last int;
 BEGIN
     IF cardinality(turnlog.prunable(task, traces_before, 1)) = 0 OR (turnlog.lock_task(task, NULL)).erased THEN
@@ -27,10 +28,14 @@ BEGIN
     END IF;
     seqs := turnlog.prunable(task, traces_before, max_rows);
     last := turnlog.last_seq(task);
-    DELETE FROM turnlog.trace_events e
-    WHERE e.task_id = task AND e.seq = ANY (seqs) AND e.seq NOT IN (1, last) AND coalesce(e.event_id, e.row_status) IS NULL
-      AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
-    PERFORM turnlog.scrub(task, seqs);
+    FOREACH at_seq IN ARRAY seqs LOOP
+        DELETE FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (1, last) AND coalesce(e.event_id, e.row_status) IS NULL
+          AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
+        IF NOT FOUND THEN
+            PERFORM turnlog.scrub(task, ARRAY[at_seq]);
+        END IF;
+    END LOOP;
     RETURN cardinality(seqs);
 END
 $$;

@@ -52,16 +52,16 @@ CREATE FUNCTION turnlog.id_mentions(task text) RETURNS SETOF turnlog.wire_ids
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     rewinds int[] := turnlog.first_rewinds(task);
+    at_seq int;
     e turnlog.trace_events;
     part turnlog.part;
     part_no int;
     entry turnlog.wire_ids;
 BEGIN
-    FOR e IN SELECT l.* FROM turnlog.trace_events l
-             WHERE l.task_id = task AND l.event_type = 'message' AND l.scrubbed IS NULL AND NOT EXISTS (
-                 SELECT FROM turnlog.trace_events r
-                 WHERE r.task_id = task AND r.target_seq = l.seq AND r.event_type IN ('retracted', 'redacted'))
+    FOR at_seq IN
+        SELECT l.seq FROM turnlog.events_and_hiders l WHERE l.task_id = task AND l.event_type = 'message' AND l.hidden_at IS NULL
     LOOP
+        e := turnlog.event_at(task, at_seq);
         CONTINUE WHEN rewinds[e.turn_no] IS NOT NULL;
         part_no := 0;
         FOREACH part IN ARRAY (turnlog.reading_of(e)).parts LOOP

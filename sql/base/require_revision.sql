@@ -1,3 +1,5 @@
+COMMENT ON TABLE turnlog.alembic_version IS 'The revision of this schema. Alembic keeps it.';
+
 CREATE FUNCTION turnlog.require_revision(expected text) RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

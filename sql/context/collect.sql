@@ -1,15 +1,12 @@
 -- The events that make up a turn, each with its row of the gated transcript and the seq that hid it.
 CREATE VIEW turnlog.turn_events AS
-SELECT e.task_id, e.turn_no, e.seq, coalesce(e.target_seq, e.seq) AS stands_at, line.content, line.gated, line.was_gated, hidden.seq AS hidden_at,
-       hidden.seq IS NULL AND (line.content IS NOT NULL OR e.row_position IS NULL AND e.ending IS NULL) AS present
-FROM turnlog.trace_events e
+SELECT e.task_id, e.turn_no, e.seq, coalesce(e.target_seq, e.seq) AS stands_at, line.content, line.gated, line.was_gated, e.hidden_at,
+       e.hidden_at IS NULL AND (line.content IS NOT NULL OR e.row_position IS NULL AND e.ending IS NULL) AS present
+FROM turnlog.events_and_hiders e
 LEFT JOIN LATERAL (
     SELECT t.content, t.message_seq, t.gated, t.was_gated FROM turnlog.every_line t
     WHERE t.task_id = e.task_id
       AND t.position = CASE WHEN e.ending IS NULL THEN e.row_position ELSE turnlog.position_of(e.turn_no, e.seq) END LIMIT 1) line ON true
-LEFT JOIN LATERAL (
-    SELECT r.seq FROM turnlog.trace_events r
-    WHERE r.task_id = e.task_id AND r.target_seq = e.seq AND r.event_type IN ('retracted', 'redacted') LIMIT 1) hidden ON true
 WHERE e.shape IS NOT NULL AND e.event_type NOT IN ('retracted', 'redacted')
   AND (e.event_type <> 'delta' OR e.target_seq = e.seq AND line.message_seq IS NULL);
 
@@ -33,7 +30,11 @@ DECLARE
 BEGIN
     parts := '{}';
     originals := '{}';
-    FOR step IN SELECT s.* FROM turnlog.turn_events s WHERE s.task_id = f.task_id AND s.turn_no = in_turn ORDER BY s.stands_at, s.seq LOOP
+    FOR step IN
+        SELECT * FROM (SELECT s.* FROM turnlog.turn_events s
+                       WHERE s.task_id = f.task_id AND s.turn_no BETWEEN in_turn AND in_turn ORDER BY s.turn_no, s.seq) AS steps
+        ORDER BY stands_at, seq
+    LOOP
         e := turnlog.event_at(f.task_id, step.seq);
         altered := hashtextextended(step.content, e.seq) <> e.text_hash;
         IF NOT step.present THEN

@@ -7,7 +7,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     snapshot turnlog.trace_events;
 BEGIN
-    SELECT e.* INTO snapshot FROM turnlog.trace_events e WHERE e.task_id = task AND e.name = wanted;
+    SELECT e.* INTO snapshot FROM turnlog.trace_events e WHERE e.task_id = task AND e.name BETWEEN wanted AND wanted ORDER BY e.name;
     RETURN snapshot;
 END
 $$;

@@ -15,26 +15,27 @@ CREATE FUNCTION turnlog.max_attempts(data json) RETURNS int
 LANGUAGE sql STABLE
 RETURN coalesce(turnlog.whole_number(turnlog.readable(data), 'max_attempts'), 5);
 
-CREATE FUNCTION turnlog.first_pending(task text) RETURNS turnlog.transcript
+-- Turns are claimed in order, so this is the live claim if there is one, and else the first pending turn.
+CREATE FUNCTION turnlog.first_due(task text) RETURNS turnlog.transcript
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn turnlog.transcript;
 BEGIN
-    SELECT t.* INTO turn FROM turnlog.transcript t WHERE t.task_id = task AND t.delivery_status = 'pending' ORDER BY t.position LIMIT 1;
+    SELECT q.* INTO turn FROM turnlog.every_queued_turn q WHERE q.task_id = task AND q.due_at IS NOT NULL ORDER BY q.turn_no LIMIT 1;
     RETURN turn;
 END
 $$;
 
 -- The claim's own seq is the attempt: unique within the task, so a zombie of one turn cannot write into the next.
-CREATE FUNCTION turnlog.admit_claim(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_claim(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    turn turnlog.transcript := turnlog.first_pending(e.task_id);
+    turn turnlog.transcript := turnlog.first_due(e.task_id);
 BEGIN
     PERFORM turnlog.check_id('worker', turnlog.readable(e.data) ->> 'worker');
     IF turnlog.max_attempts(e.data) < 1 THEN
         PERFORM turnlog.refuse('invalid_input', '"max_attempts" must be at least 1');
-    ELSIF live_turn IS NOT NULL OR turn.task_id IS NULL OR e.turn_id <> turn.turn_id THEN
+    ELSIF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
         PERFORM turnlog.refuse('wrong_state', format('task %s has a live claim, or this is not its first pending turn', e.task_id));
     END IF;
     e.turn_no := turn.turn_no;

@@ -36,7 +36,7 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, tenant)
         VALUES (task, 'delivery_expired', '{"step":"delivery","reason":"lease expired"}', head.tenant);
     END IF;
-    turn := turnlog.first_pending(task);
+    turn := turnlog.first_due(task);
     IF turn.task_id IS NULL THEN
         RETURN NULL;
     END IF;

@@ -1,7 +1,5 @@
 CREATE VIEW turnlog.every_queued_turn AS
-SELECT t.* FROM turnlog.transcript t WHERE t.delivery_status IN ('claimed', 'dispatched')
-UNION ALL
-SELECT t.* FROM turnlog.transcript t WHERE t.delivery_status IN ('pending', 'waiting', 'outcome_unknown');
+SELECT t.* FROM turnlog.transcript t WHERE t.delivery_status IS NOT NULL AND t.ending IS NULL;
 
 CREATE VIEW turnlog.every_queue_entry AS
 SELECT q.task_id, q.turn_id, q.position, q.delivery_status, q.worker, q.attempt, coalesce(q.claims, 0) AS claims,

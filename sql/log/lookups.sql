@@ -85,7 +85,7 @@ BEGIN
         RETURN turnlog.turn_at(task, 0);
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
-    WHERE t.task_id = task AND t.role = 'user' AND t.turn_id = name AND t.kind <> 'message';
+    WHERE t.task_id = task AND t.role = 'user' AND t.turn_id BETWEEN name AND name AND t.kind <> 'message' ORDER BY t.turn_id;
     RETURN turn;
 END
 $$;

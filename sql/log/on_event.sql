@@ -15,7 +15,7 @@ BEGIN
     ELSIF e.event_type = 'rewound' THEN
         RETURN turnlog.admit_rewind(e);
     ELSIF e.event_type = 'delivery_claimed' THEN
-        RETURN turnlog.admit_claim(e, live_turn);
+        RETURN turnlog.admit_claim(e);
     END IF;
     -- A trace may name a turn that does not exist yet.
     turn := turnlog.joined_turn(e.task_id, CASE WHEN NOT is_trace THEN e.turn_id END, e.attempt, live_turn, tail);

@@ -21,7 +21,8 @@ DECLARE
     first turnlog.trace_events;
 BEGIN
     IF retry_key IS NOT NULL THEN
-        SELECT e.* INTO first FROM turnlog.trace_events e WHERE e.task_id = task AND e.event_id = retry_key;
+        SELECT e.* INTO first FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.event_id BETWEEN retry_key AND retry_key ORDER BY e.event_id;
     END IF;
     IF first.seq IS NULL AND opened_turn IS NOT NULL THEN
         first := turnlog.event_at(task, (turnlog.turn_named(task, opened_turn)).seq);

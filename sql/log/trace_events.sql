@@ -35,7 +35,7 @@ CREATE TABLE turnlog.trace_events (
     text_range   int[],        -- delta: {start, end} within its stream
     last_turn    int,          -- rewound, compacted: the last turn covered
     exposed      int[],        -- compacted: covered turns that hold more than the summary saw
-    name         text,         -- snapshot
+    name         text COLLATE "C",         -- snapshot
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
     digest       bytea,        -- what a retry must match, if data alone no longer tells
     copied       boolean,      -- made by fork
@@ -43,7 +43,8 @@ CREATE TABLE turnlog.trace_events (
     PRIMARY KEY (task_id, seq)
 );
 
--- All partial, so that a plan made on empty statistics cannot pick one for another's query.
+-- All partial, so that a plan made on empty statistics cannot pick one for another's query. Such a plan could still
+-- pick the primary key for theirs, so a lookup by one of these is written as a range, in the index's order.
 CREATE UNIQUE INDEX events_by_retry_key ON turnlog.trace_events (task_id, event_id) WHERE event_id IS NOT NULL;
 CREATE INDEX events_in_context ON turnlog.trace_events (task_id, turn_no, seq) WHERE shape IS NOT NULL;
 CREATE INDEX events_streamed ON turnlog.trace_events (task_id, turn_no, seq) WHERE event_type = 'delta';

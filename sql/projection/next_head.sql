@@ -52,12 +52,11 @@ $$;
 -- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
 CREATE FUNCTION turnlog.scheduled(head turnlog.task_heads) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.transcript := CASE WHEN NOT head.erased THEN turnlog.first_due(head.task_id) END;
 BEGIN
-    SELECT t.turn_no, t.due_at INTO head.live_turn, head.ready_at FROM turnlog.transcript t
-    WHERE t.task_id = head.task_id AND t.delivery_status IN ('claimed', 'dispatched') AND NOT head.erased;
-    IF NOT FOUND AND NOT head.erased THEN
-        head.ready_at := (turnlog.first_pending(head.task_id)).due_at;
-    END IF;
+    head.live_turn := CASE WHEN turnlog.is_live(turn.delivery_status) THEN turn.turn_no END;
+    head.ready_at := turn.due_at;
     RETURN head;
 END
 $$;

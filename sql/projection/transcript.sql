@@ -30,8 +30,8 @@ CREATE TABLE turnlog.transcript (
 CREATE UNIQUE INDEX transcript_turn_bounds ON turnlog.transcript (task_id, role, turn_id) WHERE kind <> 'message';
 CREATE UNIQUE INDEX transcript_live_claim ON turnlog.transcript (task_id)
     WHERE delivery_status IN ('claimed', 'dispatched');
-CREATE INDEX transcript_unfinished ON turnlog.transcript (task_id, delivery_status, position)
-    WHERE delivery_status IN ('pending', 'waiting', 'outcome_unknown');
+CREATE INDEX transcript_unfinished ON turnlog.transcript (task_id, turn_no)
+    WHERE delivery_status IS NOT NULL AND ending IS NULL;
 
 -- Turn order, then log order. An opener has slot 0, so a turn's state is one key lookup.
 CREATE FUNCTION turnlog.position_of(turn_no int, slot int DEFAULT 0) RETURNS bigint

@@ -1,11 +1,16 @@
+-- For each event, the retraction or redaction that hid it, if any.
+CREATE VIEW turnlog.events_and_hiders AS
+SELECT e.*, (SELECT r.seq FROM turnlog.trace_events r
+             WHERE r.task_id = e.task_id AND r.target_seq BETWEEN e.seq AND e.seq AND r.event_type IN ('retracted', 'redacted')
+             ORDER BY r.target_seq LIMIT 1) AS hidden_at
+FROM turnlog.trace_events e;
+
 -- Events that nothing has hidden.
 CREATE VIEW turnlog.standing_events AS
-SELECT e.* FROM turnlog.trace_events e
-WHERE e.row_status IS DISTINCT FROM 'retracted'
+SELECT e.* FROM turnlog.events_and_hiders e
+WHERE e.hidden_at IS NULL AND e.row_status IS DISTINCT FROM 'retracted'
   AND (SELECT t.status FROM turnlog.transcript t WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32)
-          IS DISTINCT FROM 'rewound'
-  AND (SELECT true FROM turnlog.trace_events r
-       WHERE r.task_id = e.task_id AND r.target_seq = e.seq AND r.event_type IN ('retracted', 'redacted') LIMIT 1) IS NULL;
+          IS DISTINCT FROM 'rewound';
 
 CREATE TYPE turnlog.event AS (
     seq int, event_id text, turn_id text, event_type text, format text, data json, meta json, attempt int, created_at timestamptz

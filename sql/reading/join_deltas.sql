@@ -32,7 +32,7 @@ CREATE VIEW turnlog.streams AS
 SELECT s.task_id, s.seq, (
            SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
            FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
-                 WHERE d.task_id = s.task_id AND d.turn_no = s.turn_no AND d.seq >= s.seq AND d.event_type = 'delta'
+                 WHERE d.task_id = s.task_id AND d.turn_no BETWEEN s.turn_no AND s.turn_no AND d.seq >= s.seq AND d.event_type = 'delta'
                    AND d.target_seq = s.seq
-                 ORDER BY d.seq DESC) d) AS text
+                 ORDER BY d.turn_no DESC, d.seq DESC) d) AS text
 FROM turnlog.trace_events s;

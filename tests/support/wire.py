@@ -20,7 +20,8 @@ def _checker():
 
 def assert_valid(format, context, strict=False):
     """Skips the rest of the test where the checker is absent, so call it last."""
-    assert _checker()(format, items(context), strict=strict) == []
+    problems = _checker()(format, items(context), strict=strict)
+    assert problems == [], problems
 
 
 def recorded(format):

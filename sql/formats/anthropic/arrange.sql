@@ -48,6 +48,7 @@ DECLARE
     run turnlog.part[] := '{}';
     after_user boolean := false;
     replied boolean;
+    preamble turnlog.part[] := '{}';
     placed turnlog.part[] := '{}';
 BEGIN
     IF NOT turnlog.has_any(parts, 'system') THEN
@@ -62,6 +63,8 @@ BEGIN
         FOREACH instruction IN ARRAY run LOOP
             IF turn_no = 0 AND (instruction.kind = 'text' OR instruction.raw IS NOT NULL) THEN
                 instruction.role := 'preamble';
+                preamble := preamble || instruction;
+                CONTINUE;
             ELSIF instruction.item IS NULL OR NOT (after_user AND replied OR instruction.kind = 'opaque' AND instruction.raw IS NULL) THEN
                 CONTINUE WHEN instruction.kind <> 'text' OR instruction.item IS NOT NULL AND part.role <> 'assistant';
                 instruction.role := 'user';
@@ -73,7 +76,7 @@ BEGIN
         after_user := part.role IN ('user', 'tool') OR part.kind = 'hosted_result';
         placed := placed || part;
     END LOOP;
-    RETURN trim_array(placed, 1);
+    RETURN preamble || trim_array(placed, 1);
 END
 $$;
 

@@ -1,0 +1,70 @@
+"""The hot statements read a bounded number of rows, with plans made while the tables were empty."""
+
+import psycopg
+import pytest
+
+from tests.support.talk import FORMATS, assistant, calls, result, user
+from turnlog import Store
+
+TURNS = 300
+ROWS_READ = """
+SELECT sum(seq_tup_read + idx_tup_fetch)
+       + (SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_stat_user_indexes)
+FROM pg_stat_xact_user_tables WHERE schemaname = 'turnlog'
+"""
+PAGE = "SELECT * FROM turnlog.messages WHERE task_id = %s ORDER BY position DESC LIMIT 5"
+
+
+def exchange(number):
+    id = f"call_{number}"
+    made = calls("openai_chat", id)
+    return [user("question"), *made, result("openai_chat", id, "found"), assistant("answer")]
+
+
+def hot_statements(connection, task):
+    """Each statement by name, once the one before it has run."""
+    store = Store(connection)
+    held = store.context(task)
+    for number, message in enumerate(exchange("hot")):
+        yield f"append {number}", lambda message=message: store.append(task, message)
+    yield "held context", lambda: store.context(task, held=held)
+    yield "changes", lambda: store.changes(task, held.seq)
+    for format in FORMATS:
+        yield f"window {format}", lambda format=format: store.context(task, format, 2)
+    yield "page", lambda: store.messages(task, last=5)
+    yield "page of the view", lambda: connection.execute(PAGE, [task])
+    for name in ("submit", "retry"):
+        yield name, lambda: store.submit(task, user("next"), "next", event_id="key")
+    yield "claim", lambda: store.claim("worker", task_id=task)
+    (claim,) = store.queue(task)
+    yield "delta", lambda: store.delta(task, "Hel", attempt=claim.attempt)
+    yield "reply", lambda: store.append(task, assistant("Hello"), attempt=claim.attempt)
+    yield "complete", lambda: store.complete(task, "next", claim.attempt)
+    yield "claim of any task", lambda: store.claim("worker")
+    yield "claim for any tenant", lambda: store.claim("worker", any_tenant=True)
+
+
+@pytest.mark.parametrize("statistics", ["none", "of empty tables", "fresh"])
+def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, statistics):
+    if statistics == "of empty tables":
+        db.execute("VACUUM ANALYZE turnlog.trace_events, turnlog.transcript")
+        db.execute("VACUUM ANALYZE turnlog.task_heads, turnlog.wire_ids")
+    with psycopg.connect(dsn_as("turnlog_service"), autocommit=True) as connection:
+        for warm_up in range(6):
+            for _, statement in hot_statements(connection, f"small {warm_up}"):
+                statement()
+        store.append("long", [message for n in range(TURNS) for message in exchange(n)])
+        for number in range(TURNS):
+            store.submit(f"queued {number}", user("waiting"))
+        if statistics == "fresh":
+            db.execute("ANALYZE turnlog.trace_events, turnlog.transcript")
+            db.execute("ANALYZE turnlog.task_heads, turnlog.wire_ids")
+
+        rows_read = {}
+        for name, statement in hot_statements(connection, "long"):
+            with connection.transaction():
+                (before,) = connection.execute(ROWS_READ).fetchone()
+                statement()
+                rows_read[name] = connection.execute(ROWS_READ).fetchone()[0] - before
+    assert min(rows_read.values()) > 0
+    assert {name: rows for name, rows in rows_read.items() if rows > TURNS / 2} == {}
