@@ -36,7 +36,6 @@ DECLARE
     turn turnlog.rendered;
     preamble text;
     disturbed int;
-    started boolean;
     replays boolean;
     unsent int;
     through int;
@@ -44,13 +43,11 @@ BEGIN
     IF cursor IS NOT NULL THEN
         held := turnlog.still_held(f.task_id, cursor, now);
     END IF;
-    started := held.seq IS NOT NULL;
     disturbed := coalesce(held.disturbed, 0);
 
     FOREACH span SLICE 1 IN ARRAY turnlog.spans(f, coalesce(held.last_turn, 0)) LOOP
         IF span[1] < 0 THEN
             RETURN QUERY SELECT 0, turnlog.render_summary(f);
-            started := true;
             disturbed := greatest(disturbed, head.summaries_seq);
             CONTINUE;
         ELSIF f.cut AND span[1] > 0 THEN
@@ -68,7 +65,6 @@ BEGIN
                     FROM turnlog.trace_events e
                     WHERE e.task_id = f.task_id AND e.turn_no BETWEEN unsent AND through AND e.shape IS NOT NULL AND e.role IS NOT NULL
                     ORDER BY e.turn_no, e.seq;
-                    started := started OR FOUND;
                 END IF;
                 unsent := plan.turn_no + 1;
                 CONTINUE WHEN plan.action = 'skip';
@@ -78,13 +74,9 @@ BEGIN
                 END IF;
             END IF;
             IF NOT replays THEN
-                turn := turnlog.render_turn(f, plan.turn_no, disturbed, NOT started);
+                turn := turnlog.render_turn(f, plan.turn_no, disturbed);
                 RETURN QUERY SELECT plan.turn_no, turn.messages WHERE turn.items > 0;
-                IF plan.turn_no = f.last_turn THEN
-                    now.last_items := turn.items;
-                    now.last_turn := CASE WHEN started THEN f.last_turn ELSE 0 END;
-                END IF;
-                started := started OR turn.items > 0;
+                now.last_items := CASE WHEN plan.turn_no = f.last_turn THEN turn.items ELSE 0 END;
                 preamble := coalesce(preamble, turn.preamble);
                 disturbed := turn.disturbed;
             END IF;

@@ -24,7 +24,7 @@ BEGIN
         ORDER BY t.position DESC LIMIT 1;
         f.last_turn := coalesce(turn.turn_no, 0);
         EXIT WHEN f.last_turn = 0 OR turn.status = 'complete';
-        EXIT WHEN (turnlog.render_turn(f, f.last_turn, 2147483647, false)).items > 0;
+        EXIT WHEN (turnlog.render_turn(f, f.last_turn, 2147483647)).items > 0;
         below := turnlog.position_of(f.last_turn);
     END LOOP;
     RETURN f;

@@ -52,14 +52,14 @@ END
 $$;
 
 -- A turn that cannot be replayed as stored. Every repair is made here, while reading, and none is stored.
-CREATE FUNCTION turnlog.render_turn(f turnlog.frame, in_turn int, disturbed int, at_start boolean) RETURNS turnlog.rendered
+CREATE FUNCTION turnlog.render_turn(f turnlog.frame, in_turn int, disturbed int) RETURNS turnlog.rendered
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn record := turnlog.collect_turn(f, in_turn, disturbed);
     parts turnlog.part[] := turnlog.pair_calls(turn.parts, (f.traits).results_follow);
     written record;
 BEGIN
-    parts := turnlog.arrange(f.format, parts, in_turn, at_start, in_turn = f.last_turn);
+    parts := turnlog.arrange(f.format, parts, in_turn, in_turn <= f.first_turn, in_turn = f.last_turn);
     written := turnlog.write_turn(f.format, parts, turn.originals);
     RETURN ROW(array_to_string(written.messages, ','), cardinality(written.messages),
                CASE WHEN written.preamble IS NOT NULL THEN turnlog.write_preamble(written.preamble) END, turn.disturbed);
