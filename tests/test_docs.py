@@ -54,8 +54,9 @@ def test_the_sql_examples_run_in_order(name, psql, admin):
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/python.md"])
-def test_the_python_examples_run_in_order(name, dsn_as, admin):
+def test_the_python_examples_run_in_order(name, dsn_as, admin, monkeypatch):
     names = {"dsn": dsn_as("turnlog_service")}
+    monkeypatch.setenv("TURNLOG_DSN", names["dsn"])
     exec("\n".join(fences(name, "python")), names)
     names["store"].close()
     assert admin.task_ids() != []

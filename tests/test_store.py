@@ -276,3 +276,15 @@ async def test_writes_in_a_transaction_commit_together_or_not_at_all(kind, conne
     await write("one", "two")
     await caller.end("commit")
     assert shown(store, "t") == [("user", "one"), ("user", "two")]
+
+
+@pytest.mark.parametrize("kind", [Store, AsyncStore])
+def test_a_malformed_dsn_is_refused_without_quoting_its_password(kind):
+    with pytest.raises(turnlog.InvalidInput, match="neither a URL") as refusal:
+        kind("postgresql+psycopg://app:hunter2@/app")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_plain_text_in_place_of_a_message_says_what_to_pass(store):
+    with pytest.raises(turnlog.InvalidInput, match="pass a message as a dict"):
+        store.append("t", "Hi")

@@ -8,10 +8,11 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import scalar_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
-from turnlog.errors import Unavailable
+from turnlog.errors import InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -40,6 +41,17 @@ _POOL: dict[str, Any] = {
     "open": False,
 }
 _BACKEND_PID = "SELECT pg_catalog.pg_backend_pid()"
+
+
+def checked_dsn(dsn: str) -> str:
+    """Refuse a malformed DSN without libpq's own message, which quotes it, password and all."""
+    try:
+        conninfo_to_dict(dsn)
+    except (psycopg.ProgrammingError, UnicodeError):
+        raise InvalidInput(
+            "the DSN is neither a URL (postgresql://user@host/database) nor key=value pairs"
+        ) from None
+    return dsn
 
 
 def _prepare_if_direct(connection: psycopg.BaseConnection[Any], backend: Any) -> None:
@@ -82,7 +94,7 @@ class Driver:
     """A connection or session joins its transaction. A pool's connection commits each statement."""
 
     def __init__(self, source: Source, revision_checked: bool = False) -> None:
-        self.dsn = source if isinstance(source, str) else None
+        self.dsn = checked_dsn(source) if isinstance(source, str) else None
         self.revision_checked = revision_checked
         self.marker = "$"
         if isinstance(source, str):
@@ -170,7 +182,7 @@ class AsyncDriver:
     """`Driver`, for asyncio."""
 
     def __init__(self, source: AsyncSource, revision_checked: bool = False) -> None:
-        self.dsn = source if isinstance(source, str) else None
+        self.dsn = checked_dsn(source) if isinstance(source, str) else None
         self.revision_checked = revision_checked
         self.marker = "$"
         if isinstance(source, str):

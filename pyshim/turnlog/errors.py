@@ -101,4 +101,6 @@ def translated(error: Exception) -> TurnlogError | None:
     message = cause.diag.message_primary if hasattr(cause, "diag") else cause.__cause__.args[0]  # type: ignore[union-attr]
     if kind is SchemaError and sqlstate != "TL011":
         message = f'the turnlog schema is missing or out of date: run "turnlog migrate" ({message})'
+    elif sqlstate == "22P02" and message.endswith(" json"):
+        message += ": a str is taken as JSON text, so pass a message as a dict"
     return kind(message)

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from turnlog import InvalidInput, Store, Unavailable
 from turnlog.cli.terminal import note
+from turnlog.drivers import checked_dsn
 
 _DSN, _TENANT = "turnlog.dsn", "turnlog.tenant"
 
@@ -52,14 +52,7 @@ def given_dsn() -> str | None:
     # libpq would take an empty one, usually an unset shell variable, as its default server.
     if not given.strip():
         raise InvalidInput("the DSN is empty")
-    try:
-        conninfo_to_dict(given)
-    except (psycopg.ProgrammingError, UnicodeError):
-        # libpq's own message quotes the DSN, password and all.
-        raise InvalidInput(
-            "the DSN is neither a URL (postgresql://user@host/database) nor key=value pairs"
-        ) from None
-    return given
+    return checked_dsn(given)
 
 
 def dsn(*, migrated: bool = True) -> str:
