@@ -1,28 +1,46 @@
-"""Every test gets its own clone of a database that a non-superuser migrated."""
+"""Every test gets its own clone of a database that a non-superuser migrated.
+
+With TURNLOG_TEST_CITUS, a superuser's DSN of a coordinator, it gets an emptied, distributed one.
+"""
 
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 from pytest_postgresql import factories
 
 import turnlog
-from tests.support.cluster import OWNER, install_template, login_for, running_cluster
+from tests.support.cluster import CITUS_DSN, OWNER, install_template, login_for, running_cluster
 from tests.support.needs import SHARED, require
 from turnlog.local import LocalServer, find_binaries
 
-template = factories.postgresql_noproc(
-    dbname="turnlog", depends_on="cluster", load=[install_template]
-)
+if CITUS_DSN:
+
+    @pytest.fixture(scope="session")
+    def template():
+        """Citus cannot clone a database, so the name only asks for one with the schema."""
+        return SimpleNamespace(template_dbname="turnlog")
+else:
+    template = factories.postgresql_noproc(
+        dbname="turnlog", depends_on="cluster", load=[install_template]
+    )
 
 
-def pytest_configure():
-    """Nothing in the developer's environment may lead a test to one of their servers."""
+def pytest_configure(config):
+    """Nothing else in the developer's environment may lead a test to one of their servers."""
+    config.addinivalue_line("markers", "not_on_citus(reason): cannot apply to a Citus cluster")
     for name in list(os.environ):
         if name.startswith("PG") or name == "TURNLOG_DSN":
             del os.environ[name]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if CITUS_DSN and (marker := item.get_closest_marker("not_on_citus")):
+            item.add_marker(pytest.mark.skip(f"not on Citus: {marker.args[0]}"))
 
 
 @pytest.fixture(scope="session")

@@ -331,6 +331,7 @@ async def test_a_clear_among_appends_never_splits_a_batch(session, both_views):
     both_views()
 
 
+@pytest.mark.not_on_citus("watches one node's locks")
 async def test_a_clear_takes_in_a_batch_that_commits_while_it_waits(service_dsn, db):
     class Overtaken(turnlog.AsyncStore):
         async def append_event(self, *arguments):

@@ -4,10 +4,13 @@ import statistics
 import subprocess
 import sys
 
+import pytest
+
 from tests.bench.text import Author
 from tests.support.needs import CHECKOUT
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_the_benchmark_judges_turnlog_against_the_bare_table():
     sections = ["held", "append", "scaling"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]

@@ -60,6 +60,7 @@ def test_the_dsn_may_come_before_or_after_the_command_or_from_the_environment(ds
         assert (result.stdout, result.stderr) == ("Verified 0 tasks: no differences.\n", "")
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_with_no_dsn_the_private_server_is_announced_and_keeps_its_data(private_home):
     assert "is not running" in invoke("server", "stop").stdout
     first = invoke("demo")
@@ -197,6 +198,7 @@ def test_verify_finds_damage_on_any_page_and_rebuild_mends_it(
     cli("verify", "e")
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_reading_commands_work_on_a_standby(private_home):
     invoke("import", "-", input=json.dumps({"id": "t", "messages": [user("a")]}))
     primary, standby = LocalServer(private_home), LocalServer(private_home / "standby")

@@ -18,6 +18,8 @@ from tests.support.talk import FORMATS, assistant, shown, user
 from turnlog import migrate
 from turnlog.local import LocalServer
 
+pytestmark = pytest.mark.not_on_citus("starts servers of its own")
+
 AWKWARD = '{"role": "user",  "content": "nul \\u0000, half \\ud83d, tab \\t", "n": 1.0e23}'
 
 

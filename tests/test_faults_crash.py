@@ -23,6 +23,8 @@ from tests.support.needs import CHECKOUT
 from tests.support.talk import said, shown, user
 from turnlog.local import server_account
 
+pytestmark = pytest.mark.not_on_citus("starts servers of its own")
+
 ROUNDS = 20
 WORKERS = 3
 POOLED = 10  # all the connections that a Store opens

@@ -13,6 +13,8 @@ import turnlog
 from tests.support.durable import dsn_of, durable_server
 from tests.support.talk import assistant, calls, result, said, shown, user
 
+pytestmark = pytest.mark.not_on_citus("starts servers of its own")
+
 _numbers = itertools.count()
 
 

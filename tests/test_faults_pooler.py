@@ -18,6 +18,8 @@ from tests.support.talk import assistant, said, shown, user
 from turnlog import migrate
 from turnlog.local import server_account
 
+pytestmark = pytest.mark.not_on_citus("starts servers of its own")
+
 SERVICE = login_for("turnlog_service")
 TENANTS = ["acme", "globex"] * 3
 TURNS = 12  # psycopg prepares a statement after five uses

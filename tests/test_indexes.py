@@ -6,6 +6,8 @@ import pytest
 from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
 
+pytestmark = pytest.mark.not_on_citus("reads one node's statistics")
+
 TURNS = 300
 ROWS_READ = """
 SELECT sum(seq_tup_read + idx_tup_fetch)

@@ -13,6 +13,8 @@ from tests.support.needs import require
 from turnlog.local import LocalServer, LocalServerError, find_binaries, private_dsn, private_server
 from turnlog.local.binaries import major_version
 
+pytestmark = pytest.mark.not_on_citus("starts servers of its own")
+
 QUICK = {"fsync": "off"}
 
 

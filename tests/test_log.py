@@ -62,6 +62,7 @@ def test_a_plain_insert_is_a_complete_client(client, store, statements):
     ]
 
 
+@pytest.mark.not_on_citus("INSERT ... SELECT becomes COPY, which row security forbids")
 def test_one_insert_numbers_each_task_from_one(client):
     rows = client.execute(
         "INSERT INTO turnlog.trace_events (task_id, event_type, data)"
@@ -72,6 +73,7 @@ def test_one_insert_numbers_each_task_from_one(client):
     assert rows.fetchall() == [("a", 1), ("b", 1), ("a", 2), ("b", 2), ("a", 3)]
 
 
+@pytest.mark.not_on_citus("INSERT ... SELECT becomes COPY, which row security forbids")
 def test_a_plain_insert_with_a_used_key_adds_no_row(client, store):
     keyed = (
         "INSERT INTO turnlog.trace_events (task_id, event_id, event_type, data)"
@@ -191,6 +193,7 @@ def test_clocks_do_not_decide_order(store):
     assert [m.created_at for m in store.messages("t")] == clocks
 
 
+@pytest.mark.not_on_citus("watches one node's locks")
 def test_a_reader_on_a_cursor_misses_no_late_commit(dsn, db, store):
     chat(store, 1)
     with ThreadPoolExecutor() as pool, psycopg.connect(dsn) as slow:

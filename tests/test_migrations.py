@@ -109,6 +109,7 @@ def test_upgrade_says_whether_it_changed_anything(empty_dsn):
     assert execute(empty_dsn, "TABLE turnlog.alembic_version") == [(migrate.head(),)]
 
 
+@pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_the_printed_script_builds_the_same_schema(pg_bin, dsn, empty_dsn):
     succeeded(psql(pg_bin, empty_dsn, migrate.script()))
     assert schema_dump(pg_bin, empty_dsn) == schema_dump(pg_bin, dsn)
@@ -121,6 +122,7 @@ def test_the_printed_script_changes_nothing_the_second_time(pg_bin, dsn):
     assert schema_dump(pg_bin, dsn) == before
 
 
+@pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_the_revisions_build_what_sql_describes(pg_bin, dsn, empty_dsn):
     execute(empty_dsn, "CREATE SCHEMA turnlog")
     execute(empty_dsn, "CREATE TABLE turnlog.alembic_version (version_num varchar(32))")
@@ -129,6 +131,7 @@ def test_the_revisions_build_what_sql_describes(pg_bin, dsn, empty_dsn):
     assert schema_dump(pg_bin, empty_dsn, rest) == schema_dump(pg_bin, dsn, rest)
 
 
+@pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_plain_alembic_builds_the_same_schema(pg_bin, dsn, empty_dsn):
     assert succeeded(alembic("current", TURNLOG_DSN=empty_dsn)) == ""
     assert not has_schema(empty_dsn)
@@ -157,6 +160,7 @@ def test_a_url_works_as_a_dsn(empty_dsn, scheme):
     assert migrate.current(empty_dsn) == migrate.head()
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_an_owner_with_createrole_gets_roles_that_cannot_log_in(new_cluster, install):
     with new_cluster.database() as name:
         install(new_cluster.dsn(name, OWNER))
@@ -164,6 +168,7 @@ def test_an_owner_with_createrole_gets_roles_that_cannot_log_in(new_cluster, ins
     assert dict(execute(new_cluster.dsn(), made)) == dict.fromkeys(ROLES, False)
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_an_owner_without_createrole_uses_roles_made_beforehand(new_cluster, install, pg_bin, dsn):
     new_cluster.execute("ALTER ROLE {} NOCREATEROLE", OWNER)
     for role in ROLES:
@@ -173,6 +178,7 @@ def test_an_owner_without_createrole_uses_roles_made_beforehand(new_cluster, ins
         assert schema_dump(pg_bin, new_cluster.dsn(name)) == schema_dump(pg_bin, dsn)
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_an_owner_who_cannot_make_the_roles_is_told_and_nothing_is_left(new_cluster):
     new_cluster.execute("ALTER ROLE {} NOCREATEROLE", OWNER)
     with new_cluster.database() as name:
@@ -188,6 +194,7 @@ def test_a_schema_made_beforehand_needs_no_right_to_create_one(cluster, install)
         assert migrate.current(cluster.dsn(name, OWNER)) == migrate.head()
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_a_database_that_is_not_utf8_is_refused(new_cluster):
     new_cluster.execute("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'")
     with pytest.raises(SchemaError, match="UTF8"):
@@ -216,6 +223,7 @@ def test_one_of_the_replicas_that_boot_together_migrates(empty_dsn, isolation):
         assert boot_together([dsn] * 4) == ["False", "False", "False", "True"]
 
 
+@pytest.mark.not_on_citus("starts servers of its own")
 def test_two_databases_of_a_new_cluster_can_migrate_together(new_cluster):
     with new_cluster.database() as one, new_cluster.database() as other:
         dsns = [new_cluster.dsn(name, OWNER) for name in (one, other)]
@@ -254,6 +262,7 @@ def test_an_absent_server_is_named(tmp_path):
         migrate.upgrade(make_conninfo(host=str(tmp_path)))
 
 
+@pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_downgrade_removes_an_unused_schema_and_upgrade_restores_it(pg_bin, dsn):
     before = schema_dump(pg_bin, dsn)
     migrate.downgrade(dsn)

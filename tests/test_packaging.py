@@ -48,6 +48,7 @@ def command(request, tmp_path):
     return lambda *arguments: run(tmp_path / "env/bin/turnlog", *arguments, cwd=tmp_path)
 
 
+@pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_an_installed_package_migrates_and_plays_the_demo(
     command, pg_bin, dsn, empty_dsn, private_home, monkeypatch
 ):

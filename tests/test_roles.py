@@ -126,6 +126,7 @@ def test_no_granted_helper_lends_the_owners_rights_unnoticed(db):
     assert granted - ADMIN_CALLS <= DEFINER_HELPERS
 
 
+@pytest.mark.not_on_citus("reaches a table with a setting that stays on the coordinator")
 def test_a_role_reads_its_own_tables_and_views_and_no_column_of_any_other(
     db, connection, role, filled
 ):
@@ -154,7 +155,10 @@ def test_a_role_calls_its_own_functions_and_no_other(db, connection, role, fille
     "change",
     [
         "INSERT INTO turnlog.{0} DEFAULT VALUES",
-        "UPDATE turnlog.{0} SET {1} = NULL",
+        pytest.param(
+            "UPDATE turnlog.{0} SET {1} = NULL",
+            marks=pytest.mark.not_on_citus("refuses to update task_id before it checks rights"),
+        ),
         "DELETE FROM turnlog.{0}",
         "TRUNCATE turnlog.{0}",
         "ALTER TABLE turnlog.{0} DISABLE TRIGGER USER",

@@ -17,6 +17,10 @@ ACROSS_TENANTS = {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
 WHOLE_DATABASE = {"status", "allowed_types", "placeholders", "alembic_version"}
 INSERT = """INSERT INTO turnlog.trace_events (task_id, event_type, data)
             VALUES ('t', 'message', '{"role": "user", "content": "Hi"}')"""
+UNFORWARDED = pytest.mark.not_on_citus(
+    "reaches a table with a setting that stays on the coordinator"
+)
+READERS = [ROLES[0], *(pytest.param(role, marks=UNFORWARDED) for role in ROLES[1:])]
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def test_every_function_that_takes_a_task_takes_a_tenant_or_is_the_admins(db):
     assert without == {name: ["turnlog_admin"] for name in ACROSS_TENANTS}
 
 
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", READERS)
 @pytest.mark.parametrize(("owner", "other"), [("acme", "globex"), ("acme", None), (None, "globex")])
 def test_every_table_and_view_serves_one_tenant(db, dsn_as, store, role, owner, other):
     fill(store.for_tenant(owner), "t", "text")
@@ -94,7 +98,7 @@ def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argum
     assert contents(db) == before
 
 
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", READERS)
 def test_a_filter_that_fails_does_not_quote_another_tenants_row(db, dsn_as, acme, role):
     """A mistaken cast in a WHERE clause must not be evaluated on rows that the view hides."""
     fill(acme, "t", "text")
@@ -121,6 +125,7 @@ def test_a_plain_insert_takes_its_tenant_from_the_setting(service, store, acme):
     assert outcome(service, INSERT) == OTHER_TENANT
 
 
+@UNFORWARDED
 def test_a_plain_insert_cannot_name_a_tenant_other_than_the_settings(db, service, acme):
     acme.append("t", user("Hi"))
     before = contents(db)
@@ -193,6 +198,7 @@ def test_tenants_take_turns_on_one_pooled_connection(dsn_as):
                 assert [task.task_id for task in store.tasks()] == [name]
 
 
+@UNFORWARDED
 def test_a_local_setting_ends_with_its_transaction_even_under_a_prepared_statement(service, store):
     for tenant in ("acme", "globex", ""):
         store.for_tenant(tenant).append(f"of {tenant}", user("Hi"))

@@ -23,7 +23,11 @@ WAYS_TO_FOLLOW = pytest.mark.parametrize(
     [
         (False, {"poll": 0.01}),
         (False, {"poll": 0.01, "listen": True}),
-        (True, {"poll": 120, "listen": True}),
+        pytest.param(
+            True,
+            {"poll": 120, "listen": True},
+            marks=pytest.mark.not_on_citus("NOTIFY stays on the worker"),
+        ),
     ],
     ids=["polling", "listening in vain", "notified"],
 )
@@ -208,6 +212,7 @@ def test_a_browser_that_reconnects_at_any_point_ends_with_exactly_the_messages(s
         assert browser.catch_up() == ui.messages("t")
 
 
+@pytest.mark.not_on_citus("NOTIFY stays on the worker")
 def test_notifications_are_off_until_enabled_and_carry_only_the_task_id(store, db):
     db.execute("LISTEN turnlog")
     store.append("before", user("q"))

@@ -84,9 +84,12 @@ $$;
 -- After a guardrail has retracted the stream, the reply that it began stays hidden, and any other text is a new row.
 CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript, words text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    streamed text;
 BEGIN
     IF stream.status = 'retracted' THEN
-        IF NOT starts_with(turnlog.sanitised(words), (SELECT s.text FROM turnlog.streams s WHERE s.task_id = e.task_id AND s.seq = stream.seq)) THEN
+        SELECT s.text INTO streamed FROM turnlog.streams s WHERE s.task_id = e.task_id AND s.seq = stream.seq;
+        IF NOT starts_with(turnlog.sanitised(words), streamed) THEN
             RETURN e;
         END IF;
         e.row_status := 'retracted';

@@ -70,7 +70,7 @@ BEGIN
         next.meta := metas[n];
         INSERT INTO turnlog.trace_events AS e
                (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, tenant, batch, digest)
-        VALUES (task, 'message', next.data, next.turn_id, retry_key, fence, next.meta, expected, at, in_format, for_tenant, next.batch, next.digest)
+        VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta, expected, at, in_format, for_tenant, next.batch, next.digest)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := NULL;

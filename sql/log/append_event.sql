@@ -18,14 +18,16 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     first turnlog.trace_events := turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
     turn turnlog.transcript;
+    live_turn int;
 BEGIN
     IF first.seq IS NOT NULL THEN
         RETURN first;
     ELSIF event_type = 'snapshot' THEN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
+    SELECT h.live_turn INTO live_turn FROM turnlog.task_heads h WHERE h.task_id = task;
     turn := turnlog.joined_turn(task, coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
-        attempt, (SELECT h.live_turn FROM turnlog.task_heads h WHERE h.task_id = task), NULL);
+        attempt, live_turn, NULL);
     RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
 $$;
@@ -43,7 +45,8 @@ BEGIN
     tenant := turnlog.current_tenant(tenant);
     INSERT INTO turnlog.trace_events AS e
            (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
-    VALUES (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
+    -- Citus would refuse a NULL task_id before the trigger could.
+    VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
     IF FOUND THEN
         RETURN receipt;

@@ -22,9 +22,13 @@ BEGIN
 END
 $$;
 
+-- Not a SQL body: Citus takes one that selects a field of another function's result for a circular dependency.
 CREATE FUNCTION turnlog.last_seq(task text) RETURNS int
-LANGUAGE sql STABLE
-RETURN coalesce((turnlog.tail_of(task)).seq, 0);
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((turnlog.tail_of(task)).seq, 0);
+END
+$$;
 
 CREATE FUNCTION turnlog.row_at(task text, at_position bigint) RETURNS turnlog.transcript
 LANGUAGE plpgsql STABLE AS $$

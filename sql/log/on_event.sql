@@ -52,57 +52,58 @@ $$;
 CREATE FUNCTION turnlog.on_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    e turnlog.trace_events := NEW; -- on Citus, NEW has a shard's row type
     head turnlog.task_heads;
     tail turnlog.tail;
     said turnlog.reading;
     admitted turnlog.trace_events;
-    payload text := NEW.data;
-    is_message boolean := NEW.event_type = 'message';
+    payload text := e.data;
+    is_message boolean := e.event_type = 'message';
 BEGIN
-    IF (turnlog.are_plain_ids(NEW.task_id, NEW.event_type, NEW.tenant, NEW.event_id, NEW.turn_id)
-        AND turnlog.is_plain_object(payload) AND NEW.seq IS NULL) IS NOT TRUE THEN
-        IF NEW.copied THEN
-            RETURN NEW; -- fork's copies were admitted once already
+    IF (turnlog.are_plain_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
+        AND turnlog.is_plain_object(payload) AND e.seq IS NULL) IS NOT TRUE THEN
+        IF e.copied THEN
+            RETURN e; -- fork's copies were admitted once already
         END IF;
-        NEW := turnlog.checked(NEW);
-    ELSIF NEW.meta IS NOT NULL THEN
-        IF NOT turnlog.is_plain_object(NEW.meta::text) THEN
-            NEW := turnlog.checked(NEW);
+        e := turnlog.checked(e);
+    ELSIF e.meta IS NOT NULL THEN
+        IF NOT turnlog.is_plain_object(e.meta::text) THEN
+            e := turnlog.checked(e);
         END IF;
     END IF;
     IF is_message THEN
-        NEW.format := coalesce(NEW.format, 'openai_chat');
-        IF turnlog.may_need_stamps(NEW.format, payload) THEN
-            NEW := turnlog.stamp_wire(NEW);
+        e.format := coalesce(e.format, 'openai_chat');
+        IF turnlog.may_need_stamps(e.format, payload) THEN
+            e := turnlog.stamp_wire(e);
         END IF;
-        said := turnlog.read_message(NEW.format, NEW.data, NEW.wire, NEW.meta);
+        said := turnlog.read_message(e.format, e.data, e.wire, e.meta);
     END IF;
 
-    head := turnlog.lock_task(NEW.task_id, NEW.tenant);
-    IF NEW.event_id IS NOT NULL OR NEW.turn_id IS NOT NULL AND said.role = 'user' THEN
-        IF turnlog.is_retry(NEW, said.role = 'user') THEN
+    head := turnlog.lock_task(e.task_id, e.tenant);
+    IF e.event_id IS NOT NULL OR e.turn_id IS NOT NULL AND said.role = 'user' THEN
+        IF turnlog.is_retry(e, said.role = 'user') THEN
             RETURN NULL;
         END IF;
     END IF;
-    tail := turnlog.tail_of(NEW.task_id);
-    NEW.seq := coalesce(tail.seq + 1, 1);
-    NEW.nonce := random() * 2e9;
-    NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
+    tail := turnlog.tail_of(e.task_id);
+    e.seq := coalesce(tail.seq + 1, 1);
+    e.nonce := random() * 2e9;
+    e.created_at := coalesce(e.created_at, clock_timestamp());
     IF is_message THEN
-        NEW := turnlog.admit_message(NEW, said, head.live_turn, tail);
+        e := turnlog.admit_message(e, said, head.live_turn, tail);
     ELSE
-        admitted := turnlog.admit_other(NEW, head.live_turn, tail);
+        admitted := turnlog.admit_other(e, head.live_turn, tail);
         IF admitted.seq IS NULL THEN
             RETURN NULL;
         END IF;
-        NEW := admitted;
+        e := admitted;
     END IF;
-    IF NEW.expected_seq <> NEW.seq - 1 THEN
-        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', NEW.task_id, NEW.seq - 1, NEW.expected_seq));
+    IF e.expected_seq <> e.seq - 1 THEN
+        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
     END IF;
 
-    head := turnlog.project(NEW, said, head);
-    RETURN NEW;
+    head := turnlog.project(e, said, head);
+    RETURN e;
 END
 $$;
 

@@ -52,11 +52,10 @@ BEGIN
     RETURN QUERY
     SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role, m.content, t.status,
            m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type, m.gated, m.summarised, t.created_at
-    FROM (SELECT DISTINCT unnest(touched) AS at) p
-    CROSS JOIN LATERAL (SELECT r.* FROM turnlog.transcript r WHERE r.task_id = task_id AND r.position = p.at LIMIT 1) t
-    LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = task_id AND v.position = p.at LIMIT 1) m ON true
-    WHERE m.position IS NOT NULL OR t.seq <= since AND t.position > 0
-    ORDER BY p.at;
+    FROM turnlog.transcript t
+    LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1) m ON true
+    WHERE t.task_id = task_id AND t.position = ANY (touched) AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
+    ORDER BY t.position;
 END
 $$;
 

@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": "demo:demo",
     "migrate": "migrate:migrate",
     "downgrade": "migrate:downgrade",
+    "distribute": "distribute:distribute",
     "import": "import_:import_",
     "export": "export:export",
     "adopt": "adopt:adopt",

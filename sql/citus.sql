@@ -1,0 +1,226 @@
+-- Distributes the schema on Citus by task_id. Not part of any revision: its owner runs it on the coordinator, after
+-- migrating. It is one transaction, and a second run changes nothing.
+BEGIN ISOLATION LEVEL READ COMMITTED;
+
+-- Not SET LOCAL: Citus may forward that to the workers together with the rest of the query string.
+DO $$
+BEGIN
+    PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
+    PERFORM set_config('client_min_messages', 'warning', true), set_config('lock_timeout', '5s', true);
+    -- One connection to each worker, so that each step sees the objects that the steps before it made there.
+    PERFORM set_config('citus.multi_shard_modify_mode', 'sequential', true);
+END
+$$;
+
+DO $$
+DECLARE
+    lacking text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_extension WHERE extname = 'citus') THEN
+        RAISE 'this database has no Citus: run CREATE EXTENSION citus on every node, and add the workers';
+    ELSIF to_regclass('turnlog.trace_events') IS NULL THEN
+        RAISE 'this database has no turnlog schema: run "turnlog migrate" first';
+    ELSIF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = 'turnlog.trace_events'::regclass), 'USAGE') THEN
+        RAISE 'only the owner of the turnlog schema can distribute it';
+    END IF;
+    SELECT string_agg(node, ', ') INTO lacking FROM (
+        SELECT 'the coordinator', current_setting('citus.enable_unsafe_triggers')
+        UNION ALL
+        SELECT nodename || ':' || nodeport, result FROM run_command_on_workers('SHOW citus.enable_unsafe_triggers') WHERE success
+    ) AS nodes (node, setting) WHERE setting <> 'on';
+    IF lacking IS NOT NULL THEN
+        RAISE 'turnlog needs citus.enable_unsafe_triggers = on, and it is off on %', lacking;
+    END IF;
+END
+$$;
+
+-- Citus cannot make a generic plan for most statements: it picks the shard from the values.
+DO $$
+DECLARE
+    entry regprocedure;
+BEGIN
+    FOR entry IN SELECT oid FROM pg_proc
+                 WHERE pronamespace = 'turnlog'::regnamespace AND 'plan_cache_mode=force_generic_plan' = ANY (proconfig) LOOP
+        EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = auto', entry);
+    END LOOP;
+END
+$$;
+
+-- The trigger's one query that Citus cannot narrow to a shard. It only reads, and only after a stream was retracted.
+ALTER FUNCTION turnlog.complete_stream SET citus.allow_nested_distributed_execution = on;
+
+-- The types, and the functions that need no table, go to the workers first. Left to Citus, they would go with the first
+-- table that needs them, and an owner who is no superuser cannot do that.
+DO $$
+DECLARE
+    definition text;
+BEGIN
+    EXECUTE format('CREATE FUNCTION turnlog.needs_every_type(%s) RETURNS int RETURN 0', (
+        SELECT string_agg(reltype::regtype::text, ', ') FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'c'));
+    DROP FUNCTION turnlog.needs_every_type;
+    FOR definition IN SELECT pg_get_functiondef(p.oid) FROM pg_proc p
+    WHERE p.pronamespace = 'turnlog'::regnamespace AND ('pg_proc'::regclass, p.oid) NOT IN (
+        WITH RECURSIVE later (classid, objid) AS (
+            SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('r', 'v')
+            UNION
+            SELECT d.classid, d.objid FROM pg_depend d JOIN later l ON (d.refclassid, d.refobjid) = (l.classid, l.objid))
+        SELECT * FROM later UNION SELECT classid, objid FROM pg_dist_object)
+    ORDER BY p.oid LOOP
+        EXECUTE definition; -- Citus sends on what is defined
+    END LOOP;
+END
+$$;
+
+-- The tables. Stored events are copied with the trigger off, since they were admitted once already.
+DO $$
+DECLARE
+    name regclass;
+BEGIN
+    -- In the writers' order.
+    LOCK turnlog.trace_events, turnlog.task_heads, turnlog.transcript, turnlog.wire_ids;
+    IF EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h') THEN
+        RETURN;
+    END IF;
+    ALTER TABLE turnlog.trace_events DISABLE TRIGGER admit_and_project, DISABLE TRIGGER notify;
+    FOREACH name IN ARRAY '{turnlog.allowed_types, turnlog.placeholders, turnlog.alembic_version}'::regclass[] LOOP
+        PERFORM create_reference_table(name);
+        PERFORM truncate_local_data_after_distributing_table(name);
+    END LOOP;
+    FOREACH name IN ARRAY '{turnlog.task_heads, turnlog.transcript, turnlog.wire_ids, turnlog.trace_events}'::regclass[] LOOP
+        PERFORM create_distributed_table(name, 'task_id',
+            colocate_with => CASE WHEN name = 'turnlog.task_heads'::regclass THEN 'none' ELSE 'turnlog.task_heads' END);
+        -- Citus leaves the old rows on the coordinator, where erase would never reach them.
+        PERFORM truncate_local_data_after_distributing_table(name);
+    END LOOP;
+    ALTER TABLE turnlog.trace_events ENABLE TRIGGER admit_and_project;
+END
+$$;
+
+-- A reader that takes several statements must see one snapshot, and each statement sent to a worker gets a new one.
+-- So its body moves to NAME_here, which NAME calls on the task's worker, having first settled the tenant.
+DO $$
+DECLARE
+    reader pg_proc;
+BEGIN
+    FOR reader IN SELECT * FROM pg_proc
+                  WHERE pronamespace = 'turnlog'::regnamespace AND proname IN ('context_rows', 'changes', 'both_versions')
+                    AND strpos(prosrc, proname || '_here(') = 0 LOOP
+        EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '\(', '_here(');
+        EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on', reader.proname);
+        EXECUTE format($define$
+            CREATE OR REPLACE FUNCTION turnlog.%1$s(%2$s) RETURNS %3$s
+            LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $body$
+            BEGIN
+                %4$s
+                RETURN QUERY SELECT r.* FROM (SELECT count(*) FROM turnlog.task_heads h WHERE h.task_id = coalesce($1, '')) AS route,
+                                             turnlog.%1$s_here(%5$s) r;
+            END
+            $body$ $define$,
+            reader.proname, pg_get_function_arguments(reader.oid), pg_get_function_result(reader.oid),
+            CASE WHEN 'tenant' = ANY (reader.proargnames) THEN 'tenant := turnlog.current_tenant(tenant);' END,
+            (SELECT string_agg('$' || n, ', ') FROM generate_series(1, reader.pronargs) n));
+    END LOOP;
+END
+$$;
+
+-- Citus runs a view's query on the workers with its reader's rights, and without the reader's settings. So the views
+-- go through functions, which run on the coordinator. A filter on task_id applies before that task's rows are fetched.
+CREATE OR REPLACE FUNCTION turnlog.served_tasks() RETURNS SETOF text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = auto AS $$
+DECLARE
+    served text := turnlog.current_tenant();
+BEGIN
+    RETURN QUERY SELECT h.task_id FROM turnlog.task_heads h WHERE h.tenant = served AND NOT h.erased;
+END
+$$;
+
+-- VIEW_rows spells its columns out: Citus takes a view over a function of another view's row type for a cycle.
+DO $$
+DECLARE
+    name text;
+    body text;
+    per_task boolean;
+    definitions text;
+    columns text;
+    reader regrole;
+BEGIN
+    FOREACH name IN ARRAY '{messages, tool_calls, reasoning, usage, tasks, queue, status}'::text[] LOOP
+        per_task := name NOT IN ('tasks', 'queue', 'status');
+        body := CASE WHEN name = 'status' THEN $body$
+            SELECT max(v.version_num) INTO revision FROM turnlog.alembic_version v;
+            log_bytes := citus_total_relation_size('turnlog.trace_events');
+            projection_bytes := citus_total_relation_size('turnlog.transcript') + citus_total_relation_size('turnlog.wire_ids')
+                + citus_total_relation_size('turnlog.task_heads');
+            RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
+            ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s(%s);', name, CASE WHEN per_task THEN 'id' END) END;
+        SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
+               string_agg(CASE WHEN per_task AND attname = 'task_id' THEN 't.' ELSE 'r.' END || quote_ident(attname)
+                   || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, ''), ', ' ORDER BY attnum)
+        INTO definitions, columns FROM pg_attribute WHERE attrelid = ('turnlog.' || name)::regclass AND attnum > 0;
+        EXECUTE format('CREATE OR REPLACE FUNCTION turnlog.%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE AS %L '
+                       'SECURITY DEFINER SET search_path = pg_catalog, pg_temp',
+            name, CASE WHEN per_task THEN 'id text' END, definitions, 'BEGIN ' || body || ' END');
+        EXECUTE format('CREATE OR REPLACE VIEW turnlog.%1$s AS SELECT %2$s FROM ' || CASE
+            WHEN per_task THEN 'turnlog.served_tasks() AS t (task_id), turnlog.%1$s_rows(t.task_id) r'
+            ELSE 'turnlog.%1$s_rows() r' END, name, columns);
+        FOR reader IN SELECT a.grantee FROM pg_class c, aclexplode(c.relacl) a
+                      WHERE c.oid = ('turnlog.' || name)::regclass AND a.privilege_type = 'SELECT' AND a.grantee NOT IN (0, c.relowner) LOOP
+            EXECUTE format('GRANT EXECUTE ON FUNCTION turnlog.served_tasks, turnlog.%s_rows TO %s', name, reader);
+            EXECUTE format('GRANT SELECT ON turnlog.%s TO %s', name, reader); -- again, for the workers
+        END LOOP;
+    END LOOP;
+END
+$$;
+
+-- Row security is applied on the worker, which hears only of SET LOCAL. An empty setting there may hide any tenant on
+-- the coordinator, so the default tenant must be asked for.
+CREATE OR REPLACE FUNCTION turnlog.forwarded_tenant() RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF turnlog.current_tenant() = '' AND current_setting('turnlog.default_tenant', true) IS DISTINCT FROM 'on' THEN
+        RAISE insufficient_privilege USING MESSAGE =
+            'the tenant did not reach the Citus worker: in a transaction, SET LOCAL citus.propagate_set_commands = local, then '
+            'SET LOCAL turnlog.tenant or SET LOCAL turnlog.default_tenant = on';
+    END IF;
+    RETURN turnlog.current_tenant();
+END
+$$;
+
+-- The column's default is computed on the coordinator, but a NULL given for it would be filled in on the worker.
+CREATE OR REPLACE FUNCTION turnlog.fill_tenant() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    NEW.tenant := turnlog.forwarded_tenant();
+    RETURN NEW;
+END
+$$;
+
+-- The trigger runs on the task's worker, so every function must be there.
+DO $$
+BEGIN
+    PERFORM create_distributed_function(p.oid::regprocedure) FROM pg_proc p
+    WHERE p.pronamespace = 'turnlog'::regnamespace
+      AND NOT EXISTS (SELECT FROM pg_dist_object o WHERE o.classid = 'pg_proc'::regclass AND o.objid = p.oid)
+    ORDER BY p.oid;
+END
+$$;
+
+-- Citus copies a function's grants to the workers, but not the absence of PUBLIC's.
+REVOKE ALL ON ALL FUNCTIONS IN SCHEMA turnlog FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION turnlog.forwarded_tenant TO turnlog_service, turnlog_admin;
+
+DO $$
+BEGIN
+    -- Its name sorts it before admit_and_project.
+    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'turnlog.trace_events'::regclass AND tgname = 'add_tenant') THEN
+        CREATE TRIGGER add_tenant BEFORE INSERT ON turnlog.trace_events
+            FOR EACH ROW WHEN (NEW.tenant IS NULL) EXECUTE FUNCTION turnlog.fill_tenant();
+    END IF;
+END
+$$;
+
+ALTER POLICY own_tenant ON turnlog.transcript USING (tenant = turnlog.forwarded_tenant());
+ALTER POLICY own_tenant ON turnlog.trace_events USING (tenant = turnlog.forwarded_tenant())
+    WITH CHECK (turnlog.current_tenant() IN (tenant, ''));
+
+COMMIT;
