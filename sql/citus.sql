@@ -46,7 +46,8 @@ BEGIN
 END
 $$;
 
--- The trigger's one query that Citus cannot narrow to a shard. It only reads, and only after a stream was retracted.
+-- The trigger's two queries that Citus cannot narrow to a shard. They only read, and only about a retracted stream.
+ALTER FUNCTION turnlog.admit_hiding SET citus.allow_nested_distributed_execution = on;
 ALTER FUNCTION turnlog.complete_stream SET citus.allow_nested_distributed_execution = on;
 
 -- The types, and the functions that need no table, go to the workers first. Left to Citus, they would go with the first

@@ -12,7 +12,7 @@ class TurnlogError(Exception):
 class InvalidInput(TurnlogError, ValueError):
     """Not JSON, not a message, an unknown format or event type, or a bad argument."""
 
-    sqlstates = ("TL001", "22P02", "22P05", "22003", "22007", "22008", "22021", "22023")
+    sqlstates = ("TL001", "22P02", "22P05", "22003", "22007", "22008", "2201W", "22021", "22023")
 
 
 class TooLarge(TurnlogError, ValueError):

@@ -228,11 +228,19 @@ class Operations:
 
     @operation
     def compact(
-        self, task_id: str, summary: str, through_turn: str, *, through_seq: int | None = None
+        self,
+        task_id: str,
+        summary: str,
+        through_turn: str,
+        *,
+        through_seq: int | None = None,
+        event_id: str | None = None,
     ) -> Statement[Receipt]:
         """Replace those turns, for the model. `through_seq` is the summarised context's `seq`."""
         data = {"summary": summary, "through_turn": through_turn, "through_seq": through_seq}
-        return self._write("append_event", task_id=task_id, event_type="compacted", data=data)
+        return self._write(
+            "append_event", task_id=task_id, event_type="compacted", data=data, event_id=event_id
+        )
 
     @operation
     def fork(

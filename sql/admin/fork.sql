@@ -6,7 +6,7 @@ BEGIN
         IF e.ending IS NULL AND e.row_position IS NULL THEN
             RETURN NULL;
         END IF;
-        e.event_type := CASE WHEN e.ending IS NULL THEN 'stream_settled' ELSE 'turn_failed' END;
+        e.event_type := CASE WHEN e.ending IS NULL THEN 'stream_settled' ELSE 'turn_' || e.ending END;
         e.data := CASE WHEN e.ending IS NULL THEN '{}' ELSE e.data END;
     END IF;
     SELECT new_task, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL

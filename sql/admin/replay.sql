@@ -84,7 +84,8 @@ CREATE FUNCTION turnlog.replayed_ids(task text) RETURNS SETOF turnlog.wire_ids
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT * FROM (
-        SELECT m.task_id, m.key, m.ref, m.turn_no, max(m.result_seq) OVER same_call, bool_or(m.is_error) OVER same_call, m.name, m.format
+        SELECT m.task_id, m.key, m.ref, m.turn_no, max(m.result_seq) OVER same_call, bool_or(m.is_error) OVER same_call,
+               m.repeats, m.name, m.format
         FROM turnlog.id_mentions(task) m WINDOW same_call AS (PARTITION BY m.ref, m.name IS NULL AND m.key IS NOT NULL)) AS ids
     WHERE ids.key IS NOT NULL;
 END

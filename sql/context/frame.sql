@@ -40,7 +40,7 @@ DECLARE
         WHERE t.task_id = f.task_id AND t.position > 0 AND t.position <= turnlog.position_of(f.last_turn)
           AND t.kind = 'opener' AND t.status <> 'rewound'
         ORDER BY t.position DESC OFFSET last_turns - 1 LIMIT 2);
-    stepped int := (edge[1] + step::bigint - 2) / step * step + 1;
+    stepped bigint := (edge[1] + step::bigint - 2) / step * step + 1;
 BEGIN
     IF edge[2] IS NULL THEN
         RETURN f;

@@ -42,7 +42,8 @@ BEGIN
             SELECT p AS part, p.ord, p.ref, p.id, p.kind, p.role, p.item IS NOT NULL AS native,
                    max(p.ord) FILTER (WHERE p.role = 'assistant') OVER (PARTITION BY p.message) AS message_end,
                    count(*) FILTER (WHERE p.role <> 'assistant') OVER (ORDER BY p.ord) AS run,
-                   count(*) FILTER (WHERE p.role = 'user') OVER (ORDER BY p.ord) AS users_before
+                   count(*) FILTER (WHERE p.role = 'user') OVER (ORDER BY p.ord) AS users_before,
+                   bool_or(p.variant = 'reference') OVER () AS refers
             FROM unnest(parts) p
         ), exchanges AS (
             SELECT ref, array_agg(part ORDER BY ord) FILTER (WHERE kind = 'result') AS results,
@@ -63,11 +64,14 @@ BEGIN
             FROM anchored
         )
         SELECT part FROM (
-            SELECT part, ord AS place, 0 AS rank, 0 AS tie FROM numbered WHERE kind NOT IN ('call', 'result')
+            SELECT part, ord AS place, 0 AS rank, 0 AS tie FROM numbered
+            -- A result with no call may answer one that the provider holds, and that the turn only refers to.
+            WHERE kind NOT IN ('call', 'result') OR ref IS NULL AND native AND (part).raw IS NOT NULL AND refers
             UNION ALL
             SELECT call, (call).ord, 0, 0 FROM named
             UNION ALL
-            SELECT turnlog.shown_result(call, NULL), anchor, 2, (call).ord FROM named WHERE results IS NULL
+            SELECT turnlog.shown_result(call, NULL), anchor, 2, (call).ord FROM named
+            WHERE results IS NULL AND NOT (native AND (call).mark = 'A') -- an async call may stay open
             UNION ALL
             -- Only a native interim result has successors. They stay where they are; another format gets the last.
             SELECT turnlog.shown_result(call, results[n]),

@@ -57,6 +57,8 @@ BEGIN
         PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
     ELSIF turn.delivery_status = 'dispatched' THEN
         e.delivery := 'outcome_unknown';
+    ELSIF turn.status = 'retracted' THEN
+        RETURN turnlog.end_turn(e, turn, 'cancelled');
     ELSIF turn.lapses + 1 >= turnlog.max_attempts((turnlog.event_at(e.task_id, turn.attempt)).data) THEN
         RETURN turnlog.end_turn(e, turn, 'failed');
     ELSE
@@ -78,6 +80,8 @@ BEGIN
         PERFORM turnlog.refuse_attempt(turn, e.attempt);
     ELSIF turnlog.is_live(turn.delivery_status) THEN
         PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
+    ELSIF turn.status = 'retracted' THEN
+        RETURN turnlog.end_turn(e, turn, 'cancelled');
     ELSIF EXISTS (SELECT FROM turnlog.transcript t
                   WHERE t.task_id = e.task_id AND t.position > turn.position AND t.claims > 0 AND t.status <> 'rewound') THEN
         PERFORM turnlog.refuse('wrong_state', format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));

@@ -7,6 +7,7 @@ DECLARE
         WHEN target.ending = 'failed' THEN turnlog.position_of(target.turn_no, target.seq)
         WHEN target.event_type IN ('message', 'delta') THEN target.row_position END);
     is_message boolean := target.event_type = 'message' OR line.position IS NOT NULL;
+    begun text;
 BEGIN
     IF target.seq IS NULL OR e.event_type = 'retracted' AND NOT is_message THEN
         PERFORM turnlog.refuse('not_found', format('"seq" names no message of task %s', e.task_id));
@@ -17,6 +18,13 @@ BEGIN
     e.shape := CASE WHEN is_message OR target.event_type = 'compacted' THEN '!' END;
     e.row_position := line.position;
     e.row_status := CASE WHEN line.status IN ('rewound', 'discarded') THEN line.status WHEN line.status IS NOT NULL THEN 'retracted' END;
+    IF line.status = 'streaming' THEN
+        -- To know the finished reply by its beginning. The last character may be half a surrogate pair.
+        SELECT rtrim(ltrim(s.text, turnlog.whitespace()), turnlog.whitespace() || U&'\FFFD') INTO begun
+        FROM turnlog.streams s WHERE s.task_id = e.task_id AND s.seq = line.seq;
+        e.text_hash := hashtextextended(nullif(begun, ''), 0);
+        e.text_range := ARRAY[0, length(begun)];
+    END IF;
     -- No worker is handed a question that is gone.
     IF line.delivery_status IN ('pending', 'waiting', 'outcome_unknown') THEN
         e.ending := 'cancelled';

@@ -1,3 +1,18 @@
+-- An event that names no turn is refused where the current turn is surely not the one meant: a stream whose turn was
+-- rewound, and the ending of a first question that no worker has claimed yet.
+CREATE FUNCTION turnlog.require_obvious_turn(e turnlog.trace_events) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last turnlog.transcript := turnlog.turn_at(e.task_id, turnlog.last_turn_no(e.task_id));
+BEGIN
+    IF e.event_type = 'delta' AND last.status = 'rewound' THEN
+        PERFORM turnlog.refuse_ended(last);
+    ELSIF e.event_type LIKE 'turn\_%' AND e.turn_no = 0 AND last.delivery_status = 'pending' THEN
+        PERFORM turnlog.refuse('wrong_state', format('no turn of task %s has begun: name the pending one by its turn_id', e.task_id));
+    END IF;
+END
+$$;
+
 -- When a worker stops, what it streamed stays, marked. The next claim discards it.
 CREATE FUNCTION turnlog.settle_stream(e turnlog.trace_events, was text, becomes text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$

@@ -60,7 +60,7 @@ BEGIN
     e.turn_no := turn.turn_no;
     e.opener_seq := CASE WHEN turn.kind = 'current' THEN turn.seq END;
     IF said.has_ids AND turn.status IS DISTINCT FROM 'rewound' THEN
-        e := turnlog.index_ids(e, said.parts, CASE WHEN turn.turn_no = 0 THEN 0 ELSE turn.seq END);
+        e := turnlog.index_ids(e, said.parts, turn);
         IF e.turn_no <> turn.turn_no THEN
             turn := turnlog.turn_at(e.task_id, e.turn_no);
             e.opener_seq := NULL;
@@ -68,7 +68,7 @@ BEGIN
     END IF;
     e.turn_id := turn.turn_id;
     IF num_nonnulls(turn.ending, turn.delivery_status, e.attempt) > 0 THEN
-        IF e.role = 'assistant'
+        IF e.role = 'assistant' OR e.role = 'system' AND e.attempt <> coalesce(turn.attempt, 0)
            OR e.answers IS NULL AND turn.ending IS NULL AND (e.attempt IS NOT NULL OR turnlog.is_live(turn.delivery_status)) THEN
             PERFORM turnlog.require_writer(turn, e.attempt);
         END IF;
@@ -85,12 +85,16 @@ $$;
 CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript, words text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    streamed text;
+    hider turnlog.trace_events;
 BEGIN
     IF stream.status = 'retracted' THEN
-        SELECT s.text INTO streamed FROM turnlog.streams s WHERE s.task_id = e.task_id AND s.seq = stream.seq;
-        IF NOT starts_with(turnlog.sanitised(words), streamed) THEN
+        SELECT d.hidden_at INTO hider.seq FROM turnlog.events_and_hiders d WHERE d.task_id = e.task_id AND d.seq = stream.seq;
+        hider := turnlog.event_at(e.task_id, hider.seq);
+        words := left(ltrim(turnlog.sanitised(words), turnlog.whitespace()), hider.text_range[2]);
+        IF (hashtextextended(words, 0) = hider.text_hash) IS NOT TRUE THEN
             RETURN e;
+        ELSIF (turnlog.event_at(e.task_id, stream.seq)).scrubbed THEN
+            PERFORM turnlog.refuse('wrong_state', 'this reply was redacted while it was streaming');
         END IF;
         e.row_status := 'retracted';
         e.shape := e.shape || '!';
@@ -117,7 +121,7 @@ BEGIN
     ELSIF said.role = 'user' THEN
         e := turnlog.open_turn(e, live_turn);
         IF said.has_ids THEN
-            e := turnlog.index_ids(e, said.parts, e.seq);
+            e := turnlog.index_ids(e, said.parts, NULL);
         END IF;
     ELSIF e.delivery IS NOT NULL THEN
         PERFORM turnlog.refuse_delivery();

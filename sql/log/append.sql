@@ -54,7 +54,7 @@ BEGIN
         PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
         PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
         whole := sha256((SELECT string_agg(turnlog.digest('message', in_format, message, meta), '')
-                         FROM unnest(messages, metas) AS batch (message, meta)));
+                         FROM unnest(messages, metas) AS batch (message, meta)) || convert_to(concat(named_turn), 'UTF8'));
         PERFORM turnlog.lock_task(task, for_tenant);
         first := turnlog.keyed_event(task, retry_key, CASE WHEN opener IS NOT NULL THEN named_turn END);
         IF first.seq IS NOT NULL THEN

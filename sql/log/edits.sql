@@ -17,10 +17,12 @@ RETURN turnlog.append_event(task_id, 'rewound', json_build_object('turn_id', tur
 COMMENT ON FUNCTION turnlog.rewind IS 'Hides that turn and all later ones, and cancels those unfinished.';
 
 CREATE FUNCTION turnlog.compact(
-    task_id text, summary text, through_turn text, through_seq int DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, summary text, through_turn text, through_seq int DEFAULT NULL, event_id text DEFAULT NULL,
+    tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'compacted',
-    json_build_object('summary', summary, 'through_turn', through_turn, 'through_seq', through_seq), tenant => tenant);
+    json_build_object('summary', summary, 'through_turn', through_turn, 'through_seq', through_seq),
+    event_id => event_id, tenant => tenant);
 
 COMMENT ON FUNCTION turnlog.compact IS 'Gives the model a summary in place of those turns. through_seq is the last event that the summariser saw.';

@@ -9,6 +9,13 @@ BEGIN
         PERFORM turnlog.refuse_delivery();
     END IF;
     e.format := NULL;
+    -- These need no attempt, but one that is given must be current.
+    IF e.attempt IS NOT NULL AND e.event_type IN ('retracted', 'rewound', 'compacted', 'snapshot', 'task_described') THEN
+        turn := turnlog.joined_turn(e.task_id, NULL, e.attempt, live_turn, tail);
+        IF e.attempt <> coalesce(turn.attempt, 0) THEN
+            PERFORM turnlog.refuse_attempt(turn, e.attempt);
+        END IF;
+    END IF;
     -- redacted and erased arrive with a stamp that only the schema's owner can set.
     IF e.event_type = 'retracted' OR e.event_type = 'redacted' AND e.target_seq IS NOT NULL THEN
         RETURN turnlog.admit_hiding(e);
@@ -22,6 +29,9 @@ BEGIN
     e.turn_no := turn.turn_no;
     IF turn.kind = 'current' AND (e.event_type = 'delta' OR is_trace AND e.turn_id IS NULL) THEN
         e.opener_seq := turn.seq;
+    END IF;
+    IF e.turn_id IS NULL AND e.attempt IS NULL AND live_turn IS NULL AND tail.opener_seq IS NULL THEN
+        PERFORM turnlog.require_obvious_turn(e);
     END IF;
     e.turn_id := coalesce(e.turn_id, turn.turn_id);
     CASE

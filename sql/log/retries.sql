@@ -2,7 +2,7 @@
 CREATE FUNCTION turnlog.digest(event_type text, format text, data json, meta json) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    content json := json_build_array(event_type, format, data, meta);
+    content json := json_build_array(event_type, format, data, meta, strpos(concat(data, meta), '\u0000') > 0);
 BEGIN
     RETURN sha256(convert_to(turnlog.readable(content)::jsonb::text, 'UTF8'));
 EXCEPTION WHEN numeric_value_out_of_range THEN
@@ -34,8 +34,9 @@ $$;
 CREATE FUNCTION turnlog.require_same(first turnlog.trace_events, digest bytea, turn_id text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    -- A result goes to its call's turn and a batch may span turns, whichever turn they named.
-    IF turnlog.digest(first) <> digest OR turn_id <> first.turn_id AND first.answers IS NULL AND first.batch IS NULL THEN
+    -- A result and an edit go to the turn that they bear on, whichever they named. A batch's digest has its turn.
+    IF turnlog.digest(first) <> digest OR turn_id <> first.turn_id AND first.answers IS NULL AND first.batch IS NULL
+       AND first.event_type NOT IN ('retracted', 'rewound') THEN
         PERFORM turnlog.refuse('key_conflict', format(
             'this event_id or turn_id was already used for other content, at seq %s of task %s', first.seq, first.task_id));
     END IF;

@@ -3,7 +3,7 @@ LANGUAGE sql STABLE
 RETURN ROW(
     (e).task_id,
     CASE WHEN of_call THEN turnlog.id_key('call', (part).id) ELSE turnlog.id_key('item', (part).item_id) END,
-    turnlog.part_ref((e).seq, part_no), (e).turn_no, NULL, NULL,
+    turnlog.part_ref((e).seq, part_no), (e).turn_no, NULL, NULL, (of_call AND part_no = ANY ((e).reused)) IS TRUE,
     CASE WHEN of_call THEN left(turnlog.sanitised((part).name), 256) END,
     CASE WHEN of_call AND (part_no = ANY ((e).clashes)) IS NOT TRUE THEN (e).format END
 )::turnlog.wire_ids;
@@ -26,8 +26,8 @@ BEGIN
         e.reused := CASE WHEN FOUND THEN e.reused || part_no ELSE e.reused END;
         IF earlier.format IS DISTINCT FROM e.format OR NOT (turnlog.traits(e.format)).reuses_ids THEN
             e.clashes := e.clashes || part_no;
-            entry.format := NULL;
         END IF;
+        entry := turnlog.id_row(e, part, part_no, of_call);
         IF entry.format IS NULL OR earlier.turn_no = e.turn_no AND earlier.result_seq IS NULL THEN
             e.shape := e.shape || '?';
         END IF;
@@ -37,36 +37,62 @@ BEGIN
 END
 $$;
 
--- The open call that a result answers. It is looked for in the event's own turn, which began at turn_seq, and then in
--- the others. The latest message wins, and its calls that share an id are answered in order. Where each call is an
--- item of its own, a turn's calls count as one message.
-CREATE FUNCTION turnlog.open_call(task text, call_id text, own_turn int, turn_seq int, in_order boolean) RETURNS turnlog.wire_ids
+-- The latest open call with an id in one turn, after a seq. Calls of one message that share an id are answered in
+-- order; with in_order, so are all that were made since the id was last answered.
+CREATE FUNCTION turnlog.open_call_in(task text, wanted bigint, in_turn int, after_seq int, in_order boolean)
+RETURNS turnlog.wire_ids
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    wanted bigint := turnlog.id_key('call', call_id);
+    floor bigint := turnlog.part_ref(after_seq, 0);
+    answered bigint;
     call turnlog.wire_ids;
 BEGIN
     SELECT w.* INTO call FROM turnlog.wire_ids w
-    WHERE w.task_id = task AND w.key = wanted AND w.ref > turnlog.part_ref(turn_seq, 0)
-      AND w.turn_no = own_turn AND w.result_seq IS NULL
-    ORDER BY CASE WHEN NOT in_order THEN w.ref >> 16 END DESC, w.ref LIMIT 1;
-    IF NOT FOUND THEN
+    WHERE w.task_id = task AND w.key = wanted AND w.ref > floor AND w.turn_no = in_turn AND w.result_seq IS NULL
+    ORDER BY w.ref DESC LIMIT 1;
+    IF call.repeats THEN
+        SELECT w.ref INTO answered FROM turnlog.wire_ids w
+        WHERE w.task_id = task AND w.key = wanted AND w.ref BETWEEN floor AND call.ref AND w.result_seq IS NOT NULL
+        ORDER BY w.ref DESC LIMIT 1;
+        floor := CASE WHEN in_order THEN greatest(floor, answered) ELSE turnlog.part_ref((call.ref >> 16)::int, 0) END;
         SELECT w.* INTO call FROM turnlog.wire_ids w
-        WHERE w.task_id = task AND w.key IN (wanted, turnlog.aliased_key(call_id)) AND w.result_seq IS NULL
-          AND (w.key = wanted OR turnlog.call_alias(w.key, w.ref) = call_id)
-        ORDER BY w.ref >> 16 DESC, w.ref LIMIT 1;
+        WHERE w.task_id = task AND w.key = wanted AND w.ref > floor AND w.turn_no = in_turn AND w.result_seq IS NULL
+        ORDER BY w.ref LIMIT 1;
     END IF;
     RETURN call;
 END
 $$;
 
--- Pairs a result with its call, whose turn the event then joins.
-CREATE FUNCTION turnlog.index_result(e turnlog.trace_events, part turnlog.part, part_no int, turn_seq int) RETURNS turnlog.trace_events
+-- A late result, or one that answers to an alias. One that names its turn or attempt, and repeats a result there,
+-- is not given to another turn's call.
+CREATE FUNCTION turnlog.open_call_elsewhere(e turnlog.trace_events, call_id text) RETURNS turnlog.wire_ids
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    wanted bigint := turnlog.id_key('call', call_id);
+    aliased bigint := turnlog.aliased_key(call_id);
+    is_named boolean := e.turn_id IS NOT NULL OR e.attempt IS NOT NULL;
+    call turnlog.wire_ids;
+BEGIN
+    SELECT w.* INTO call FROM turnlog.wire_ids w
+    WHERE w.task_id = e.task_id AND w.key IN (wanted, aliased) AND (w.result_seq IS NULL OR is_named AND w.turn_no = e.turn_no)
+      AND (w.key = wanted OR turnlog.call_alias(w.key, w.ref) = call_id)
+    ORDER BY w.turn_no = e.turn_no DESC, w.result_seq IS NULL DESC, w.ref >> 16 DESC, w.ref LIMIT 1;
+    RETURN CASE WHEN call.result_seq IS NULL THEN call END;
+END
+$$;
+
+-- Pairs a result with its call, whose turn the event then joins. The calls of its own attempt come first.
+CREATE FUNCTION turnlog.index_result(e turnlog.trace_events, part turnlog.part, part_no int, turn turnlog.transcript)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    call turnlog.wire_ids := turnlog.open_call(
-        e.task_id, part.id, e.turn_no, turn_seq, (turnlog.traits(e.format)).results_follow = 'nothing');
+    call turnlog.wire_ids := turnlog.open_call_in(
+        e.task_id, turnlog.id_key('call', part.id), e.turn_no, coalesce(e.attempt, CASE WHEN e.turn_no > 0 THEN turn.seq END, 0),
+        (turnlog.traits(e.format)).results_follow = 'nothing' OR coalesce(e.attempt <> turn.attempt, false));
 BEGIN
+    IF call.ref IS NULL THEN
+        call := turnlog.open_call_elsewhere(e, part.id);
+    END IF;
     IF call.ref IS NULL OR starts_with(part.id, 'call_tl') THEN
         e.shape := e.shape || '?';
         IF call.ref IS NULL THEN
@@ -87,7 +113,7 @@ END
 $$;
 
 -- Part by part, so that each finds what the parts before it recorded.
-CREATE FUNCTION turnlog.index_ids(e turnlog.trace_events, parts turnlog.part[], turn_seq int) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.index_ids(e turnlog.trace_events, parts turnlog.part[], turn turnlog.transcript) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     part turnlog.part;
@@ -96,7 +122,7 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         part_no := part_no + 1;
         IF part.kind = 'result' THEN
-            e := turnlog.index_result(e, part, part_no, turn_seq);
+            e := turnlog.index_result(e, part, part_no, turn);
         ELSIF part.kind = 'call' THEN
             e := turnlog.index_id(e, part, part_no, true);
         END IF;
@@ -111,12 +137,28 @@ $$;
 -- A hidden message's ids are free again, and the calls that it answered are open again.
 CREATE FUNCTION turnlog.unindex_ids(e turnlog.trace_events) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    target turnlog.trace_events := turnlog.event_at(e.task_id, e.target_seq);
+    part turnlog.part;
+    part_no int := 0;
+    keys bigint[];
+    one_key bigint;
+    own_ref bigint;
+    answered bigint;
 BEGIN
     IF e.event_type = 'rewound' THEN
         DELETE FROM turnlog.wire_ids w WHERE w.task_id = e.task_id AND w.turn_no >= e.turn_no;
-    ELSE
-        DELETE FROM turnlog.wire_ids w WHERE w.task_id = e.task_id AND w.ref >> 16 = e.target_seq;
-        UPDATE turnlog.wire_ids w SET result_seq = NULL, is_error = NULL WHERE w.task_id = e.task_id AND w.result_seq = e.target_seq;
     END IF;
+    FOREACH part IN ARRAY coalesce((turnlog.reading_of(target)).parts, '{}') LOOP
+        part_no := part_no + 1;
+        own_ref := turnlog.part_ref(target.seq, part_no);
+        answered := target.answers[part_no];
+        keys := ARRAY[turnlog.id_key('call', part.id), turnlog.aliased_key(part.id), turnlog.id_key('item', part.item_id)];
+        FOREACH one_key IN ARRAY array_remove(keys, NULL) LOOP
+            DELETE FROM turnlog.wire_ids w WHERE w.task_id = e.task_id AND w.key = one_key AND w.ref = own_ref;
+            UPDATE turnlog.wire_ids w SET result_seq = NULL, is_error = NULL
+            WHERE w.task_id = e.task_id AND w.key = one_key AND w.ref = answered AND w.result_seq = target.seq;
+        END LOOP;
+    END LOOP;
 END
 $$;

@@ -5,6 +5,7 @@ CREATE TABLE turnlog.wire_ids (
     turn_no    int NOT NULL,
     result_seq int,
     is_error   boolean,
+    repeats    boolean, -- an earlier call had this id
     name       text, -- the tool; NULL for an item id
     format     text, -- NULL if the id is rewritten even there
     PRIMARY KEY (task_id, key, ref)

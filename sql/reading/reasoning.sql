@@ -18,7 +18,8 @@ WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq
 
 CREATE VIEW turnlog.every_reasoning AS
 SELECT r.* FROM (
-    SELECT e.task_id, e.seq, e.turn_id, turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) AS content,
+    SELECT e.task_id, e.seq, e.turn_id,
+           CASE WHEN e.scrubbed IS NULL THEN turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) END AS content,
            false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
     FROM turnlog.standing_events e WHERE e.shape ~ '[tTK]'
     UNION ALL

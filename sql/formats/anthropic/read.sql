@@ -1,6 +1,6 @@
 CREATE TYPE turnlog.anthropic_fields AS (
     role text, type text, content json, tool_calls json, output_config json, text json, id text, input json,
-    tool_use_id text, is_error json, status text, thinking json, signature text, data text
+    tool_use_id text, is_error json, status text, thinking json, signature json, data json
 );
 
 CREATE FUNCTION turnlog.is_anthropic(source json) RETURNS boolean
@@ -31,23 +31,28 @@ DECLARE
         id => coalesce(b.tool_use_id, ''), variant => CASE WHEN b.status = 'running' THEN 'interim' END,
         is_error => b.is_error::text = 'true');
     inside turnlog.part[];
-    sound boolean := true;
+    stored text := coalesce((block -> 'content')::text, '""');
+    content text := stored;
 BEGIN
     IF json_typeof(b.content) = 'string' THEN
         result.text := b.content #>> '{}';
-    ELSIF b.content::text = '[]' OR b.content -> 0 ->> 'type' IS NOT NULL THEN
+    ELSIF turnlog.is_block_list(b.content) THEN
         inside := turnlog.read_anthropic_blocks('user', b.content);
         result.text := turnlog.joined_text(inside);
         result.media := turnlog.all_media(inside);
-        sound := NOT EXISTS (SELECT FROM unnest(inside) p WHERE p.mark = '!');
+        IF EXISTS (SELECT FROM unnest(inside) p WHERE p.mark = '!') THEN
+            content := turnlog.as_list(ARRAY(SELECT p.raw::text FROM unnest(inside) p WHERE p.mark <> '!'));
+        END IF;
     ELSE
-        -- A tool's return value that nobody serialised is sent as its JSON text.
         result.text := b.content::text;
-        sound := block -> 'content' IS NULL;
+        content := to_json(coalesce(result.text, ''));
     END IF;
-    IF NOT sound OR b.tool_use_id IS NULL OR result.is_error AND coalesce(b.content::text, '""') IN ('""', '[]') THEN
+    IF result.is_error AND content IN ('""', '[]') THEN
+        content := to_json(turnlog.no_text());
+    END IF;
+    IF content <> stored OR json_typeof(block -> 'tool_use_id') IS DISTINCT FROM 'string' THEN
         result.mark := '!';
-        result.raw := NULL;
+        result.raw := turnlog.with_keys(block, format('{"content":%s}', content));
     END IF;
     RETURN result;
 END
@@ -64,21 +69,22 @@ BEGIN
     ELSIF type = 'tool_result' AND role = 'user' THEN
         RETURN turnlog.read_anthropic_result(b, block);
     ELSIF type = 'tool_use' AND role = 'assistant' THEN
-        RETURN turnlog.new_part(role, 'call', CASE WHEN json_typeof(b.input) = 'object' AND b.id IS NOT NULL THEN 'c' ELSE '!' END,
+        RETURN turnlog.new_part(role, 'call', CASE WHEN json_typeof(b.input) = 'object' AND json_typeof(block -> 'id') = 'string' THEN 'c' ELSE '!' END,
             block, coalesce(b.input #>> '{}', '{}'), coalesce(b.id, ''), turnlog.required_string('anthropic', block, 'name'));
     ELSIF type IN ('thinking', 'redacted_thinking') AND role = 'assistant' THEN
         RETURN turnlog.new_part(role, 'reasoning', CASE
-            WHEN type = 'thinking' AND b.signature <> '' AND json_typeof(b.thinking) = 'string' THEN 'K'
-            WHEN type <> 'thinking' AND b.data <> '' THEN 'K' ELSE '!' END, block, b.thinking #>> '{}');
+            WHEN type = 'thinking' AND b.signature::text LIKE '"_%"' AND json_typeof(b.thinking) = 'string' THEN 'K'
+            WHEN type <> 'thinking' AND b.data::text LIKE '"_%"' THEN 'K' ELSE '!' END, block, b.thinking #>> '{}');
     ELSIF type IN ('tool_result', 'tool_use', 'thinking', 'redacted_thinking') THEN
         PERFORM turnlog.refuse_message('anthropic', NULL, format('a %s message cannot hold a %s block', role, type));
     ELSIF type IN ('image', 'document', 'container_upload') THEN
         RETURN turnlog.new_part(role, 'media', turnlog.role_mark(role), block, media => turnlog.read_anthropic_media(type, block));
     ELSIF type IN ('server_tool_use', 'mcp_tool_use') THEN
-        RETURN turnlog.new_part(role, CASE WHEN turnlog.accepts_call_id('anthropic', b.id, true) THEN 'hosted_call' ELSE 'void' END,
+        RETURN turnlog.new_part(role, CASE WHEN json_typeof(block -> 'id') = 'string' AND turnlog.accepts_call_id('anthropic', b.id, true)
+            THEN 'hosted_call' ELSE 'void' END,
             '?', block, id => b.id, item_id => b.id);
     ELSIF type LIKE '%\_tool\_result' THEN
-        RETURN turnlog.new_part(role, 'hosted_result', '?', block, id => b.tool_use_id);
+        RETURN turnlog.new_part(role, 'hosted_result', '?', block, id => CASE WHEN json_typeof(block -> 'tool_use_id') = 'string' THEN b.tool_use_id END);
     END IF;
     PERFORM turnlog.refuse_message('anthropic', block);
     RETURN turnlog.new_part(role, 'opaque', turnlog.role_mark(role), block);
@@ -128,7 +134,7 @@ DECLARE
 BEGIN
     IF m.role IS NULL OR m.role NOT IN ('user', 'assistant', 'system') OR m.tool_calls IS NOT NULL THEN
         PERFORM turnlog.refuse_message('anthropic', message, '"role" must be system, user or assistant');
-    ELSIF m.role = 'system' AND m.output_config IS NOT NULL AND coalesce(m.content::text, '""') IN ('""', '[]') THEN
+    ELSIF m.role = 'system' AND m.output_config::text ~ '^\{\s*"' AND coalesce(m.content::text, '""') IN ('""', '[]') THEN
         RETURN ARRAY[turnlog.new_part('system', 'opaque', '?')];
     ELSIF coalesce(json_typeof(m.content), '') NOT IN ('string', 'array') THEN
         PERFORM turnlog.refuse_message('anthropic', NULL, '"content" must be a string or a list');

@@ -1,5 +1,5 @@
 CREATE TYPE turnlog.openai_chat_fields AS (
-    role text, type text, content json, refusal text, tool_calls json, tool_call_id text,
+    role text, type text, content json, refusal text, tool_calls json, tool_call_id json,
     function_call json, audio json, reasoning_content text, reasoning text
 );
 
@@ -64,7 +64,7 @@ BEGIN
     IF m.refusal <> '' AND coalesce(turnlog.joined_text(parts), '') = '' THEN
         parts := ARRAY[turnlog.new_part('assistant', 'text', '!', words => m.refusal)];
     ELSIF cardinality(parts) = 0 THEN
-        IF cardinality(calls) = 0 AND m.function_call IS NULL AND m.audio IS NULL THEN
+        IF cardinality(calls) = 0 AND coalesce(m.function_call -> 'name', m.audio -> 'id') IS NULL THEN
             RETURN ARRAY[turnlog.new_part('assistant', 'void', '!')];
         END IF;
         parts := ARRAY[turnlog.new_part('assistant', 'text', CASE WHEN m.content IS NULL THEN 'A' ELSE '!' END)];
@@ -89,16 +89,16 @@ CREATE FUNCTION turnlog.read_openai_chat_result(m turnlog.openai_chat_fields, me
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     inside turnlog.part[];
+    id text := coalesce(m.tool_call_id #>> '{}', '');
+    mark text := CASE WHEN json_typeof(m.tool_call_id) = 'string' THEN 'r' ELSE '!' END;
 BEGIN
-    IF json_typeof(m.content) = 'string' AND m.tool_call_id IS NOT NULL THEN
-        RETURN turnlog.new_part('tool', 'result', 'r', message, m.content #>> '{}', m.tool_call_id);
-    ELSIF m.content -> 0 ->> 'type' IN ('text', 'image_url', 'file') THEN
+    IF json_typeof(m.content) = 'string' THEN
+        RETURN turnlog.new_part('tool', 'result', mark, message, m.content #>> '{}', id);
+    ELSIF turnlog.is_block_list(m.content) AND json_array_length(m.content) > 0 THEN
         inside := turnlog.read_openai_chat_blocks('tool', m.content);
-        RETURN turnlog.new_part('tool', 'result', CASE WHEN m.tool_call_id IS NULL THEN '!' ELSE 'r' END, message,
-            turnlog.joined_text(inside), coalesce(m.tool_call_id, ''), media => turnlog.all_media(inside));
+        RETURN turnlog.new_part('tool', 'result', mark, message, turnlog.joined_text(inside), id, media => turnlog.all_media(inside));
     END IF;
-    -- A tool's return value that nobody serialised is sent as its JSON text.
-    RETURN turnlog.new_part('tool', 'result', '!', NULL, m.content #>> '{}', coalesce(m.tool_call_id, ''));
+    RETURN turnlog.new_part('tool', 'result', '!', NULL, m.content #>> '{}', id);
 END
 $$;
 

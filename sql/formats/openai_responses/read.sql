@@ -73,12 +73,11 @@ DECLARE
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
         RETURN turnlog.new_part('tool', 'result', mark, item, m.output #>> '{}', m.call_id, variant => variant, item_id => m.id);
-    ELSIF m.output::text = '[]' OR m.output -> 0 ->> 'type' IN ('input_text', 'input_image', 'input_file') THEN
+    ELSIF turnlog.is_block_list(m.output) THEN
         inside := turnlog.read_openai_responses_blocks('tool', mark, m.output, NULL);
         RETURN turnlog.new_part('tool', 'result', mark, item, turnlog.joined_text(inside), m.call_id,
             variant => variant, media => turnlog.all_media(inside), item_id => m.id);
     END IF;
-    -- A tool's return value that nobody serialised is sent as its JSON text.
     RETURN turnlog.new_part('tool', 'result', '!', NULL, m.output #>> '{}', m.call_id, variant => variant);
 END
 $$;
@@ -109,7 +108,8 @@ DECLARE
 BEGIN
     IF tool IN ('function', 'custom') AND m.type LIKE '%call' THEN
         RETURN turnlog.new_part('assistant', 'call',
-            CASE WHEN json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string' THEN '!' WHEN tool = 'custom' THEN '?' ELSE 'c' END,
+            CASE WHEN json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string' THEN '!'
+                 WHEN item ->> 'async' = 'true' THEN 'A' WHEN tool = 'custom' THEN '?' ELSE 'c' END,
             item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'), coalesce(m.call_id, ''),
             turnlog.required_string('openai_responses', item, 'name'), nullif(tool, 'function'), item_id => m.id);
     ELSIF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
@@ -126,7 +126,8 @@ BEGIN
             THEN turnlog.new_part('assistant', 'void', '!')
         WHEN m.role IN ('system', 'developer') THEN turnlog.new_part('system', 'opaque', 'S', item, item_id => m.id)
         WHEN m.type ~ '_(call_output|response)$' THEN turnlog.new_part('tool', 'opaque', 'U', item, item_id => m.id)
-        ELSE turnlog.new_part('assistant', 'opaque', 'A', item, item_id => m.id)
+        ELSE turnlog.new_part('assistant', 'opaque', 'A', item, variant => CASE WHEN m.type = 'item_reference' THEN 'reference' END,
+                              item_id => m.id)
     END;
 END
 $$;
@@ -137,6 +138,11 @@ DECLARE
     m turnlog.openai_responses_fields := json_populate_record(NULL::turnlog.openai_responses_fields, item);
 BEGIN
     m.id := nullif(m.id, '');
+    IF m.type IS NOT NULL AND (json_typeof(item -> 'type') <> 'string' OR m.call_id IS NOT NULL AND json_typeof(item -> 'call_id') <> 'string') THEN
+        PERFORM turnlog.refuse_message('openai_responses', NULL, '"type" and "call_id" must be strings');
+    ELSIF m.type IS NULL AND m.role IS NULL THEN
+        m.type := CASE WHEN ARRAY(SELECT json_object_keys(item)) = '{id}' AND m.id IS NOT NULL THEN 'item_reference' END;
+    END IF;
     IF coalesce(m.type, '') IN ('message', '') THEN
         RETURN turnlog.read_openai_responses_message(m, item);
     END IF;

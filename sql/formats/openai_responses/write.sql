@@ -75,7 +75,7 @@ DECLARE
     content text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind IN ('call', 'result') OR original ->> 'type' NOT IN ('message', '') THEN
+        IF part.kind IN ('call', 'result') OR part.variant = 'reference' OR original ->> 'type' NOT IN ('message', '') THEN
             items := items || turnlog.write_openai_responses_item(part);
         ELSIF part.kind = 'text' THEN
             blocks := blocks || turnlog.with_keys(part.raw, format(CASE
