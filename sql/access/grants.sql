@@ -15,7 +15,8 @@ TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
 TO turnlog_service, turnlog_admin;
-GRANT INSERT (task_id, event_id, turn_id, event_type, format, data, meta, attempt, created_at, tenant, expected_seq, delivery)
+GRANT INSERT (
+    task_id, event_id, turn_id, event_type, format, data, meta, attempt, created_at, tenant, expected_seq, delivery)
 ON turnlog.trace_events TO turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.append, turnlog.append_event, turnlog.retract, turnlog.rewind, turnlog.compact, turnlog.fork,

@@ -12,22 +12,27 @@ BEGIN
     ELSIF head.task_id IS NULL THEN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task_id, 512)));
     ELSIF NOT head.erased THEN
-        INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant) VALUES (task_id, 'erased', '~0', 0, head.tenant);
+        INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant)
+        VALUES (task_id, 'erased', '~0', 0, head.tenant);
     END IF;
     DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq <= (SELECT max(seq) FROM (
-        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased' ORDER BY l.seq LIMIT budget) AS batch);
+        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased'
+        ORDER BY l.seq LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     budget := budget - deleted;
     DELETE FROM turnlog.transcript t WHERE t.task_id = task_id AND t.position <= (SELECT max(position) FROM (
-        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id ORDER BY r.position LIMIT budget) AS batch);
+        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id
+        ORDER BY r.position LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     budget := budget - deleted;
     DELETE FROM turnlog.wire_ids w WHERE w.task_id = task_id AND w.key <= (SELECT max(key) FROM (
-        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id ORDER BY r.key LIMIT budget) AS batch);
+        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id
+        ORDER BY r.key LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN deleted < budget;
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.erase IS
-    'Deletes a task but for a tombstone. With max_rows, call it again until it returns true; without, it does all at once.';
+    'Deletes a task but for a tombstone. '
+    'With max_rows, call it again until it returns true; without, it does all at once.';

@@ -10,7 +10,8 @@ BEGIN
         e.data := CASE WHEN e.ending IS NULL THEN '{}' ELSE e.data END;
     END IF;
     SELECT new_task, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
-    INTO e.task_id, e.copied, e.event_id, e.attempt, e.expected_seq, e.delivery, e.due_at, e.batch, e.digest, e.opener_seq;
+    INTO e.task_id, e.copied,
+         e.event_id, e.attempt, e.expected_seq, e.delivery, e.due_at, e.batch, e.digest, e.opener_seq;
     RETURN e;
 END
 $$;
@@ -23,8 +24,11 @@ DECLARE
     summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.through <= copy_events.through);
     e turnlog.trace_events;
 BEGIN
-    FOR e IN SELECT l.* FROM turnlog.trace_events l
-             WHERE l.task_id = source.task_id AND l.event_type NOT LIKE 'trace.%' AND l.event_type <> 'snapshot' ORDER BY l.seq LOOP
+    FOR e IN
+        SELECT l.* FROM turnlog.trace_events l
+        WHERE l.task_id = source.task_id AND l.event_type NOT LIKE 'trace.%' AND l.event_type <> 'snapshot'
+        ORDER BY l.seq
+    LOOP
         CONTINUE WHEN NOT CASE e.event_type
             WHEN 'task_described' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
@@ -44,7 +48,8 @@ DECLARE
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     PERFORM turnlog.check_id('task_id', task_id), turnlog.check_id('new_task_id', new_task_id);
-    PERFORM turnlog.lock_task(least(task_id, new_task_id), tenant), turnlog.lock_task(greatest(task_id, new_task_id), tenant);
+    PERFORM turnlog.lock_task(least(task_id, new_task_id), tenant),
+            turnlog.lock_task(greatest(task_id, new_task_id), tenant);
     IF turnlog.last_seq(task_id) = 0 THEN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', task_id));
     ELSIF turnlog.last_seq(new_task_id) = 0 THEN
@@ -52,16 +57,19 @@ BEGIN
         IF turn.status = 'rewound' THEN
             PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was rewound', through_turn, task_id));
         END IF;
-        PERFORM turnlog.copy_events(turnlog.read_head(task_id, tenant), new_task_id, coalesce(turn.turn_no, turnlog.last_turn_no(task_id)));
+        PERFORM turnlog.copy_events(
+            turnlog.read_head(task_id, tenant), new_task_id, coalesce(turn.turn_no, turnlog.last_turn_no(task_id)));
         IF turnlog.last_seq(new_task_id) > 0 THEN
             PERFORM turnlog.rebuild(new_task_id);
         END IF;
     ELSIF (turnlog.keyed_event(new_task_id, 'turnlog.fork', NULL)).seq IS NULL THEN
         PERFORM turnlog.refuse('key_conflict', format('task %s already exists', new_task_id));
     END IF;
-    RETURN turnlog.append_event(new_task_id, 'trace.forked', json_build_object('from', task_id, 'through_turn', through_turn),
+    RETURN turnlog.append_event(
+        new_task_id, 'trace.forked', json_build_object('from', task_id, 'through_turn', through_turn),
         event_id => 'turnlog.fork', tenant => tenant);
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.fork IS 'Copies a conversation, or its turns through one, to a new task: no claims, traces or snapshots.';
+COMMENT ON FUNCTION turnlog.fork IS
+    'Copies a conversation, or its turns through one, to a new task: no claims, traces or snapshots.';

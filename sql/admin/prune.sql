@@ -2,7 +2,8 @@
 CREATE FUNCTION turnlog.prunable(task text, traces_before timestamptz, max_rows int) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    superseded int[] := ARRAY(SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded_by IS NOT NULL);
+    superseded int[] := ARRAY(
+        SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded_by IS NOT NULL);
 BEGIN
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
@@ -30,8 +31,8 @@ BEGIN
     last := turnlog.last_seq(task);
     FOREACH at_seq IN ARRAY seqs LOOP
         DELETE FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (1, last) AND coalesce(e.event_id, e.row_status) IS NULL
-          AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
+        WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (1, last)
+          AND coalesce(e.event_id, e.row_status) IS NULL AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
         IF NOT FOUND THEN
             PERFORM turnlog.scrub(task, ARRAY[at_seq]);
         END IF;
@@ -40,7 +41,9 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.prune(task_id text DEFAULT NULL, traces_older_than interval DEFAULT NULL, max_rows int DEFAULT 10000) RETURNS int
+CREATE FUNCTION turnlog.prune(
+    task_id text DEFAULT NULL, traces_older_than interval DEFAULT NULL, max_rows int DEFAULT 10000
+) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     task text;
@@ -58,4 +61,5 @@ END
 $$;
 
 COMMENT ON FUNCTION turnlog.prune IS
-    'Reclaims completed deltas, and traces if given an age. Returns how many; call it again while that equals max_rows.';
+    'Reclaims completed deltas, and traces if given an age. '
+    'Returns how many; call it again while that equals max_rows.';

@@ -39,4 +39,5 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.rebuild IS 'Replaces a task''s projections with a replay of its log, and returns its transcript rows.';
+COMMENT ON FUNCTION turnlog.rebuild IS
+    'Replaces a task''s projections with a replay of its log, and returns its transcript rows.';

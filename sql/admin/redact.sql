@@ -7,12 +7,14 @@ DECLARE
     spoken boolean := target.role = 'assistant' OR target.event_type = 'delta';
     kept bigint[] := ARRAY(
         SELECT t.position FROM turnlog.transcript t
-        WHERE t.task_id = redaction.task_id AND t.turn_no = redaction.turn_no AND t.message_seq IS NULL AND turnlog.is_visible(t.status));
+        WHERE t.task_id = redaction.task_id AND t.turn_no = redaction.turn_no
+          AND t.message_seq IS NULL AND turnlog.is_visible(t.status));
 BEGIN
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = redaction.task_id AND (
-            spoken AND e.event_type = 'delta' AND e.turn_no = redaction.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
+            spoken AND e.event_type = 'delta' AND e.turn_no = redaction.turn_no
+               AND (e.row_position = ANY (kept)) IS NOT TRUE
             OR redaction.shape IS NOT NULL AND e.seq > since
                AND (e.event_type = 'snapshot' OR e.event_type = 'compacted' AND e.last_turn >= redaction.turn_no)));
 END
@@ -32,10 +34,12 @@ BEGIN
         PERFORM turnlog.refuse('not_found', format('task %s has no event %s', left(task_id, 512), seq));
     ELSIF target.event_type = 'delivery_claimed' THEN
         PERFORM turnlog.refuse('invalid_input', 'a claim holds only its worker and its terms, which a replay needs');
-    ELSIF EXISTS (SELECT FROM turnlog.trace_events r WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
+    ELSIF EXISTS (SELECT FROM turnlog.trace_events r
+                  WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         RETURN 0;
     END IF;
-    SELECT s.superseded_by INTO repeated_in FROM turnlog.reasoning_streams s WHERE s.task_id = task_id AND s.seq = target.target_seq;
+    SELECT s.superseded_by INTO repeated_in FROM turnlog.reasoning_streams s
+    WHERE s.task_id = task_id AND s.seq = target.target_seq;
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, target_seq, tenant)
     VALUES (task_id, 'redacted', json_build_object('seq', seq), seq, head.tenant) RETURNING e.* INTO redaction;
     scrubbed := turnlog.scrub(task_id, ARRAY[seq, redaction.target_seq] || turnlog.copies_of(redaction, target));
@@ -47,4 +51,5 @@ END
 $$;
 
 COMMENT ON FUNCTION turnlog.redact IS
-    'Hides one event and removes its payload, with the deltas, summaries and snapshots that may hold it. Returns the events scrubbed.';
+    'Hides one event and removes its payload, with the deltas, summaries and snapshots that may hold it. '
+    'Returns the events scrubbed.';

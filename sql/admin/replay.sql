@@ -17,9 +17,11 @@ BEGIN
 END
 $$;
 
+-- What a message event says. NULL for any other event, and for a scrubbed one.
 CREATE FUNCTION turnlog.reading_of(e turnlog.trace_events) RETURNS turnlog.reading
 LANGUAGE sql STABLE
-RETURN CASE WHEN (e).event_type = 'message' AND (e).scrubbed IS NULL THEN turnlog.read_message((e).format, (e).data, (e).wire, (e).meta) END;
+RETURN CASE WHEN (e).event_type = 'message' AND (e).scrubbed IS NULL
+            THEN turnlog.read_message((e).format, (e).data, (e).wire, (e).meta) END;
 
 -- Row by row: the events that bear on it, in order. A rewind is the last thing to change a row.
 CREATE FUNCTION turnlog.replayed_transcript(task text) RETURNS SETOF turnlog.transcript
@@ -34,7 +36,8 @@ BEGIN
     FOR story IN
         SELECT p.at, min(l.turn_no) AS turn_no, array_agg(l.seq ORDER BY l.seq) AS seqs
         FROM turnlog.trace_events l
-        CROSS JOIN unnest(turnlog.touched_rows(l.turn_no, l.seq, l.row_position, coalesce(l.delivery, l.ending) IS NOT NULL, l.ending)) AS p (at)
+        CROSS JOIN unnest(turnlog.touched_rows(
+            l.turn_no, l.seq, l.row_position, coalesce(l.delivery, l.ending) IS NOT NULL, l.ending)) AS p (at)
         WHERE l.task_id = task AND coalesce(l.row_status, l.delivery, l.ending) IS NOT NULL GROUP BY p.at
     LOOP
         line := NULL;
@@ -59,7 +62,8 @@ DECLARE
     entry turnlog.wire_ids;
 BEGIN
     FOR at_seq IN
-        SELECT l.seq FROM turnlog.events_and_hiders l WHERE l.task_id = task AND l.event_type = 'message' AND l.hidden_at IS NULL
+        SELECT l.seq FROM turnlog.events_and_hiders l
+        WHERE l.task_id = task AND l.event_type = 'message' AND l.hidden_at IS NULL
     LOOP
         e := turnlog.event_at(task, at_seq);
         CONTINUE WHEN rewinds[e.turn_no] IS NOT NULL;
@@ -80,13 +84,15 @@ BEGIN
 END
 $$;
 
+-- The rows of wire_ids, each call with its result folded in.
 CREATE FUNCTION turnlog.replayed_ids(task text) RETURNS SETOF turnlog.wire_ids
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT * FROM (
         SELECT m.task_id, m.key, m.ref, m.turn_no, max(m.result_seq) OVER same_call, bool_or(m.is_error) OVER same_call,
                m.repeats, m.name, m.format
-        FROM turnlog.id_mentions(task) m WINDOW same_call AS (PARTITION BY m.ref, m.name IS NULL AND m.key IS NOT NULL)) AS ids
+        FROM turnlog.id_mentions(task) m
+        WINDOW same_call AS (PARTITION BY m.ref, m.name IS NULL AND m.key IS NOT NULL)) AS ids
     WHERE ids.key IS NOT NULL;
 END
 $$;

@@ -10,7 +10,8 @@ BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
         e := turnlog.event_at(task, at_seq);
         CONTINUE WHEN e.seq IS NULL OR e.scrubbed;
-        e.digest := CASE WHEN coalesce(e.event_id, e.ending, e.name) IS NOT NULL OR e.role = 'user' THEN turnlog.digest(e) END;
+        e.digest := CASE WHEN coalesce(e.event_id, e.ending, e.name) IS NOT NULL OR e.role = 'user'
+                         THEN turnlog.digest(e) END;
         paid := turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta);
         e.meta := CASE WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
         UPDATE turnlog.trace_events l

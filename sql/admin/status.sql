@@ -14,4 +14,5 @@ SELECT (SELECT max(version_num) FROM turnlog.alembic_version) AS revision, b.*,
            + pg_total_relation_size('turnlog.task_heads') AS projection_bytes
 FROM turnlog.backlog b;
 
-COMMENT ON VIEW turnlog.status IS 'One row for the whole database: backlog, oldest pending turn, expired leases and sizes.';
+COMMENT ON VIEW turnlog.status IS
+    'One row for the whole database: backlog, oldest pending turn, expired leases and sizes.';

@@ -4,7 +4,8 @@ CREATE FUNCTION turnlog.differing_columns(stored text, replayed text) RETURNS te
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT key FROM json_each(turnlog.readable(stored::json)) s JOIN json_each(turnlog.readable(replayed::json)) r USING (key)
+        SELECT key FROM json_each(turnlog.readable(stored::json)) s
+        JOIN json_each(turnlog.readable(replayed::json)) r USING (key)
         WHERE s.value::text <> r.value::text ORDER BY key);
 END
 $$;
@@ -19,7 +20,8 @@ DECLARE
     entry turnlog.wire_ids;
 BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
-    SELECT head.locked_by, head.locked_at, head.rebuilt_at INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
+    SELECT head.locked_by, head.locked_at, head.rebuilt_at
+    INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
     RETURN QUERY SELECT 'task_heads', task, CASE WHEN head.task_id IS NOT NULL THEN to_json(head)::text END,
                         CASE WHEN expected.task_id IS NOT NULL THEN to_json(expected)::text END;
     projection := 'transcript';
@@ -35,8 +37,10 @@ BEGIN
         RETURN NEXT;
     END LOOP;
     IF expected.erased IS FALSE THEN
-        RETURN QUERY SELECT 'transcript', t.position::text, NULL, to_json(t)::text FROM turnlog.replayed_transcript(task) t;
-        RETURN QUERY SELECT 'wire_ids', w.key || '/' || w.ref, NULL, to_json(w)::text FROM turnlog.replayed_ids(task) w;
+        RETURN QUERY SELECT 'transcript', t.position::text, NULL, to_json(t)::text
+        FROM turnlog.replayed_transcript(task) t;
+        RETURN QUERY SELECT 'wire_ids', w.key || '/' || w.ref, NULL, to_json(w)::text
+        FROM turnlog.replayed_ids(task) w;
     ELSIF expected.erased THEN
         RETURN QUERY SELECT 'trace_events', min(e.seq)::text, '{}', NULL
         FROM turnlog.trace_events e WHERE e.task_id = task AND e.event_type <> 'erased' HAVING count(*) > 0;
@@ -55,7 +59,8 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.task_ids IS 'A page of the tasks of every tenant, to verify, rebuild or prune them one by one.';
+COMMENT ON FUNCTION turnlog.task_ids IS
+    'A page of the tasks of every tenant, to verify, rebuild or prune them one by one.';
 
 -- STABLE, so it reads one snapshot, takes no lock, and sees no writer half-way.
 CREATE FUNCTION turnlog.verify(task_id text DEFAULT NULL) RETURNS SETOF turnlog.difference
@@ -67,7 +72,9 @@ BEGIN
         RETURN QUERY
         WITH found AS (
             SELECT v.projection, v.key,
-                   CASE WHEN max(v.stored) IS NULL THEN 'missing' WHEN max(v.replayed) IS NULL THEN 'unexpected' ELSE 'differs' END AS problem,
+                   CASE WHEN max(v.stored) IS NULL THEN 'missing'
+                        WHEN max(v.replayed) IS NULL THEN 'unexpected'
+                        ELSE 'differs' END AS problem,
                    turnlog.differing_columns(max(v.stored), max(v.replayed)) AS columns
             FROM turnlog.both_versions(task) v
             GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed))
@@ -81,4 +88,5 @@ END
 $$;
 
 COMMENT ON FUNCTION turnlog.verify IS
-    'One row for each place where a projection differs from a replay of the log; none when sound. Read-only. NULL: every task.';
+    'One row for each place where a projection differs from a replay of the log; none when sound. '
+    'Read-only. NULL: every task.';

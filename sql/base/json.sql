@@ -1,6 +1,6 @@
 -- Payloads are json, never jsonb, so that they come back as sent. These work on that text.
 
--- chr(1) and chr(2) cannot occur in JSON text. They stand in for escaped backslashes and for whole pairs.
+-- chr(1) and chr(2) cannot occur in JSON text. They stand in for an escaped backslash and for each \u of a whole pair.
 CREATE FUNCTION turnlog.without_lone_surrogates(source text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -21,10 +21,13 @@ BEGIN
     IF strpos(source::text, '\u') = 0 THEN
         RETURN source;
     END IF;
-    RETURN replace(replace(replace(turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json;
+    RETURN replace(
+        replace(replace(turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'),
+        chr(1), '\\')::json;
 END
 $$;
 
+-- Counts opening brackets, those in strings too: a cheap upper bound on the depth.
 CREATE FUNCTION turnlog.brackets(source text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', ''));

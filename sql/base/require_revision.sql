@@ -7,7 +7,8 @@ DECLARE
 BEGIN
     IF installed IS DISTINCT FROM expected THEN
         PERFORM turnlog.refuse('wrong_revision', format(
-            'the turnlog schema is at revision %s and this client needs %s: run "turnlog migrate" or upgrade the client',
+            'the turnlog schema is at revision %s and this client needs %s: '
+            'run "turnlog migrate" or upgrade the client',
             coalesce(installed, 'none'), expected));
     END IF;
     RETURN true;

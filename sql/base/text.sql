@@ -1,3 +1,4 @@
+-- Control characters other than tab, LF and CR become U+FFFD.
 CREATE FUNCTION turnlog.sanitised(original text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN regexp_replace(original, '[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]', U&'\FFFD', 'g');
@@ -10,4 +11,5 @@ RETURN U&' \0009\000A\000B\000C\000D\001C\001D\001E\001F\0085\00A0\1680\2000\200
 
 CREATE FUNCTION turnlog.is_blank(words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN words IS NULL OR (strpos(turnlog.whitespace(), left(words, 1)) > 0 AND words !~ ('[^' || turnlog.whitespace() || ']'));
+RETURN words IS NULL
+    OR (strpos(turnlog.whitespace(), left(words, 1)) > 0 AND words !~ ('[^' || turnlog.whitespace() || ']'));

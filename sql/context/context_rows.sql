@@ -7,7 +7,10 @@ DECLARE
 BEGIN
     IF (f.summary).seq IS NOT NULL AND f.last_turn > 0 THEN
         spans := spans || CASE WHEN from_turn = 0 THEN '{{-1,-1}}'::int[] END;
-        FOR exposed IN SELECT n FROM unnest((f.summary).exposed) n WHERE n BETWEEN greatest(f.first_turn, from_turn) AND f.last_turn ORDER BY n LOOP
+        FOR exposed IN
+            SELECT n FROM unnest((f.summary).exposed) n
+            WHERE n BETWEEN greatest(f.first_turn, from_turn) AND f.last_turn ORDER BY n
+        LOOP
             spans := spans || ARRAY[[exposed, exposed]];
         END LOOP;
         from_turn := greatest(from_turn, (f.summary).through + 1);
@@ -21,8 +24,8 @@ $$;
 -- The context as rows, which reach a client sooner than one large value. Each holds one or more messages, joined by
 -- commas. The last has no turn_no, and holds the rest of the answer: {key, system, replaces, seq, cursor}.
 CREATE FUNCTION turnlog.context_rows(
-    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL, step int DEFAULT NULL,
-    cursor text DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
+    step int DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS TABLE (turn_no int, messages text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
 #variable_conflict use_variable
@@ -61,9 +64,11 @@ BEGIN
                 through := plan.turn_no - (NOT replays)::int;
                 IF through >= unsent THEN
                     RETURN QUERY
-                    SELECT e.turn_no, turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped)
+                    SELECT e.turn_no,
+                           turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped)
                     FROM turnlog.trace_events e
-                    WHERE e.task_id = f.task_id AND e.turn_no BETWEEN unsent AND through AND e.shape IS NOT NULL AND e.role IS NOT NULL
+                    WHERE e.task_id = f.task_id AND e.turn_no BETWEEN unsent AND through
+                      AND e.shape IS NOT NULL AND e.role IS NOT NULL
                     ORDER BY e.turn_no, e.seq;
                 END IF;
                 unsent := plan.turn_no + 1;
@@ -85,10 +90,13 @@ BEGIN
     END LOOP;
 
     now.disturbed := coalesce(now.disturbed, disturbed);
-    messages := concat('{"key":"', (f.traits).list_key, '","seq":', coalesce(now.seq, 0), ',"system":' || preamble,
-        ',"replaces":' || held.last_items, CASE WHEN now.seq IS NOT NULL THEN ',"cursor":"' || now::text || '"' END, '}');
+    messages := concat(
+        '{"key":"', (f.traits).list_key, '","seq":', coalesce(now.seq, 0),
+        ',"system":' || preamble, ',"replaces":' || held.last_items,
+        CASE WHEN now.seq IS NOT NULL THEN ',"cursor":"' || now::text || '"' END, '}');
     RETURN NEXT;
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.context_rows IS 'What context and context_since are built on, as rows. The fastest way to read a long context.';
+COMMENT ON FUNCTION turnlog.context_rows IS
+    'What context and context_since are built on, as rows. The fastest way to read a long context.';

@@ -61,7 +61,8 @@ BEGIN
                 part.raw := NULL;
                 part.item_id := NULL;
             ELSIF -part_no = ANY (e.clashes) THEN
-                part.kind := CASE WHEN part.kind IN ('reasoning', 'hosted_call', 'opaque') THEN 'void' ELSE part.kind END;
+                part.kind := CASE WHEN part.kind IN ('reasoning', 'hosted_call', 'opaque') THEN 'void'
+                                  ELSE part.kind END;
                 part := turnlog.without_item_id(part);
             END IF;
             parts := parts || part;
@@ -86,13 +87,15 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     failure json := turnlog.readable(e.data);
     part turnlog.part := CASE
-        WHEN e.ending IS NULL THEN turnlog.new_part('assistant', CASE WHEN turnlog.is_blank(content) THEN 'void' ELSE 'text' END, 'a', NULL, content)
-        ELSE turnlog.new_part('user', 'text', 'U', NULL, turnlog.sanitised(format('Previous execution failed: step=%s; reason=%s',
-            coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown')))) END;
+        WHEN e.ending IS NULL THEN turnlog.new_part(
+            'assistant', CASE WHEN turnlog.is_blank(content) THEN 'void' ELSE 'text' END, 'a', NULL, content)
+        ELSE turnlog.new_part('user', 'text', 'U', NULL, turnlog.sanitised(format(
+            'Previous execution failed: step=%s; reason=%s',
+            coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown'))))
+    END;
 BEGIN
     part.seq := e.seq;
     part.message := turnlog.part_ref(e.seq, 1);
     RETURN part;
 END
 $$;
-

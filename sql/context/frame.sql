@@ -20,7 +20,8 @@ DECLARE
 BEGIN
     LOOP
         SELECT t.turn_no, t.kind, t.status INTO turn FROM turnlog.transcript t
-        WHERE t.task_id = f.task_id AND t.position < below AND t.status <> 'rewound' AND (t.kind = 'opener' OR t.role = 'user' AND t.status = 'complete')
+        WHERE t.task_id = f.task_id AND t.position < below AND t.status <> 'rewound'
+          AND (t.kind = 'opener' OR t.role = 'user' AND t.status = 'complete')
         ORDER BY t.position DESC LIMIT 1;
         f.last_turn := coalesce(turn.turn_no, 0);
         EXIT WHEN f.last_turn = 0 OR turn.status = 'complete';
@@ -79,10 +80,12 @@ BEGIN
 END
 $$;
 
+-- The format of the conversation's last message, which is the default for reading it.
 CREATE FUNCTION turnlog.stored_format(task text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT e.format FROM turnlog.trace_events e WHERE e.task_id = task AND e.shape IS NOT NULL AND e.role IS NOT NULL
+    RETURN coalesce((SELECT e.format FROM turnlog.trace_events e
+                     WHERE e.task_id = task AND e.shape IS NOT NULL AND e.role IS NOT NULL
                      ORDER BY e.turn_no DESC, e.seq DESC LIMIT 1), 'openai_chat');
 END
 $$;
@@ -101,7 +104,8 @@ BEGIN
     IF traits.list_key IS NULL THEN
         PERFORM turnlog.refuse_format(format);
     END IF;
-    f := turnlog.with_last_turn(ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
+    f := turnlog.with_last_turn(
+        ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
     IF coalesce(last_turns, max_bytes, step) IS NOT NULL THEN
         IF least(last_turns, max_bytes, step) < 1 THEN
             PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1');
@@ -118,10 +122,12 @@ END
 $$;
 
 -- A message's request form, less the cache marks that no longer fit.
-CREATE FUNCTION turnlog.replayed(wire text, data json, marks int, turn_no int, seq int, marks_from bigint, marks_dropped int)
-RETURNS text
+CREATE FUNCTION turnlog.replayed(
+    wire text, data json, marks int, turn_no int, seq int, marks_from bigint, marks_dropped int
+) RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE
     WHEN marks IS NULL OR turnlog.position_of(turn_no, seq) > marks_from THEN coalesce(wire, data::text)
-    ELSE turnlog.strip_marks(wire, data, CASE WHEN turnlog.position_of(turn_no, seq) = marks_from THEN marks_dropped ELSE marks END)
+    ELSE turnlog.strip_marks(
+        wire, data, CASE WHEN turnlog.position_of(turn_no, seq) = marks_from THEN marks_dropped ELSE marks END)
 END;

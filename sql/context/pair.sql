@@ -1,3 +1,4 @@
+-- A call as the model sees it: under an alias, if its own id cannot be used.
 CREATE FUNCTION turnlog.shown_call(call turnlog.part, renamed boolean) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -18,7 +19,8 @@ BEGIN
             words => 'No result was recorded for this tool call. Its outcome is unknown, and it may have run.');
         result.ref := call.ref;
     END IF;
-    IF coalesce(nullif(result.variant, 'interim'), '') NOT IN (coalesce(call.variant, ''), coalesce(nullif(call.variant, 'tool_search'), '')) THEN
+    IF coalesce(nullif(result.variant, 'interim'), '')
+       NOT IN (coalesce(call.variant, ''), coalesce(nullif(call.variant, 'tool_search'), '')) THEN
         result.raw := NULL;
         result.item := NULL;
     END IF;
@@ -50,7 +52,8 @@ BEGIN
                    bool_and(native) AS native, min(users_before) = max(users_before) AS unbroken,
                    min(run) FILTER (WHERE kind = 'result') AS result_run,
                    (array_agg(part) FILTER (WHERE kind = 'call'))[1] AS call,
-                   min(run) FILTER (WHERE kind = 'call') AS run, min(message_end) FILTER (WHERE kind = 'call') AS message_end
+                   min(run) FILTER (WHERE kind = 'call') AS run,
+                   min(message_end) FILTER (WHERE kind = 'call') AS message_end
             FROM numbered WHERE ref IS NOT NULL GROUP BY ref HAVING bool_or(kind = 'call')
         ), anchored AS (
             -- Results follow their call's message, or a whole run of messages that is answered in full and at once.
@@ -75,7 +78,9 @@ BEGIN
             UNION ALL
             -- Only a native interim result has successors. They stay where they are; another format gets the last.
             SELECT turnlog.shown_result(call, results[n]),
-                   CASE WHEN native AND (results_follow = 'nothing' AND unbroken OR n > 1) THEN (results[n]).ord ELSE anchor END, 1, (results[n]).ord
+                   CASE WHEN native AND (results_follow = 'nothing' AND unbroken OR n > 1) THEN (results[n]).ord
+                        ELSE anchor END,
+                   1, (results[n]).ord
             FROM named, generate_subscripts(results, 1) AS n
             WHERE n = cardinality(results) OR native AND (results[n]).variant = 'interim'
         ) placed ORDER BY place, rank, tie);

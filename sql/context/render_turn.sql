@@ -14,8 +14,10 @@ BEGIN
 END
 $$;
 
--- Neighbouring parts make one message if they are from one native item, one foreign message, or are all foreign results.
-CREATE FUNCTION turnlog.write_turn(format text, parts turnlog.part[], originals text[], OUT messages text[], OUT preamble text[])
+-- Neighbouring parts make one message if they share a native item or a foreign message, or are all foreign results.
+CREATE FUNCTION turnlog.write_turn(
+    format text, parts turnlog.part[], originals text[], OUT messages text[], OUT preamble text[]
+)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -62,7 +64,8 @@ BEGIN
     parts := turnlog.arrange(f.format, parts, in_turn, in_turn <= f.first_turn, in_turn = f.last_turn);
     written := turnlog.write_turn(f.format, parts, turn.originals);
     RETURN ROW(array_to_string(written.messages, ','), cardinality(written.messages),
-               CASE WHEN written.preamble IS NOT NULL THEN turnlog.write_preamble(written.preamble) END, turn.disturbed);
+               CASE WHEN written.preamble IS NOT NULL THEN turnlog.write_preamble(written.preamble) END,
+               turn.disturbed);
 END
 $$;
 
@@ -72,7 +75,10 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     data json := (turnlog.event_at(f.task_id, (f.summary).seq)).data;
 BEGIN
-    RETURN (turnlog.write_items(f.format, ARRAY[turnlog.new_part('user', 'text', 'U', NULL,
-        E'Summary of the earlier conversation:\n' || turnlog.sanitised(turnlog.readable(data) ->> 'summary'))], NULL))[1];
+    RETURN (turnlog.write_items(
+        f.format,
+        ARRAY[turnlog.new_part('user', 'text', 'U', NULL,
+            E'Summary of the earlier conversation:\n' || turnlog.sanitised(turnlog.readable(data) ->> 'summary'))],
+        NULL))[1];
 END
 $$;

@@ -1,5 +1,6 @@
 CREATE TYPE turnlog.snapshot AS (
-    name text, format text, seq int, sha256 text, created_at timestamptz, events_behind int, turns_behind int, context json
+    name text, format text, seq int, sha256 text, created_at timestamptz,
+    events_behind int, turns_behind int, context json
 );
 
 CREATE FUNCTION turnlog.snapshot_named(task text, wanted text) RETURNS turnlog.trace_events
@@ -7,12 +8,14 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     snapshot turnlog.trace_events;
 BEGIN
-    SELECT e.* INTO snapshot FROM turnlog.trace_events e WHERE e.task_id = task AND e.name BETWEEN wanted AND wanted ORDER BY e.name;
+    SELECT e.* INTO snapshot FROM turnlog.trace_events e
+    WHERE e.task_id = task AND e.name BETWEEN wanted AND wanted ORDER BY e.name;
     RETURN snapshot;
 END
 $$;
 
-CREATE FUNCTION turnlog.load_snapshot(task_id text, name text DEFAULT NULL, tenant text DEFAULT NULL) RETURNS turnlog.snapshot
+CREATE FUNCTION turnlog.load_snapshot(task_id text, name text DEFAULT NULL, tenant text DEFAULT NULL)
+RETURNS turnlog.snapshot
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -28,7 +31,8 @@ BEGIN
         WHERE e.task_id = task_id AND e.event_type = 'snapshot' AND e.scrubbed IS NULL ORDER BY e.seq DESC LIMIT 1;
     END IF;
     IF saved.seq IS NULL OR saved.scrubbed OR (turnlog.read_head(task_id, tenant)).erased IS NOT FALSE THEN
-        PERFORM turnlog.refuse('not_found', format('task %s has no such snapshot, or a redaction removed it', left(task_id, 512)));
+        PERFORM turnlog.refuse('not_found',
+            format('task %s has no such snapshot, or a redaction removed it', left(task_id, 512)));
     END IF;
     SELECT count(*), count(*) FILTER (WHERE e.role = 'user') INTO events, turns
     FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq > saved.seq;
@@ -53,8 +57,10 @@ BEGIN
     END IF;
     PERFORM turnlog.lock_task(task_id, tenant);
     format := coalesce(format, turnlog.stored_format(task_id));
-    PERFORM turnlog.append_event(task_id, 'snapshot', json_build_object(
-        'name', name, 'format', format, 'context', turnlog.context(task_id, format, last_turns, max_bytes, step, tenant)::text), tenant => tenant);
+    PERFORM turnlog.append_event(task_id, 'snapshot',
+        json_build_object('name', name, 'format', format,
+                          'context', turnlog.context(task_id, format, last_turns, max_bytes, step, tenant)::text),
+        tenant => tenant);
     RETURN turnlog.load_snapshot(task_id, name, tenant);
 END
 $$;

@@ -5,7 +5,8 @@ DECLARE
     lease interval := substring(given FROM '^[0-9]{1,9}(?:\.[0-9]+)?(?: ?(?:ms|s|(?:second|minute|hour|day)s?))?$');
 BEGIN
     IF lease IS NULL OR lease <= '0' THEN
-        PERFORM turnlog.refuse('invalid_input', 'a "lease" must be a positive number of seconds, or a text such as "5 minutes"');
+        PERFORM turnlog.refuse('invalid_input',
+            'a "lease" must be a positive number of seconds, or a text such as "5 minutes"');
     END IF;
     RETURN clock_timestamp() + lease;
 END
@@ -21,7 +22,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn turnlog.transcript;
 BEGIN
-    SELECT q.* INTO turn FROM turnlog.every_queued_turn q WHERE q.task_id = task AND q.due_at IS NOT NULL ORDER BY q.turn_no LIMIT 1;
+    SELECT q.* INTO turn FROM turnlog.every_queued_turn q
+    WHERE q.task_id = task AND q.due_at IS NOT NULL ORDER BY q.turn_no LIMIT 1;
     RETURN turn;
 END
 $$;
@@ -36,7 +38,8 @@ BEGIN
     IF turnlog.max_attempts(e.data) < 1 THEN
         PERFORM turnlog.refuse('invalid_input', '"max_attempts" must be at least 1');
     ELSIF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
-        PERFORM turnlog.refuse('wrong_state', format('task %s has a live claim, or this is not its first pending turn', e.task_id));
+        PERFORM turnlog.refuse('wrong_state',
+            format('task %s has a live claim, or this is not its first pending turn', e.task_id));
     END IF;
     e.turn_no := turn.turn_no;
     e.turn_id := turn.turn_id;
@@ -53,8 +56,10 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF e.attempt <> coalesce(turn.attempt, 0) THEN
         PERFORM turnlog.refuse_attempt(turn, e.attempt);
-    ELSIF turnlog.is_live(turn.delivery_status) IS NOT TRUE OR e.attempt IS NULL AND turn.due_at > clock_timestamp() THEN
-        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
+    ELSIF turnlog.is_live(turn.delivery_status) IS NOT TRUE
+          OR e.attempt IS NULL AND turn.due_at > clock_timestamp() THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
     ELSIF turn.delivery_status = 'dispatched' THEN
         e.delivery := 'outcome_unknown';
     ELSIF turn.status = 'retracted' THEN
@@ -79,12 +84,16 @@ BEGIN
     ELSIF e.attempt <> turn.attempt THEN
         PERFORM turnlog.refuse_attempt(turn, e.attempt);
     ELSIF turnlog.is_live(turn.delivery_status) THEN
-        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
+        PERFORM turnlog.refuse('wrong_state',
+            format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
     ELSIF turn.status = 'retracted' THEN
         RETURN turnlog.end_turn(e, turn, 'cancelled');
-    ELSIF EXISTS (SELECT FROM turnlog.transcript t
-                  WHERE t.task_id = e.task_id AND t.position > turn.position AND t.claims > 0 AND t.status <> 'rewound') THEN
-        PERFORM turnlog.refuse('wrong_state', format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
+    ELSIF EXISTS (
+        SELECT FROM turnlog.transcript t
+        WHERE t.task_id = e.task_id AND t.position > turn.position AND t.claims > 0 AND t.status <> 'rewound'
+    ) THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
     END IF;
     e.delivery := 'pending';
     e.due_at := clock_timestamp();

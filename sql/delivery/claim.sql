@@ -1,8 +1,11 @@
-CREATE TYPE turnlog.claim AS (task_id text, turn_id text, attempt int, tenant text, claims int, lease_until timestamptz);
+CREATE TYPE turnlog.claim AS (
+    task_id text, turn_id text, attempt int, tenant text, claims int, lease_until timestamptz
+);
 
 -- The next due task after a given one, straight from an index that holds only tasks with work.
-CREATE FUNCTION turnlog.next_due(for_tenant text, only_task text, due timestamptz, after_at timestamptz, after_task text)
-RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog.next_due(
+    for_tenant text, only_task text, due timestamptz, after_at timestamptz, after_task text
+) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     head turnlog.task_heads;
@@ -12,7 +15,8 @@ BEGIN
         RETURN CASE WHEN head.ready_at <= due AND head.tenant = coalesce(for_tenant, head.tenant) THEN head END;
     ELSIF for_tenant IS NULL THEN
         SELECT h.* INTO head FROM turnlog.task_heads h
-        WHERE h.ready_at <= due AND (h.ready_at, h.task_id) > (after_at, after_task) ORDER BY h.ready_at, h.task_id LIMIT 1;
+        WHERE h.ready_at <= due AND (h.ready_at, h.task_id) > (after_at, after_task)
+        ORDER BY h.ready_at, h.task_id LIMIT 1;
     ELSE
         SELECT h.* INTO head FROM turnlog.task_heads h
         WHERE h.tenant = for_tenant AND h.ready_at <= due AND (h.ready_at, h.task_id) > (after_at, after_task)
@@ -40,7 +44,8 @@ BEGIN
     IF turn.task_id IS NULL THEN
         RETURN NULL;
     END IF;
-    INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, tenant) VALUES (task, 'delivery_claimed', terms, head.tenant)
+    INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, tenant)
+    VALUES (task, 'delivery_claimed', terms, head.tenant)
     RETURNING e.attempt, e.due_at INTO turn.attempt, turn.due_at;
     RETURN ROW(task, turn.turn_id::text, turn.attempt, head.tenant, coalesce(turn.claims, 0) + 1, turn.due_at);
 END
@@ -60,7 +65,8 @@ DECLARE
 BEGIN
     tenant := CASE WHEN any_tenant THEN NULL ELSE turnlog.current_tenant(tenant) END;
     LOOP
-        head := turnlog.next_due(tenant, task_id, due, coalesce(head.ready_at, '-infinity'), coalesce(head.task_id, ''));
+        head := turnlog.next_due(tenant, task_id, due,
+            coalesce(head.ready_at, '-infinity'), coalesce(head.task_id, ''));
         EXIT WHEN head.task_id IS NULL;
         taken := turnlog.claim_task(head.task_id, due, terms);
         IF taken.task_id IS NOT NULL THEN
@@ -72,4 +78,5 @@ END
 $$;
 
 COMMENT ON FUNCTION turnlog.claim IS
-    'Takes the turn that has waited longest, under a lease, and records the expiries it finds. No row if there is no work.';
+    'Takes the turn that has waited longest, under a lease, and records the expiries it finds. '
+    'No row if there is no work.';

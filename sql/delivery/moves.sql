@@ -1,8 +1,8 @@
 -- Each of these appends one event, and holds no rule of its own.
 
 CREATE FUNCTION turnlog.submit(
-    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT 'openai_chat', event_id text DEFAULT NULL,
-    meta json DEFAULT NULL, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT 'openai_chat',
+    event_id text DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL, meta, expected_seq,
@@ -11,7 +11,8 @@ RETURN turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL
 COMMENT ON FUNCTION turnlog.submit IS 'Appends a user message and queues its turn for a worker.';
 
 CREATE FUNCTION turnlog.renew(
-    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, lease interval DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL,
+    lease interval DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), turn_id,
@@ -25,7 +26,8 @@ CREATE FUNCTION turnlog.dispatch(
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attempt => attempt, tenant => tenant);
 
-COMMENT ON FUNCTION turnlog.dispatch IS 'From here on the turn is never redelivered by itself. Commit this before a side effect.';
+COMMENT ON FUNCTION turnlog.dispatch IS
+    'From here on the turn is never redelivered by itself. Commit this before a side effect.';
 
 CREATE FUNCTION turnlog.suspend(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
@@ -56,10 +58,11 @@ CREATE FUNCTION turnlog.fail(
     detail json DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
-RETURN turnlog.append_event(task_id, 'turn_failed', json_build_object('step', step, 'reason', reason, 'detail', detail), turn_id,
-    attempt => attempt, tenant => tenant);
+RETURN turnlog.append_event(task_id, 'turn_failed', json_build_object('step', step, 'reason', reason, 'detail', detail),
+    turn_id, attempt => attempt, tenant => tenant);
 
-COMMENT ON FUNCTION turnlog.fail IS 'Ends the turn. The user gets a fixed notice, the model step and reason, neither the detail.';
+COMMENT ON FUNCTION turnlog.fail IS
+    'Ends the turn. The user gets a fixed notice, the model step and reason, neither the detail.';
 
 CREATE FUNCTION turnlog.cancel(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL

@@ -19,9 +19,11 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     IF task_id IS NULL THEN
-        RETURN QUERY SELECT q.* FROM turnlog.every_queue_entry q WHERE q.tenant = tenant ORDER BY q.task_id, q.position LIMIT max_rows;
+        RETURN QUERY SELECT q.* FROM turnlog.every_queue_entry q
+        WHERE q.tenant = tenant ORDER BY q.task_id, q.position LIMIT max_rows;
     ELSE
-        RETURN QUERY SELECT q.* FROM turnlog.every_queue_entry q WHERE q.tenant = tenant AND q.task_id = task_id ORDER BY q.position LIMIT max_rows;
+        RETURN QUERY SELECT q.* FROM turnlog.every_queue_entry q
+        WHERE q.tenant = tenant AND q.task_id = task_id ORDER BY q.position LIMIT max_rows;
     END IF;
 END
 $$;

@@ -2,7 +2,7 @@
 
 CREATE TYPE turnlog.format_traits AS (
     list_key        text,    -- what the request calls its list
-    results_follow  text,    -- a result must directly follow: its call's message, the run of assistant messages, or nothing
+    results_follow  text,    -- what a result must directly follow: its call's message, the assistant's run, or nothing
     reuses_ids      boolean, -- accepts a call id that an earlier exchange used
     binds_reasoning boolean, -- signs reasoning over everything before it
     max_marks       int      -- cache marks allowed in one request
@@ -44,10 +44,15 @@ CREATE FUNCTION turnlog.may_need_stamps(format text, payload text) RETURNS boole
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     CASE format
-        WHEN 'openai_chat' THEN RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_chat_dump(payload);
-        WHEN 'openai_responses' THEN RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_responses_dump(payload);
-        WHEN 'anthropic' THEN RETURN strpos(payload, '\u') + strpos(payload, '"cache_control"') > 0 OR turnlog.may_be_anthropic_dump(payload);
-        ELSE PERFORM turnlog.refuse_format(format);
+        WHEN 'openai_chat' THEN
+            RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_chat_dump(payload);
+        WHEN 'openai_responses' THEN
+            RETURN strpos(payload, '\u') > 0 OR turnlog.may_be_openai_responses_dump(payload);
+        WHEN 'anthropic' THEN
+            RETURN strpos(payload, '\u') + strpos(payload, '"cache_control"') > 0
+                OR turnlog.may_be_anthropic_dump(payload);
+        ELSE
+            PERFORM turnlog.refuse_format(format);
     END CASE;
     RETURN NULL;
 END

@@ -62,10 +62,11 @@ CREATE FUNCTION turnlog.role_mark(role text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE role WHEN 'assistant' THEN 'A' WHEN 'system' THEN 'S' ELSE 'U' END;
 
--- Anything else in a result's place is a tool's return value that nobody serialised, and is sent as its JSON text.
+-- A result that is neither a string nor such a list is a return value that nobody serialised. It is sent as JSON text.
 CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN json_typeof(content) = 'array' AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);
+RETURN json_typeof(content) = 'array'
+    AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);
 
 CREATE FUNCTION turnlog.media_type(url text) RETURNS text
 LANGUAGE sql IMMUTABLE

@@ -20,6 +20,7 @@ BEGIN
 END
 $$;
 
+-- wire holds request items separated by commas, with no brackets around them.
 CREATE FUNCTION turnlog.read_items(format text, wire text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -62,7 +63,8 @@ BEGIN
         END IF;
     END LOOP;
     IF said.role = 'user' OR (speaks OR has_media) AND said.role <> 'system' THEN
-        said.text := coalesce(CASE WHEN cardinality(said.parts) = 1 THEN part.text ELSE turnlog.joined_text(said.parts) END, '');
+        said.text := coalesce(
+            CASE WHEN cardinality(said.parts) = 1 THEN part.text ELSE turnlog.joined_text(said.parts) END, '');
         IF has_media THEN
             said.attachments := turnlog.attachments_of(said.parts);
         END IF;
@@ -79,6 +81,7 @@ BEGIN
 END
 $$;
 
+-- Applies meta's audience, attachments and interactions. A message for the model alone makes no transcript row.
 CREATE FUNCTION turnlog.with_meta(said turnlog.reading, meta json) RETURNS turnlog.reading
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -87,7 +90,8 @@ BEGIN
         said.text := NULL;
     END IF;
     IF said.text IS NOT NULL THEN
-        said.attachments := coalesce(CASE WHEN meta ->> 'attachments' <> '[]' THEN meta -> 'attachments' END, said.attachments);
+        said.attachments := coalesce(
+            CASE WHEN meta ->> 'attachments' <> '[]' THEN meta -> 'attachments' END, said.attachments);
         said.interactions := CASE WHEN meta ->> 'interactions' <> '[]' THEN meta -> 'interactions' END;
     END IF;
     RETURN said;

@@ -15,9 +15,12 @@ BEGIN
             FROM unnest(parts) p WINDOW in_order AS (ROWS UNBOUNDED PRECEDING)) numbered
         WHERE (numbered.part).mark <> 'K' OR (numbered.part).seq = latest ORDER BY n DESC
     LOOP
-        CONTINUE WHEN part.kind = 'reasoning' AND (following.role = 'assistant' AND following.item IS NOT NULL AND (
-            part.item_id IS NULL OR following.ord = part.ord + 1
-                AND (following.item_id IS NOT NULL OR following.kind NOT IN ('text', 'media') AND following.mark <> 'a' AND NOT following.changed))
+        CONTINUE WHEN part.kind = 'reasoning' AND (
+            following.role = 'assistant' AND following.item IS NOT NULL AND (
+                part.item_id IS NULL
+                OR following.ord = part.ord + 1 AND (
+                    following.item_id IS NOT NULL
+                    OR following.kind NOT IN ('text', 'media') AND following.mark <> 'a' AND NOT following.changed))
         ) IS NOT TRUE;
         kept := kept || part;
         following := part;

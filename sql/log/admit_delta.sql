@@ -1,6 +1,7 @@
 -- The delta that a new one continues, if any. Each attempt starts afresh. After a message, so do reasoning and
 -- a stream that has only been blank.
-CREATE FUNCTION turnlog.previous_delta(turn turnlog.transcript, stream turnlog.transcript, of_text boolean) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.previous_delta(turn turnlog.transcript, stream turnlog.transcript, of_text boolean)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     since int;
@@ -19,8 +20,10 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.place_delta(e turnlog.trace_events, turn turnlog.transcript, of_text boolean, start int, words text)
-RETURNS turnlog.trace_events
+-- Stamps the stream that a delta belongs to, its range there, and any change to the stream's row.
+CREATE FUNCTION turnlog.place_delta(
+    e turnlog.trace_events, turn turnlog.transcript, of_text boolean, start int, words text
+) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stream turnlog.transcript;
@@ -32,12 +35,14 @@ BEGIN
         stream := turnlog.last_stream(e.task_id, e.turn_no);
     END IF;
     -- What follows a retracted stream stays hidden with it, unless it starts over.
-    IF NOT of_text OR stream.status IN ('streaming', 'blank') OR stream.status = 'retracted' AND start IS DISTINCT FROM 0 THEN
+    IF NOT of_text OR stream.status IN ('streaming', 'blank')
+       OR stream.status = 'retracted' AND start IS DISTINCT FROM 0 THEN
         previous := turnlog.previous_delta(turn, stream, of_text);
     END IF;
     streamed := coalesce(previous.text_range[2], 0);
     IF start > streamed THEN
-        PERFORM turnlog.refuse('wrong_state', format('a delta at offset %s leaves a gap: %s characters have been streamed', start, streamed));
+        PERFORM turnlog.refuse('wrong_state',
+            format('a delta at offset %s leaves a gap: %s characters have been streamed', start, streamed));
     ELSIF previous.seq IS NULL AND words = '' THEN
         RETURN e;
     END IF;

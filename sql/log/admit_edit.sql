@@ -17,7 +17,9 @@ BEGIN
     e.target_seq := coalesce(line.message_seq, line.seq, target.seq);
     e.shape := CASE WHEN is_message OR target.event_type = 'compacted' THEN '!' END;
     e.row_position := line.position;
-    e.row_status := CASE WHEN line.status IN ('rewound', 'discarded') THEN line.status WHEN line.status IS NOT NULL THEN 'retracted' END;
+    e.row_status := CASE
+        WHEN line.status IN ('rewound', 'discarded') THEN line.status
+        WHEN line.status IS NOT NULL THEN 'retracted' END;
     IF line.status = 'streaming' THEN
         -- To know the finished reply by its beginning. The last character may be half a surrogate pair.
         SELECT rtrim(ltrim(s.text, turnlog.whitespace()), turnlog.whitespace() || U&'\FFFD') INTO begun
@@ -38,7 +40,8 @@ $$;
 CREATE FUNCTION turnlog.admit_rewind(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turn turnlog.transcript := turnlog.required_turn(e.task_id, coalesce(turnlog.readable(e.data) ->> 'turn_id', e.turn_id));
+    turn turnlog.transcript :=
+        turnlog.required_turn(e.task_id, coalesce(turnlog.readable(e.data) ->> 'turn_id', e.turn_id));
 BEGIN
     IF turn.turn_no = 0 THEN
         PERFORM turnlog.refuse('invalid_input', 'turn 0 cannot be rewound: retract its messages');
@@ -62,13 +65,17 @@ DECLARE
 BEGIN
     IF json_typeof(data -> 'summary') IS DISTINCT FROM 'string' OR turnlog.is_blank(data ->> 'summary')
        OR coalesce(data ->> 'through_turn', '~0') = '~0' THEN
-        PERFORM turnlog.refuse('invalid_input', 'a compaction needs a "summary" text and the turn_id of a "through_turn"');
+        PERFORM turnlog.refuse('invalid_input',
+            'a compaction needs a "summary" text and the turn_id of a "through_turn"');
     END IF;
     through := turnlog.required_turn(e.task_id, data ->> 'through_turn');
     IF through.status = 'rewound' OR EXISTS (
-        SELECT FROM turnlog.trace_events l WHERE l.task_id = e.task_id AND l.seq > seen AND turnlog.voids(l.event_type, l.shape)
-                                             AND l.turn_no <= through.turn_no) THEN
-        PERFORM turnlog.refuse('wrong_state', 'the summary covers something that has since been hidden: summarise again');
+        SELECT FROM turnlog.trace_events l
+        WHERE l.task_id = e.task_id AND l.seq > seen AND turnlog.voids(l.event_type, l.shape)
+          AND l.turn_no <= through.turn_no
+    ) THEN
+        PERFORM turnlog.refuse('wrong_state',
+            'the summary covers something that has since been hidden: summarise again');
     END IF;
     e.last_turn := through.turn_no;
     e.exposed := ARRAY(
@@ -83,6 +90,7 @@ BEGIN
 END
 $$;
 
+-- Returns NULL for a retry: the name is the snapshot's key.
 CREATE FUNCTION turnlog.admit_snapshot(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -98,7 +106,8 @@ BEGIN
     IF first.seq IS NULL THEN
         RETURN e;
     ELSIF turnlog.digest(first) <> turnlog.digest(e) THEN
-        PERFORM turnlog.refuse('key_conflict', format('task %s already has another snapshot named %s', e.task_id, e.name));
+        PERFORM turnlog.refuse('key_conflict',
+            format('task %s already has another snapshot named %s', e.task_id, e.name));
     END IF;
     RETURN NULL;
 END

@@ -8,7 +8,8 @@ BEGIN
     IF e.event_type = 'delta' AND last.status = 'rewound' THEN
         PERFORM turnlog.refuse_ended(last);
     ELSIF e.event_type LIKE 'turn\_%' AND e.turn_no = 0 AND last.delivery_status = 'pending' THEN
-        PERFORM turnlog.refuse('wrong_state', format('no turn of task %s has begun: name the pending one by its turn_id', e.task_id));
+        PERFORM turnlog.refuse('wrong_state',
+            format('no turn of task %s has begun: name the pending one by its turn_id', e.task_id));
     END IF;
 END
 $$;
@@ -27,7 +28,8 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.end_turn(e turnlog.trace_events, turn turnlog.transcript, ending text) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.end_turn(e turnlog.trace_events, turn turnlog.transcript, ending text)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     e.ending := ending;
@@ -54,7 +56,8 @@ BEGIN
         END IF;
         PERFORM turnlog.require_same(first, turnlog.digest(e), e.turn_id);
         RETURN NULL;
-    ELSIF ending <> 'cancelled' AND (turn.delivery_status = 'claimed' OR turn.delivery_status = 'dispatched' AND e.attempt IS NULL) THEN
+    ELSIF ending <> 'cancelled'
+          AND (turn.delivery_status = 'claimed' OR turn.delivery_status = 'dispatched' AND e.attempt IS NULL) THEN
         PERFORM turnlog.require_writer(turn, e.attempt);
     END IF;
     RETURN turnlog.end_turn(e, turn, ending);

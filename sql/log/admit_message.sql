@@ -28,14 +28,16 @@ $$;
 
 CREATE FUNCTION turnlog.refuse_delivery() RETURNS void
 LANGUAGE sql STABLE
-RETURN turnlog.refuse('invalid_input', 'only a user message that opens a turn can be submitted, with delivery ''pending''');
+RETURN turnlog.refuse('invalid_input',
+    'only a user message that opens a turn can be submitted, with delivery ''pending''');
 
 CREATE FUNCTION turnlog.open_turn(e turnlog.trace_events, live_turn int) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     e.turn_no := turnlog.last_turn_no(e.task_id) + 1;
     IF e.turn_id ~ '^~[0-9]+$' AND e.turn_id <> '~' || e.turn_no THEN
-        PERFORM turnlog.refuse('invalid_input', 'a turn_id made of ~ and digits is one that turnlog gives; choose another');
+        PERFORM turnlog.refuse('invalid_input',
+            'a turn_id made of ~ and digits is one that turnlog gives; choose another');
     END IF;
     e.turn_id := coalesce(e.turn_id, '~' || e.turn_no);
     e.row_position := turnlog.position_of(e.turn_no);
@@ -69,7 +71,8 @@ BEGIN
     e.turn_id := turn.turn_id;
     IF num_nonnulls(turn.ending, turn.delivery_status, e.attempt) > 0 THEN
         IF e.role = 'assistant' OR e.role = 'system' AND e.attempt <> coalesce(turn.attempt, 0)
-           OR e.answers IS NULL AND turn.ending IS NULL AND (e.attempt IS NOT NULL OR turnlog.is_live(turn.delivery_status)) THEN
+           OR e.answers IS NULL AND turn.ending IS NULL
+              AND (e.attempt IS NOT NULL OR turnlog.is_live(turn.delivery_status)) THEN
             PERFORM turnlog.require_writer(turn, e.attempt);
         END IF;
     END IF;
@@ -82,13 +85,15 @@ $$;
 
 -- The message takes over the stream's row. If the user spoke meanwhile, it takes that place in the context too.
 -- After a guardrail has retracted the stream, the reply that it began stays hidden, and any other text is a new row.
-CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript, words text) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.transcript, words text)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     hider turnlog.trace_events;
 BEGIN
     IF stream.status = 'retracted' THEN
-        SELECT d.hidden_at INTO hider.seq FROM turnlog.events_and_hiders d WHERE d.task_id = e.task_id AND d.seq = stream.seq;
+        SELECT d.hidden_at INTO hider.seq FROM turnlog.events_and_hiders d
+        WHERE d.task_id = e.task_id AND d.seq = stream.seq;
         hider := turnlog.event_at(e.task_id, hider.seq);
         words := left(ltrim(turnlog.sanitised(words), turnlog.whitespace()), hider.text_range[2]);
         IF (hashtextextended(words, 0) = hider.text_hash) IS NOT TRUE THEN
@@ -99,7 +104,7 @@ BEGIN
         e.row_status := 'retracted';
         e.shape := e.shape || '!';
     ELSIF EXISTS (SELECT FROM turnlog.transcript t
-               WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < e.row_position) THEN
+                  WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < e.row_position) THEN
         e.target_seq := stream.seq;
         e.shape := e.shape || '?';
     END IF;

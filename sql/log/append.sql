@@ -1,10 +1,12 @@
+-- The index of the first message in a batch that opens a turn, or NULL.
 CREATE FUNCTION turnlog.first_opener(format text, messages json[], metas json[]) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     e turnlog.trace_events;
 BEGIN
     FOR n IN 1..cardinality(messages) LOOP
-        SELECT 'batch', '', 'message', format, messages[n], metas[n] INTO e.task_id, e.tenant, e.event_type, e.format, e.data, e.meta;
+        SELECT 'batch', '', 'message', format, messages[n], metas[n]
+        INTO e.task_id, e.tenant, e.event_type, e.format, e.data, e.meta;
         e := turnlog.checked(e);
         e.wire := CASE WHEN turnlog.may_need_stamps(format, e.data::text) THEN (turnlog.stamp_wire(e)).wire END;
         IF (turnlog.read_message(format, e.data, e.wire, e.meta)).role = 'user' THEN
@@ -30,7 +32,9 @@ BEGIN
         RETURN NULL;
     ELSIF turnlog.readable(meta) -> 'usage' IS NOT NULL THEN
         -- Its \u escapes are hidden from the parser meanwhile, so that NUL survives.
-        shared := replace(turnlog.with_keys(replace(replace(meta::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', '{usage}'), '\\u', '\u');
+        shared := replace(
+            turnlog.with_keys(replace(replace(meta::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', '{usage}'),
+            '\\u', '\u');
     END IF;
     RETURN array_fill(shared, ARRAY[size - 1]) || meta;
 END
@@ -51,10 +55,12 @@ DECLARE
     receipt turnlog.receipt;
 BEGIN
     IF retry_key IS NOT NULL OR opener IS NOT NULL THEN
-        PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
+        PERFORM turnlog.check_id('task_id', task),
+                turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
         PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
         whole := sha256((SELECT string_agg(turnlog.digest('message', in_format, message, meta), '')
-                         FROM unnest(messages, metas) AS batch (message, meta)) || convert_to(concat(named_turn), 'UTF8'));
+                         FROM unnest(messages, metas) AS batch (message, meta))
+                        || convert_to(concat(named_turn), 'UTF8'));
         PERFORM turnlog.lock_task(task, for_tenant);
         first := turnlog.keyed_event(task, retry_key, CASE WHEN opener IS NOT NULL THEN named_turn END);
         IF first.seq IS NOT NULL THEN
@@ -69,8 +75,10 @@ BEGIN
         next.data := messages[n];
         next.meta := metas[n];
         INSERT INTO turnlog.trace_events AS e
-               (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, tenant, batch, digest)
-        VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta, expected, at, in_format, for_tenant, next.batch, next.digest)
+               (task_id, event_type, data, turn_id, event_id, attempt, meta,
+                expected_seq, created_at, format, tenant, batch, digest)
+        VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
+                expected, at, in_format, for_tenant, next.batch, next.digest)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := NULL;
@@ -80,9 +88,9 @@ END
 $$;
 
 CREATE FUNCTION turnlog.append(
-    task_id text, messages json, format text DEFAULT 'openai_chat', turn_id text DEFAULT NULL, event_id text DEFAULT NULL,
-    attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, created_at timestamptz DEFAULT NULL,
-    tenant text DEFAULT NULL
+    task_id text, messages json, format text DEFAULT 'openai_chat', turn_id text DEFAULT NULL,
+    event_id text DEFAULT NULL, attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL,
+    created_at timestamptz DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -99,13 +107,14 @@ BEGIN
             metas := turnlog.batch_metas(meta, cardinality(batch));
         END IF;
         IF cardinality(batch) > 1 THEN
-            RETURN turnlog.append_batch(task_id, batch, metas, coalesce(format, 'openai_chat'), turn_id, event_id, attempt,
-                expected_seq, created_at, turnlog.current_tenant(tenant));
+            RETURN turnlog.append_batch(task_id, batch, metas, coalesce(format, 'openai_chat'), turn_id, event_id,
+                attempt, expected_seq, created_at, turnlog.current_tenant(tenant));
         END IF;
         messages := batch[1];
         meta := metas[1];
     END IF;
-    RETURN turnlog.append_event(task_id, 'message', messages, turn_id, event_id, attempt, meta, expected_seq, created_at, format, NULL, tenant);
+    RETURN turnlog.append_event(task_id, 'message', messages, turn_id, event_id, attempt, meta,
+        expected_seq, created_at, format, NULL, tenant);
 END
 $$;
 

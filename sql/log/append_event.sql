@@ -7,7 +7,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     last int := e.seq + coalesce(e.batch[2], 0);
 BEGIN
-    RETURN ROW(e.task_id::text, (turnlog.event_at(e.task_id, last)).turn_id::text, e.seq - coalesce(e.batch[1], 0), last);
+    RETURN ROW(e.task_id::text, (turnlog.event_at(e.task_id, last)).turn_id::text,
+               e.seq - coalesce(e.batch[1], 0), last);
 END
 $$;
 
@@ -16,7 +17,8 @@ CREATE FUNCTION turnlog.repeated_event(task text, event_type text, data json, tu
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    first turnlog.trace_events := turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
+    first turnlog.trace_events :=
+        turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
     turn turnlog.transcript;
     live_turn int;
 BEGIN
@@ -26,7 +28,8 @@ BEGIN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
     SELECT h.live_turn INTO live_turn FROM turnlog.task_heads h WHERE h.task_id = task;
-    turn := turnlog.joined_turn(task, coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
+    turn := turnlog.joined_turn(task,
+        coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
         attempt, live_turn, NULL);
     RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
@@ -34,8 +37,8 @@ $$;
 
 CREATE FUNCTION turnlog.append_event(
     task_id text, event_type text, data json DEFAULT '{}', turn_id text DEFAULT NULL, event_id text DEFAULT NULL,
-    attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, created_at timestamptz DEFAULT NULL,
-    format text DEFAULT NULL, delivery text DEFAULT NULL, tenant text DEFAULT NULL
+    attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL,
+    created_at timestamptz DEFAULT NULL, format text DEFAULT NULL, delivery text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -43,10 +46,12 @@ DECLARE
     receipt turnlog.receipt;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    INSERT INTO turnlog.trace_events AS e
-           (task_id, event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
     -- Citus would refuse a NULL task_id before the trigger could.
-    VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta, expected_seq, created_at, format, delivery, tenant)
+    INSERT INTO turnlog.trace_events AS e
+           (task_id, event_type, data, turn_id, event_id, attempt, meta,
+            expected_seq, created_at, format, delivery, tenant)
+    VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta,
+            expected_seq, created_at, format, delivery, tenant)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
     IF FOUND THEN
         RETURN receipt;
@@ -55,4 +60,5 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.append_event IS 'Appends one event of any type and returns its receipt. A retry returns the first receipt.';
+COMMENT ON FUNCTION turnlog.append_event IS
+    'Appends one event of any type and returns its receipt. A retry returns the first receipt.';

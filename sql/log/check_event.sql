@@ -30,24 +30,30 @@ BEGIN
     e.data := coalesce(e.data, '{}');
     e.meta := CASE WHEN json_typeof(e.meta) <> 'null' THEN e.meta END;
     PERFORM turnlog.check_id(name, id) FROM (VALUES
-        ('task_id', coalesce(e.task_id, '')), ('event_type', coalesce(e.event_type, '')), ('tenant', nullif(e.tenant, '')),
-        ('event_id', e.event_id), ('turn_id', e.turn_id)) AS ids (name, id) WHERE id IS NOT NULL;
-    PERFORM turnlog.check_payload(CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END, e.data, e.event_type LIKE 'trace.%'),
+        ('task_id', coalesce(e.task_id, '')), ('event_type', coalesce(e.event_type, '')),
+        ('tenant', nullif(e.tenant, '')), ('event_id', e.event_id), ('turn_id', e.turn_id)
+    ) AS ids (name, id) WHERE id IS NOT NULL;
+    PERFORM turnlog.check_payload(CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END,
+                                  e.data, e.event_type LIKE 'trace.%'),
             turnlog.check_payload('meta', e.meta, false);
     IF e.seq IS NOT NULL THEN
-        PERFORM turnlog.refuse('invalid_input', 'seq is given by turnlog; to restore data, load it with triggers disabled');
+        PERFORM turnlog.refuse('invalid_input',
+            'seq is given by turnlog; to restore data, load it with triggers disabled');
     END IF;
     RETURN e;
 END
 $$;
 
--- Both are true of nearly every event, and then checked would do nothing. PL/pgSQL prepares each expression that it
--- reaches anew in every transaction, so on the write path a cheap test stands before whatever is seldom needed.
+-- These two tests pass for nearly every event, and then turnlog.checked would do nothing. PL/pgSQL prepares each
+-- expression that it reaches anew in every transaction, so on the write path a cheap test stands before whatever
+-- is seldom needed.
 CREATE FUNCTION turnlog.is_plain_object(payload text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN ascii(payload) = ascii('{') AND octet_length(payload) < 1000000 AND turnlog.brackets(payload) < 200;
 
-CREATE FUNCTION turnlog.are_plain_ids(task_id text, event_type text, tenant text, event_id text, turn_id text) RETURNS boolean
+CREATE FUNCTION turnlog.are_plain_ids(task_id text, event_type text, tenant text, event_id text, turn_id text)
+RETURNS boolean
 LANGUAGE sql STABLE
-RETURN num_nulls(task_id, event_type, tenant) = 0 AND array_position(ARRAY[task_id, event_type, event_id, turn_id], '') IS NULL
+RETURN num_nulls(task_id, event_type, tenant) = 0
+   AND array_position(ARRAY[task_id, event_type, event_id, turn_id], '') IS NULL
    AND octet_length(concat(task_id, event_type, tenant, event_id, turn_id)) <= 512;

@@ -25,4 +25,5 @@ RETURN turnlog.append_event(task_id, 'compacted',
     json_build_object('summary', summary, 'through_turn', through_turn, 'through_seq', through_seq),
     event_id => event_id, tenant => tenant);
 
-COMMENT ON FUNCTION turnlog.compact IS 'Gives the model a summary in place of those turns. through_seq is the last event that the summariser saw.';
+COMMENT ON FUNCTION turnlog.compact IS
+    'Gives the model a summary in place of those turns. through_seq is the last event that the summariser saw.';

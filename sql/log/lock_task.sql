@@ -17,7 +17,8 @@ BEGIN
         EXIT WHEN FOUND;
         SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task AND h.locked_by = xact;
         EXIT WHEN FOUND OR for_tenant IS NULL;
-        INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at) VALUES (task, for_tenant, xact, began)
+        INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at)
+        VALUES (task, for_tenant, xact, began)
         ON CONFLICT DO NOTHING RETURNING h.* INTO head;
         EXIT WHEN FOUND;
     END LOOP;

@@ -47,7 +47,8 @@ DECLARE
     line turnlog.transcript;
 BEGIN
     SELECT t.* INTO line FROM turnlog.transcript t
-    WHERE t.task_id = task AND t.position > turnlog.position_of(in_turn) AND t.position < turnlog.position_of(in_turn + 1)
+    WHERE t.task_id = task
+      AND t.position > turnlog.position_of(in_turn) AND t.position < turnlog.position_of(in_turn + 1)
       AND t.role = 'assistant'
     ORDER BY t.position DESC LIMIT 1;
     RETURN CASE WHEN line.message_seq IS NULL THEN line END;
@@ -89,7 +90,8 @@ BEGIN
         RETURN turnlog.turn_at(task, 0);
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
-    WHERE t.task_id = task AND t.role = 'user' AND t.turn_id BETWEEN name AND name AND t.kind <> 'message' ORDER BY t.turn_id;
+    WHERE t.task_id = task AND t.role = 'user' AND t.turn_id BETWEEN name AND name AND t.kind <> 'message'
+    ORDER BY t.turn_id;
     RETURN turn;
 END
 $$;
@@ -129,7 +131,8 @@ BEGIN
         RETURN turnlog.turn_at(task, coalesce((turnlog.event_at(task, attempt)).turn_no, live_turn, 0));
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
-    WHERE t.task_id = task AND t.kind = 'opener' AND t.status <> 'rewound' AND t.delivery_status IS DISTINCT FROM 'pending'
+    WHERE t.task_id = task AND t.kind = 'opener' AND t.status <> 'rewound'
+      AND t.delivery_status IS DISTINCT FROM 'pending'
     ORDER BY t.position DESC LIMIT 1;
     IF NOT FOUND THEN
         turn := turnlog.turn_at(task, 0);

@@ -1,5 +1,6 @@
 -- Everything but a message. Returns NULL if the event repeats what the log already says.
-CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, live_turn int, tail turnlog.tail) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, live_turn int, tail turnlog.tail)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.transcript;
@@ -10,7 +11,8 @@ BEGIN
     END IF;
     e.format := NULL;
     -- These need no attempt, but one that is given must be current.
-    IF e.attempt IS NOT NULL AND e.event_type IN ('retracted', 'rewound', 'compacted', 'snapshot', 'task_described') THEN
+    IF e.attempt IS NOT NULL
+       AND e.event_type IN ('retracted', 'rewound', 'compacted', 'snapshot', 'task_described') THEN
         turn := turnlog.joined_turn(e.task_id, NULL, e.attempt, live_turn, tail);
         IF e.attempt <> coalesce(turn.attempt, 0) THEN
             PERFORM turnlog.refuse_attempt(turn, e.attempt);
@@ -39,7 +41,8 @@ BEGIN
             RETURN turnlog.admit_delta(e, turn);
         WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN
             RETURN turnlog.admit_ending(e, turn);
-        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended', 'delivery_expired', 'delivery_requeued') THEN
+        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended',
+                              'delivery_expired', 'delivery_requeued') THEN
             RETURN turnlog.admit_move(e, turn);
         WHEN e.event_type = 'compacted' THEN
             RETURN turnlog.admit_summary(e);
@@ -50,8 +53,8 @@ BEGIN
         WHEN is_trace OR e.event_type = 'erased' AND e.target_seq IS NOT NULL THEN
             NULL;
         ELSE
-            PERFORM turnlog.refuse('invalid_input', format(
-                'unknown event_type "%s"; your own must start with "trace."', left(e.event_type, 60)));
+            PERFORM turnlog.refuse('invalid_input',
+                format('unknown event_type "%s"; your own must start with "trace."', left(e.event_type, 60)));
     END CASE;
     RETURN e;
 END
@@ -109,7 +112,8 @@ BEGIN
         e := admitted;
     END IF;
     IF e.expected_seq <> e.seq - 1 THEN
-        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
+        PERFORM turnlog.refuse('seq_mismatch',
+            format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
     END IF;
 
     head := turnlog.project(e, said, head);

@@ -35,10 +35,12 @@ CREATE FUNCTION turnlog.require_same(first turnlog.trace_events, digest bytea, t
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- A result and an edit go to the turn that they bear on, whichever they named. A batch's digest has its turn.
-    IF turnlog.digest(first) <> digest OR turn_id <> first.turn_id AND first.answers IS NULL AND first.batch IS NULL
-       AND first.event_type NOT IN ('retracted', 'rewound') THEN
-        PERFORM turnlog.refuse('key_conflict', format(
-            'this event_id or turn_id was already used for other content, at seq %s of task %s', first.seq, first.task_id));
+    IF turnlog.digest(first) <> digest
+       OR turn_id <> first.turn_id AND first.answers IS NULL AND first.batch IS NULL
+          AND first.event_type NOT IN ('retracted', 'rewound') THEN
+        PERFORM turnlog.refuse('key_conflict',
+            format('this event_id or turn_id was already used for other content, at seq %s of task %s',
+                   first.seq, first.task_id));
     END IF;
 END
 $$;

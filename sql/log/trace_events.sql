@@ -35,7 +35,7 @@ CREATE TABLE turnlog.trace_events (
     text_range   int[],        -- delta: {start, end} within its stream
     last_turn    int,          -- rewound, compacted: the last turn covered
     exposed      int[],        -- compacted: covered turns that hold more than the summary saw
-    name         text COLLATE "C",         -- snapshot
+    name         text COLLATE "C", -- snapshot: its name
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
     digest       bytea,        -- what a retry must match, if data alone no longer tells
     copied       boolean,      -- made by fork
@@ -85,6 +85,7 @@ COMMENT ON COLUMN turnlog.trace_events.meta IS
     'attachments, interactions, message_type, audience, model, usage, and anything of the caller''s.';
 COMMENT ON COLUMN turnlog.trace_events.attempt IS 'The fencing token that claim returned.';
 COMMENT ON COLUMN turnlog.trace_events.created_at IS 'The server''s clock unless given. Never decides order.';
-COMMENT ON COLUMN turnlog.trace_events.expected_seq IS 'If given, the event is refused unless this is the task''s last seq.';
+COMMENT ON COLUMN turnlog.trace_events.expected_seq IS
+    'If given, the event is refused unless this is the task''s last seq.';
 COMMENT ON COLUMN turnlog.trace_events.delivery IS
     'Give ''pending'' to queue a user message for a worker. On other events, the turn''s new delivery status.';

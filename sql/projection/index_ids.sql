@@ -1,4 +1,6 @@
-CREATE FUNCTION turnlog.id_row(e turnlog.trace_events, part turnlog.part, part_no int, of_call boolean) RETURNS turnlog.wire_ids
+-- The wire_ids row for a part's call id (of_call), or else for its item id.
+CREATE FUNCTION turnlog.id_row(e turnlog.trace_events, part turnlog.part, part_no int, of_call boolean)
+RETURNS turnlog.wire_ids
 LANGUAGE sql STABLE
 RETURN ROW(
     (e).task_id,
@@ -9,7 +11,8 @@ RETURN ROW(
 )::turnlog.wire_ids;
 
 -- Records a call or an item id, and stamps whether the context may show that id as it is.
-CREATE FUNCTION turnlog.index_id(e turnlog.trace_events, part turnlog.part, part_no int, of_call boolean) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.index_id(e turnlog.trace_events, part turnlog.part, part_no int, of_call boolean)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     entry turnlog.wire_ids := turnlog.id_row(e, part, part_no, of_call);
@@ -74,7 +77,8 @@ DECLARE
     call turnlog.wire_ids;
 BEGIN
     SELECT w.* INTO call FROM turnlog.wire_ids w
-    WHERE w.task_id = e.task_id AND w.key IN (wanted, aliased) AND (w.result_seq IS NULL OR is_named AND w.turn_no = e.turn_no)
+    WHERE w.task_id = e.task_id AND w.key IN (wanted, aliased)
+      AND (w.result_seq IS NULL OR is_named AND w.turn_no = e.turn_no)
       AND (w.key = wanted OR turnlog.call_alias(w.key, w.ref) = call_id)
     ORDER BY w.turn_no = e.turn_no DESC, w.result_seq IS NULL DESC, w.ref >> 16 DESC, w.ref LIMIT 1;
     RETURN CASE WHEN call.result_seq IS NULL THEN call END;
@@ -87,7 +91,8 @@ RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     call turnlog.wire_ids := turnlog.open_call_in(
-        e.task_id, turnlog.id_key('call', part.id), e.turn_no, coalesce(e.attempt, CASE WHEN e.turn_no > 0 THEN turn.seq END, 0),
+        e.task_id, turnlog.id_key('call', part.id), e.turn_no,
+        coalesce(e.attempt, CASE WHEN e.turn_no > 0 THEN turn.seq END, 0),
         (turnlog.traits(e.format)).results_follow = 'nothing' OR coalesce(e.attempt <> turn.attempt, false));
 BEGIN
     IF call.ref IS NULL THEN
@@ -100,7 +105,8 @@ BEGIN
         END IF;
     END IF;
     IF call.turn_no <> e.turn_no AND (e.answers IS NOT NULL OR e.role <> 'tool') THEN
-        PERFORM turnlog.refuse('invalid_input', 'the results in one message answer calls of different turns: append them separately');
+        PERFORM turnlog.refuse('invalid_input',
+            'the results in one message answer calls of different turns: append them separately');
     END IF;
     e.turn_no := call.turn_no;
     e.answers[part_no] := call.ref;
@@ -113,7 +119,8 @@ END
 $$;
 
 -- Part by part, so that each finds what the parts before it recorded.
-CREATE FUNCTION turnlog.index_ids(e turnlog.trace_events, parts turnlog.part[], turn turnlog.transcript) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.index_ids(e turnlog.trace_events, parts turnlog.part[], turn turnlog.transcript)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     part turnlog.part;
@@ -153,7 +160,8 @@ BEGIN
         part_no := part_no + 1;
         own_ref := turnlog.part_ref(target.seq, part_no);
         answered := target.answers[part_no];
-        keys := ARRAY[turnlog.id_key('call', part.id), turnlog.aliased_key(part.id), turnlog.id_key('item', part.item_id)];
+        keys := ARRAY[
+            turnlog.id_key('call', part.id), turnlog.aliased_key(part.id), turnlog.id_key('item', part.item_id)];
         FOREACH one_key IN ARRAY array_remove(keys, NULL) LOOP
             DELETE FROM turnlog.wire_ids w WHERE w.task_id = e.task_id AND w.key = one_key AND w.ref = own_ref;
             UPDATE turnlog.wire_ids w SET result_seq = NULL, is_error = NULL

@@ -8,6 +8,7 @@ BEGIN
 END
 $$;
 
+-- The newest four summaries are kept. Hiding something voids those that cover it; adding to a covered turn exposes it.
 CREATE FUNCTION turnlog.next_summaries(summaries turnlog.summary[], e turnlog.trace_events) RETURNS turnlog.summary[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -19,7 +20,8 @@ BEGIN
     END IF;
     FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
         CONTINUE WHEN turnlog.voids(e.event_type, e.shape) AND e.turn_no <= summary.through;
-        IF turnlog.is_summarised(summary, e.turn_no) AND (turnlog.alters_turn(e.shape, e.row_position) OR e.delivery = 'pending') THEN
+        IF turnlog.is_summarised(summary, e.turn_no)
+           AND (turnlog.alters_turn(e.shape, e.row_position) OR e.delivery = 'pending') THEN
             summary.exposed := summary.exposed || e.turn_no;
         END IF;
         standing := standing || summary;

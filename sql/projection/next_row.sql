@@ -2,11 +2,13 @@
 
 -- The rows that an event bears on: its own or its stream's, its turn's opener, and a failure's notice.
 -- A rewind bears on every row of the turns that it covers.
-CREATE FUNCTION turnlog.touched_rows(turn_no int, seq int, row_position bigint, moves_turn boolean, ending text) RETURNS bigint[]
+CREATE FUNCTION turnlog.touched_rows(turn_no int, seq int, row_position bigint, moves_turn boolean, ending text)
+RETURNS bigint[]
 LANGUAGE sql IMMUTABLE
 RETURN array_remove(ARRAY[
     row_position,
-    CASE WHEN moves_turn AND row_position IS DISTINCT FROM turnlog.position_of(turn_no) THEN turnlog.position_of(turn_no) END,
+    CASE WHEN moves_turn AND row_position IS DISTINCT FROM turnlog.position_of(turn_no)
+         THEN turnlog.position_of(turn_no) END,
     CASE WHEN ending = 'failed' THEN turnlog.position_of(turn_no, seq) END], NULL);
 
 CREATE FUNCTION turnlog.message_row(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.transcript
@@ -15,7 +17,8 @@ RETURN ROW(
     (e).task_id, (e).row_position, (e).seq, (e).turn_no, (e).turn_id, (e).tenant,
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
-    'complete', (e).created_at, (e).seq, (e).message_type, turnlog.sanitised((said).text), (said).attachments, (said).interactions,
+    'complete', (e).created_at, (e).seq, (e).message_type,
+    turnlog.sanitised((said).text), (said).attachments, (said).interactions,
     (e).delivery, (e).due_at, NULL, NULL, NULL, NULL, NULL, NULL
 )::turnlog.transcript;
 
@@ -25,8 +28,10 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     line turnlog.transcript;
 BEGIN
-    SELECT e.task_id, at_position, e.seq, e.turn_no, e.turn_id, e.tenant, 'message', 'assistant', 'streaming', e.created_at
-    INTO line.task_id, line.position, line.seq, line.turn_no, line.turn_id, line.tenant, line.kind, line.role, line.status, line.created_at;
+    SELECT e.task_id, at_position, e.seq, e.turn_no, e.turn_id, e.tenant,
+           'message', 'assistant', 'streaming', e.created_at
+    INTO line.task_id, line.position, line.seq, line.turn_no, line.turn_id, line.tenant,
+         line.kind, line.role, line.status, line.created_at;
     IF at_position = 0 THEN
         SELECT 'opener', 'system', 'anchor' INTO line.kind, line.role, line.status;
     ELSIF e.ending = 'failed' THEN
@@ -36,6 +41,7 @@ BEGIN
 END
 $$;
 
+-- A turn's opener after an event that moves its delivery or ends it.
 CREATE FUNCTION turnlog.moved_turn(turn turnlog.transcript, e turnlog.trace_events) RETURNS turnlog.transcript
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -74,8 +80,9 @@ END
 $$;
 
 -- One row after one event. line is NULL if the row does not exist yet.
-CREATE FUNCTION turnlog.next_row(line turnlog.transcript, at_position bigint, e turnlog.trace_events, said turnlog.reading)
-RETURNS turnlog.transcript
+CREATE FUNCTION turnlog.next_row(
+    line turnlog.transcript, at_position bigint, e turnlog.trace_events, said turnlog.reading
+) RETURNS turnlog.transcript
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     stream turnlog.transcript := line;

@@ -9,8 +9,9 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.project_row(before turnlog.transcript, at_position bigint, e turnlog.trace_events, said turnlog.reading)
-RETURNS void
+CREATE FUNCTION turnlog.project_row(
+    before turnlog.transcript, at_position bigint, e turnlog.trace_events, said turnlog.reading
+) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     line turnlog.transcript := turnlog.next_row(before, at_position, e, said);
@@ -21,16 +22,19 @@ BEGIN
     END IF;
     UPDATE turnlog.transcript t
     SET (status, message_seq, message_type, content, attachments, interactions,
-         delivery_status, due_at, attempt, worker, claims, lapses, ending, moved_seq) =
+         delivery_status, due_at, attempt, worker, claims, lapses,
+         ending, moved_seq) =
         (line.status, line.message_seq, line.message_type, line.content, line.attachments, line.interactions,
-         line.delivery_status, line.due_at, line.attempt, line.worker, line.claims, line.lapses, line.ending, line.moved_seq)
+         line.delivery_status, line.due_at, line.attempt, line.worker, line.claims, line.lapses,
+         line.ending, line.moved_seq)
     WHERE t.task_id = line.task_id AND t.position = at_position;
 END
 $$;
 
 -- Writes what follows from an admitted event, and returns the new head.
 -- A delta that only extends its row writes nothing: text is joined on read.
-CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads)
+RETURNS turnlog.task_heads
 LANGUAGE plpgsql AS $$
 DECLARE
     line turnlog.transcript;
@@ -43,12 +47,16 @@ BEGIN
         line := turnlog.message_row(e, said);
         INSERT INTO turnlog.transcript VALUES (line.*);
     ELSIF e.event_type = 'rewound' THEN
-        FOR line IN SELECT t.* FROM turnlog.transcript t
-                    WHERE t.task_id = e.task_id AND t.position >= turnlog.position_of(e.turn_no) AND t.status <> 'rewound' LOOP
+        FOR line IN
+            SELECT t.* FROM turnlog.transcript t
+            WHERE t.task_id = e.task_id AND t.position >= turnlog.position_of(e.turn_no) AND t.status <> 'rewound'
+        LOOP
             PERFORM turnlog.project_row(line, line.position, e, said);
         END LOOP;
     ELSE
-        FOREACH at_position IN ARRAY turnlog.touched_rows(e.turn_no, e.seq, e.row_position, coalesce(e.delivery, e.ending) IS NOT NULL, e.ending) LOOP
+        FOREACH at_position IN ARRAY
+            turnlog.touched_rows(e.turn_no, e.seq, e.row_position, coalesce(e.delivery, e.ending) IS NOT NULL, e.ending)
+        LOOP
             PERFORM turnlog.project_row(turnlog.row_at(e.task_id, at_position), at_position, e, said);
         END LOOP;
     END IF;

@@ -27,5 +27,7 @@ CREATE FUNCTION turnlog.is_summarised(summary turnlog.summary, turn_no int) RETU
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN coalesce(turn_no BETWEEN 1 AND (summary).through AND turn_no <> ALL ((summary).exposed), false);
 
-COMMENT ON TABLE turnlog.task_heads IS 'Internal. One row per task: the lock that writers take, and its place in the queue.';
-COMMENT ON COLUMN turnlog.task_heads.ready_at IS 'When claim next has something to do here: a pending turn or a lapsed lease.';
+COMMENT ON TABLE turnlog.task_heads IS
+    'Internal. One row per task: the lock that writers take, and its place in the queue.';
+COMMENT ON COLUMN turnlog.task_heads.ready_at IS
+    'When claim next has something to do here: a pending turn or a lapsed lease.';

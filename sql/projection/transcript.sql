@@ -47,9 +47,11 @@ COMMENT ON TABLE turnlog.transcript IS
 COMMENT ON COLUMN turnlog.transcript.seq IS 'The event that made the row: its message, or its first delta.';
 COMMENT ON COLUMN turnlog.transcript.kind IS 'opener, message or notice.';
 COMMENT ON COLUMN turnlog.transcript.status IS
-    'Visible: complete, streaming, interrupted, notice. Hidden: blank, retracted, rewound, discarded, anchor (turn 0''s state).';
+    'Visible: complete, streaming, interrupted, notice. '
+    'Hidden: blank, retracted, rewound, discarded, anchor (turn 0''s state).';
 COMMENT ON COLUMN turnlog.transcript.message_seq IS 'The event that holds the wire form.';
-COMMENT ON COLUMN turnlog.transcript.content IS 'Sanitised text. NULL when hidden, or when it is joined from deltas on read.';
+COMMENT ON COLUMN turnlog.transcript.content IS
+    'Sanitised text. NULL when hidden, or when it is joined from deltas on read.';
 COMMENT ON COLUMN turnlog.transcript.delivery_status IS
     'pending, claimed, dispatched, waiting, outcome_unknown, completed, failed or cancelled. NULL if never submitted.';
 COMMENT ON COLUMN turnlog.transcript.due_at IS 'When a pending turn became claimable, or when the lease ends.';

@@ -6,8 +6,8 @@ CREATE TABLE turnlog.wire_ids (
     result_seq int,
     is_error   boolean,
     repeats    boolean, -- an earlier call had this id
-    name       text, -- the tool; NULL for an item id
-    format     text, -- NULL if the id is rewritten even there
+    name       text,    -- the tool; NULL for an item id
+    format     text,    -- the call's; NULL if the id is rewritten even in that format
     PRIMARY KEY (task_id, key, ref)
 );
 
@@ -30,4 +30,5 @@ CREATE FUNCTION turnlog.aliased_key(id text) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN ('x' || substring(id FROM '^call_tl([0-9a-f]{16})'))::bit(64)::bigint;
 
-COMMENT ON TABLE turnlog.wire_ids IS 'Internal. Every standing tool call and item id, to pair results and to notice reuse.';
+COMMENT ON TABLE turnlog.wire_ids IS
+    'Internal. Every standing tool call and item id, to pair results and to notice reuse.';

@@ -14,7 +14,8 @@ BEGIN
         RETURN touched;
     END IF;
     RETURN touched || ARRAY(
-        SELECT t.position FROM turnlog.transcript t WHERE t.task_id = task AND t.position > turnlog.position_of(rewound_from));
+        SELECT t.position FROM turnlog.transcript t
+        WHERE t.task_id = task AND t.position > turnlog.position_of(rewound_from));
 END
 $$;
 
@@ -50,14 +51,19 @@ BEGIN
     END IF;
     last := turnlog.last_seq(task_id);
     RETURN QUERY
-    SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role, m.content, t.status,
-           m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type, m.gated, m.summarised, t.created_at
+    SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
+           m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
+           m.gated, m.summarised, t.created_at
     FROM turnlog.transcript t
-    LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1) m ON true
-    WHERE t.task_id = task_id AND t.position = ANY (touched) AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
+    LEFT JOIN LATERAL (
+        SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
+    ) m ON true
+    WHERE t.task_id = task_id AND t.position = ANY (touched)
+      AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
     ORDER BY t.position;
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.changes IS
-    'The rows of turnlog.messages to redraw or remove since a cursor. Pass back next_seq; with no rows, keep the cursor.';
+    'The rows of turnlog.messages to redraw or remove since a cursor. '
+    'Pass back next_seq; with no rows, keep the cursor.';

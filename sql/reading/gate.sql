@@ -9,33 +9,39 @@ CREATE TABLE turnlog.placeholders (
 );
 
 COMMENT ON TABLE turnlog.allowed_types IS
-    'The gate''s allow-list. An assistant message whose meta.message_type is not here shows a placeholder, in every view.';
+    'The gate''s allow-list. '
+    'An assistant message whose meta.message_type is not here shows a placeholder, in every view.';
 COMMENT ON TABLE turnlog.placeholders IS 'What the gate shows for a type, if not "This message is not available."';
 
 -- 0 for an empty gate, and another number after any edit.
 CREATE FUNCTION turnlog.gate_version() RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT bit_xor(hashtextextended(a.message_type, extract(epoch FROM a.allowed_at)::bigint)) FROM turnlog.allowed_types a), 0)
-         # coalesce((SELECT bit_xor(hashtextextended(p.placeholder, hashtext(p.message_type))) FROM turnlog.placeholders p), 0);
+    RETURN coalesce((SELECT bit_xor(hashtextextended(a.message_type, extract(epoch FROM a.allowed_at)::bigint))
+                     FROM turnlog.allowed_types a), 0)
+         # coalesce((SELECT bit_xor(hashtextextended(p.placeholder, hashtext(p.message_type)))
+                     FROM turnlog.placeholders p), 0);
 END
 $$;
 
 -- The one gate. The UI, the live feed and the model's context all read the transcript through it.
 CREATE VIEW turnlog.gated_transcript AS
-SELECT t.task_id, t.position, t.seq, t.turn_no, t.turn_id, t.tenant, t.kind, t.role, t.status, t.created_at, t.message_seq,
-       t.delivery_status, t.ending, t.gated,
+SELECT t.task_id, t.position, t.seq, t.turn_no, t.turn_id, t.tenant, t.kind, t.role, t.status, t.created_at,
+       t.message_seq, t.delivery_status, t.ending, t.gated,
        CASE WHEN NOT t.gated THEN t.message_type END AS message_type,
        CASE WHEN NOT t.gated THEN t.attachments END AS attachments,
        CASE WHEN NOT t.gated THEN t.interactions END AS interactions,
        CASE
-           WHEN t.gated THEN coalesce((SELECT p.placeholder FROM turnlog.placeholders p WHERE p.message_type = t.message_type),
-                                      'This message is not available.')
+           WHEN t.gated THEN coalesce(
+               (SELECT p.placeholder FROM turnlog.placeholders p WHERE p.message_type = t.message_type),
+               'This message is not available.')
            ELSE t.content
        END AS settled_content,
        t.message_type IS NOT NULL AND EXISTS (
-           SELECT FROM turnlog.allowed_types a WHERE a.message_type = t.message_type AND a.allowed_at > t.created_at) AS was_gated
-FROM (SELECT r.*, r.message_type IS NOT NULL AND r.message_type NOT IN (SELECT a.message_type FROM turnlog.allowed_types a) AS gated
+           SELECT FROM turnlog.allowed_types a WHERE a.message_type = t.message_type AND a.allowed_at > t.created_at
+       ) AS was_gated
+FROM (SELECT r.*, r.message_type IS NOT NULL
+                  AND r.message_type NOT IN (SELECT a.message_type FROM turnlog.allowed_types a) AS gated
       FROM turnlog.transcript r) t;
 
 -- The same, with the text of each stream that no message has completed.

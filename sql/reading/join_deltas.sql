@@ -3,6 +3,7 @@ CREATE FUNCTION turnlog.delta_literal(data json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(data::text, '\\', '\u005c'), '\"', '\u0022'), '\', '\\')::json ->> 'text';
 
+-- The text of a JSON string, given without its quotes.
 CREATE FUNCTION turnlog.literal_text(literal text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -18,8 +19,11 @@ CREATE FUNCTION turnlog.join_deltas(newest_first json[], starts int[], ends int[
 LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN turnlog.sanitised(turnlog.literal_text((
-        SELECT coalesce(string_agg(CASE WHEN stop <= limit_at THEN turnlog.delta_literal(data)
-            ELSE turnlog.delta_literal(json_build_object('text', left(turnlog.readable(data) ->> 'text', limit_at - start))) END,
+        SELECT coalesce(string_agg(
+            CASE WHEN stop <= limit_at THEN turnlog.delta_literal(data)
+                 ELSE turnlog.delta_literal(
+                     json_build_object('text', left(turnlog.readable(data) ->> 'text', limit_at - start)))
+            END,
             '' ORDER BY age DESC), '')
         FROM (SELECT *, coalesce(min(start) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), stop) AS limit_at
               FROM unnest(newest_first, starts, ends) WITH ORDINALITY AS d (data, start, stop, age)) AS delta
@@ -32,7 +36,7 @@ CREATE VIEW turnlog.streams AS
 SELECT s.task_id, s.seq, (
            SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
            FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
-                 WHERE d.task_id = s.task_id AND d.turn_no BETWEEN s.turn_no AND s.turn_no AND d.seq >= s.seq AND d.event_type = 'delta'
-                   AND d.target_seq = s.seq
+                 WHERE d.task_id = s.task_id AND d.turn_no BETWEEN s.turn_no AND s.turn_no AND d.seq >= s.seq
+                   AND d.event_type = 'delta' AND d.target_seq = s.seq
                  ORDER BY d.turn_no DESC, d.seq DESC) d) AS text
 FROM turnlog.trace_events s;

@@ -1,7 +1,7 @@
 CREATE VIEW turnlog.every_message AS
 SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.delivery_status, t.ending AS turn_ending,
-       t.attachments, t.interactions, t.message_type, t.gated, turnlog.is_summarised(h.summaries[1], t.turn_no) AS summarised,
-       t.created_at, t.tenant
+       t.attachments, t.interactions, t.message_type, t.gated,
+       turnlog.is_summarised(h.summaries[1], t.turn_no) AS summarised, t.created_at, t.tenant
 FROM turnlog.every_line t JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
 WHERE turnlog.is_visible(t.status);
 
@@ -11,8 +11,10 @@ CREATE VIEW turnlog.messages AS
 SELECT * FROM turnlog.every_message WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE;
 
 COMMENT ON VIEW turnlog.messages IS 'What the user sees, gated. Order and page it by position.';
-COMMENT ON COLUMN turnlog.messages.position IS 'Turn order, then log order. Never changes, and identifies the row within its task.';
-COMMENT ON COLUMN turnlog.messages.status IS 'complete, streaming, interrupted (a partial reply) or notice (of a failure).';
+COMMENT ON COLUMN turnlog.messages.position IS
+    'Turn order, then log order. Never changes, and identifies the row within its task.';
+COMMENT ON COLUMN turnlog.messages.status IS
+    'complete, streaming, interrupted (a partial reply) or notice (of a failure).';
 COMMENT ON COLUMN turnlog.messages.turn_ending IS 'On the message that opens a turn: completed, failed or cancelled.';
 COMMENT ON COLUMN turnlog.messages.summarised IS 'The model has this turn only in summary.';
 
@@ -30,14 +32,17 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input', 'give either first or last, and not below 0');
     ELSIF last IS NULL THEN
         RETURN QUERY SELECT m.* FROM turnlog.every_message m
-        WHERE m.task_id = task_id AND m.tenant = tenant AND m.position > after AND m.position < before ORDER BY m.position LIMIT first;
+        WHERE m.task_id = task_id AND m.tenant = tenant AND m.position > after AND m.position < before
+        ORDER BY m.position LIMIT first;
     ELSE
         RETURN QUERY SELECT page.* FROM (
             SELECT m.* FROM turnlog.every_message m
-            WHERE m.task_id = task_id AND m.tenant = tenant AND m.position > after AND m.position < before ORDER BY m.position DESC LIMIT last
+            WHERE m.task_id = task_id AND m.tenant = tenant AND m.position > after AND m.position < before
+            ORDER BY m.position DESC LIMIT last
         ) page ORDER BY page.position;
     END IF;
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.list_messages IS 'A page of turnlog.messages, oldest first: the first or last so many between two positions.';
+COMMENT ON FUNCTION turnlog.list_messages IS
+    'A page of turnlog.messages, oldest first: the first or last so many between two positions.';

@@ -11,7 +11,8 @@ $$;
 CREATE VIEW turnlog.reasoning_streams AS
 SELECT d.*, (
            SELECT CASE WHEN m.shape ~ '[tTK]' THEN m.seq END FROM turnlog.trace_events m
-           WHERE m.task_id = d.task_id AND m.turn_no = d.turn_no AND m.seq > d.seq AND m.shape <> '' ORDER BY m.seq LIMIT 1
+           WHERE m.task_id = d.task_id AND m.turn_no = d.turn_no AND m.seq > d.seq AND m.shape <> ''
+           ORDER BY m.seq LIMIT 1
        ) AS superseded_by
 FROM turnlog.standing_events d
 WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq AND d.scrubbed IS NULL;
@@ -19,11 +20,13 @@ WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq
 CREATE VIEW turnlog.every_reasoning AS
 SELECT r.* FROM (
     SELECT e.task_id, e.seq, e.turn_id,
-           CASE WHEN e.scrubbed IS NULL THEN turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) END AS content,
+           CASE WHEN e.scrubbed IS NULL
+                THEN turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) END AS content,
            false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
     FROM turnlog.standing_events e WHERE e.shape ~ '[tTK]'
     UNION ALL
-    SELECT s.task_id, s.seq, s.turn_id, (SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq),
+    SELECT s.task_id, s.seq, s.turn_id,
+           (SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq),
            true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
     FROM turnlog.reasoning_streams s WHERE s.superseded_by IS NULL
 ) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased
@@ -39,7 +42,8 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 #variable_conflict use_variable
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    RETURN QUERY SELECT r.* FROM turnlog.every_reasoning r WHERE r.task_id = task_id AND r.tenant = tenant ORDER BY r.position;
+    RETURN QUERY SELECT r.* FROM turnlog.every_reasoning r
+    WHERE r.task_id = task_id AND r.tenant = tenant ORDER BY r.position;
 END
 $$;
 

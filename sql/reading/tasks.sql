@@ -1,25 +1,30 @@
 CREATE VIEW turnlog.every_task AS
 SELECT h.task_id, h.owner, h.title, h.details,
-       (SELECT e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1) AS created_at,
+       (SELECT e.created_at FROM turnlog.trace_events e
+        WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1) AS created_at,
        latest.created_at AS updated_at, latest.seq AS last_seq,
        (SELECT left(t.content, 200) FROM turnlog.every_line t
         WHERE t.task_id = h.task_id AND turnlog.is_visible(t.status) ORDER BY t.position DESC LIMIT 1) AS preview,
        h.tenant
 FROM turnlog.task_heads h
-CROSS JOIN LATERAL (SELECT e.seq, e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq DESC LIMIT 1) latest
+CROSS JOIN LATERAL (
+    SELECT e.seq, e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq DESC LIMIT 1
+) latest
 WHERE NOT h.erased;
 
 -- No barrier, so that a join finds its tasks by key. The tenant test is written as in turnlog.messages.
 CREATE VIEW turnlog.tasks AS
-SELECT * FROM turnlog.every_task WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE AND tenant = turnlog.current_tenant();
+SELECT * FROM turnlog.every_task
+WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE AND tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tasks IS 'The conversation list. owner, title and details come from task_described events.';
 
 CREATE FUNCTION turnlog.list_tasks(
-    owner text DEFAULT NULL, before_at timestamptz DEFAULT NULL, before_task text DEFAULT NULL, max_rows int DEFAULT NULL,
-    tenant text DEFAULT NULL
+    owner text DEFAULT NULL, before_at timestamptz DEFAULT NULL, before_task text DEFAULT NULL,
+    max_rows int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS SETOF turnlog.every_task
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_custom_plan AS $$
 #variable_conflict use_variable
 BEGIN
     tenant := turnlog.current_tenant(tenant);
@@ -30,4 +35,5 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.list_tasks IS 'A page of turnlog.tasks, latest first. Pass the last row''s updated_at and task_id for the next.';
+COMMENT ON FUNCTION turnlog.list_tasks IS
+    'A page of turnlog.tasks, latest first. Pass the last row''s updated_at and task_id for the next.';

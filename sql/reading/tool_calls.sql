@@ -18,7 +18,8 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 #variable_conflict use_variable
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    RETURN QUERY SELECT c.* FROM turnlog.every_tool_call c WHERE c.task_id = task_id AND c.tenant = tenant ORDER BY c.position, c.part_no;
+    RETURN QUERY SELECT c.* FROM turnlog.every_tool_call c
+    WHERE c.task_id = task_id AND c.tenant = tenant ORDER BY c.position, c.part_no;
 END
 $$;
 

@@ -1,3 +1,4 @@
+-- The model and usage that an event reports. Where both have one, meta wins over data.
 -- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
 CREATE FUNCTION turnlog.usage_of(data json, meta json, OUT model text, OUT usage json)
 LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -11,6 +12,7 @@ BEGIN
 END
 $$;
 
+-- NULL for anything but a plain count, so that a malformed report cannot break the view.
 CREATE FUNCTION turnlog.token_count(reported text) RETURNS bigint
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN substring(reported FROM '^[0-9]{1,15}$')::bigint;
@@ -29,7 +31,8 @@ WHERE e.copied IS NULL AND (e.wire IS NOT NULL OR e.meta IS NOT NULL) AND u.usag
 CREATE VIEW turnlog.usage WITH (security_barrier) AS
 SELECT * FROM turnlog.every_usage WHERE tenant = turnlog.current_tenant();
 
-COMMENT ON VIEW turnlog.usage IS 'Model and tokens of each event that reports them, in a whole response or in meta. Sum it.';
+COMMENT ON VIEW turnlog.usage IS
+    'Model and tokens of each event that reports them, in a whole response or in meta. Sum it.';
 
 CREATE FUNCTION turnlog.list_usage(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_usage
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -6,7 +6,8 @@ DECLARE
     doubtful boolean := false;
 BEGIN
     FOREACH one IN ARRAY parts LOOP
-        doubtful := doubtful OR one.kind IN ('hosted_call', 'hosted_result', 'reasoning') OR one.kind = 'text' AND turnlog.is_blank(one.text);
+        doubtful := doubtful OR one.kind IN ('hosted_call', 'hosted_result', 'reasoning')
+            OR one.kind = 'text' AND turnlog.is_blank(one.text);
     END LOOP;
     IF NOT doubtful THEN
         RETURN parts;
@@ -65,7 +66,8 @@ BEGIN
                 instruction.role := 'preamble';
                 preamble := preamble || instruction;
                 CONTINUE;
-            ELSIF instruction.item IS NULL OR NOT (after_user AND replied OR instruction.kind = 'opaque' AND instruction.raw IS NULL) THEN
+            ELSIF instruction.item IS NULL
+               OR NOT (after_user AND replied OR instruction.kind = 'opaque' AND instruction.raw IS NULL) THEN
                 CONTINUE WHEN instruction.kind <> 'text' OR instruction.item IS NOT NULL AND part.role <> 'assistant';
                 instruction.role := 'user';
                 instruction.changed := true;
@@ -89,7 +91,9 @@ BEGIN
     IF last.role = 'assistant' AND last.kind = 'text' AND last.text <> rtrim(last.text, turnlog.whitespace()) THEN
         last.text := rtrim(last.text, turnlog.whitespace());
         last.changed := true;
-        RETURN CASE WHEN last.text = '' THEN turnlog.anthropic_trimmed(trim_array(parts, 1)) ELSE trim_array(parts, 1) || last END;
+        RETURN CASE WHEN last.text = ''
+            THEN turnlog.anthropic_trimmed(trim_array(parts, 1))
+            ELSE trim_array(parts, 1) || last END;
     END IF;
     RETURN parts;
 END
@@ -103,7 +107,8 @@ BEGIN
     parts := turnlog.anthropic_instructions(parts, turn_no, at_end);
     -- Some hosts need a user message first. A native history that has none is left as it is.
     IF at_start AND turnlog.has_any(parts, 'assistant') THEN
-        IF (SELECT p.role = 'assistant' AND (p.item IS NULL OR turn_no > 0) FROM unnest(parts) p WHERE p.role <> 'preamble' LIMIT 1) THEN
+        IF (SELECT p.role = 'assistant' AND (p.item IS NULL OR turn_no > 0)
+            FROM unnest(parts) p WHERE p.role <> 'preamble' LIMIT 1) THEN
             parts := turnlog.new_part('user', 'text', 'U') || parts;
         END IF;
     END IF;

@@ -14,8 +14,9 @@ DECLARE
     source json := block -> 'source';
 BEGIN
     RETURN turnlog.new_media(CASE WHEN type = 'image' THEN 'image' ELSE 'file' END,
-        CASE WHEN source ->> 'type' = 'base64' THEN format('data:%s;base64,%s', source ->> 'media_type', source ->> 'data')
-             ELSE source ->> 'url' END,
+        CASE WHEN source ->> 'type' = 'base64'
+            THEN format('data:%s;base64,%s', source ->> 'media_type', source ->> 'data')
+            ELSE source ->> 'url' END,
         coalesce(source ->> 'file_id', block ->> 'file_id'), 'anthropic', block ->> 'title',
         CASE source ->> 'type'
             WHEN 'text' THEN source ->> 'data'
@@ -27,7 +28,8 @@ $$;
 CREATE FUNCTION turnlog.read_anthropic_result(b turnlog.anthropic_fields, block json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result turnlog.part := turnlog.new_part('tool', 'result', CASE WHEN b.status = 'running' THEN '?' ELSE 'r' END, block,
+    result turnlog.part := turnlog.new_part('tool', 'result',
+        CASE WHEN b.status = 'running' THEN '?' ELSE 'r' END, block,
         id => coalesce(b.tool_use_id, ''), variant => CASE WHEN b.status = 'running' THEN 'interim' END,
         is_error => b.is_error::text = 'true');
     inside turnlog.part[];
@@ -69,22 +71,28 @@ BEGIN
     ELSIF type = 'tool_result' AND role = 'user' THEN
         RETURN turnlog.read_anthropic_result(b, block);
     ELSIF type = 'tool_use' AND role = 'assistant' THEN
-        RETURN turnlog.new_part(role, 'call', CASE WHEN json_typeof(b.input) = 'object' AND json_typeof(block -> 'id') = 'string' THEN 'c' ELSE '!' END,
-            block, coalesce(b.input #>> '{}', '{}'), coalesce(b.id, ''), turnlog.required_string('anthropic', block, 'name'));
+        RETURN turnlog.new_part(role, 'call',
+            CASE WHEN json_typeof(b.input) = 'object' AND json_typeof(block -> 'id') = 'string' THEN 'c' ELSE '!' END,
+            block, coalesce(b.input #>> '{}', '{}'), coalesce(b.id, ''),
+            turnlog.required_string('anthropic', block, 'name'));
     ELSIF type IN ('thinking', 'redacted_thinking') AND role = 'assistant' THEN
         RETURN turnlog.new_part(role, 'reasoning', CASE
             WHEN type = 'thinking' AND b.signature::text LIKE '"_%"' AND json_typeof(b.thinking) = 'string' THEN 'K'
-            WHEN type <> 'thinking' AND b.data::text LIKE '"_%"' THEN 'K' ELSE '!' END, block, b.thinking #>> '{}');
+            WHEN type <> 'thinking' AND b.data::text LIKE '"_%"' THEN 'K'
+            ELSE '!' END, block, b.thinking #>> '{}');
     ELSIF type IN ('tool_result', 'tool_use', 'thinking', 'redacted_thinking') THEN
         PERFORM turnlog.refuse_message('anthropic', NULL, format('a %s message cannot hold a %s block', role, type));
     ELSIF type IN ('image', 'document', 'container_upload') THEN
-        RETURN turnlog.new_part(role, 'media', turnlog.role_mark(role), block, media => turnlog.read_anthropic_media(type, block));
+        RETURN turnlog.new_part(role, 'media', turnlog.role_mark(role), block,
+            media => turnlog.read_anthropic_media(type, block));
     ELSIF type IN ('server_tool_use', 'mcp_tool_use') THEN
-        RETURN turnlog.new_part(role, CASE WHEN json_typeof(block -> 'id') = 'string' AND turnlog.accepts_call_id('anthropic', b.id, true)
-            THEN 'hosted_call' ELSE 'void' END,
+        RETURN turnlog.new_part(role,
+            CASE WHEN json_typeof(block -> 'id') = 'string' AND turnlog.accepts_call_id('anthropic', b.id, true)
+                THEN 'hosted_call' ELSE 'void' END,
             '?', block, id => b.id, item_id => b.id);
     ELSIF type LIKE '%\_tool\_result' THEN
-        RETURN turnlog.new_part(role, 'hosted_result', '?', block, id => CASE WHEN json_typeof(block -> 'tool_use_id') = 'string' THEN b.tool_use_id END);
+        RETURN turnlog.new_part(role, 'hosted_result', '?', block,
+            id => CASE WHEN json_typeof(block -> 'tool_use_id') = 'string' THEN b.tool_use_id END);
     END IF;
     PERFORM turnlog.refuse_message('anthropic', block);
     RETURN turnlog.new_part(role, 'opaque', turnlog.role_mark(role), block);
@@ -113,7 +121,8 @@ BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         part := turnlog.read_anthropic_block(role, block);
         -- A hosted call with its result right behind it needs no repair.
-        IF part.kind = 'hosted_result' AND previous.kind = 'hosted_call' AND previous.id = part.id AND role = 'assistant' THEN
+        IF part.kind = 'hosted_result' AND previous.kind = 'hosted_call'
+           AND previous.id = part.id AND role = 'assistant' THEN
             previous.mark := 'A';
             part.mark := 'A';
             parts[cardinality(parts)] := previous;
@@ -134,7 +143,8 @@ DECLARE
 BEGIN
     IF m.role IS NULL OR m.role NOT IN ('user', 'assistant', 'system') OR m.tool_calls IS NOT NULL THEN
         PERFORM turnlog.refuse_message('anthropic', message, '"role" must be system, user or assistant');
-    ELSIF m.role = 'system' AND m.output_config::text ~ '^\{\s*"' AND coalesce(m.content::text, '""') IN ('""', '[]') THEN
+    ELSIF m.role = 'system' AND m.output_config::text ~ '^\{\s*"'
+       AND coalesce(m.content::text, '""') IN ('""', '[]') THEN
         RETURN ARRAY[turnlog.new_part('system', 'opaque', '?')];
     ELSIF coalesce(json_typeof(m.content), '') NOT IN ('string', 'array') THEN
         PERFORM turnlog.refuse_message('anthropic', NULL, '"content" must be a string or a list');

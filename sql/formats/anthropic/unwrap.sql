@@ -1,7 +1,8 @@
 CREATE FUNCTION turnlog.may_be_anthropic_dump(payload text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN strpos(payload, '"message"') + strpos(payload, '"stop_reason"') + strpos(payload, '"usage"') + strpos(payload, '"model"')
-     + strpos(payload, '"caller"') + strpos(payload, '"parsed_output"') + strpos(payload, '"file_id"') > 0;
+RETURN strpos(payload, '"message"') + strpos(payload, '"stop_reason"') + strpos(payload, '"usage"')
+     + strpos(payload, '"model"') + strpos(payload, '"caller"') + strpos(payload, '"parsed_output"')
+     + strpos(payload, '"file_id"') > 0;
 
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out.
 CREATE FUNCTION turnlog.clean_anthropic_block(block json) RETURNS text
@@ -12,9 +13,11 @@ BEGIN
     IF json_typeof(block) <> 'object' THEN
         RETURN block::text;
     END IF;
-    citations := ARRAY(SELECT CASE WHEN json_typeof(c) = 'object' THEN turnlog.with_keys(c, '{}', '{file_id}') ELSE c::text END
-                       FROM unnest(turnlog.elements(block -> 'citations')) c);
-    RETURN turnlog.with_keys(block, CASE WHEN citations = '{}' THEN '{}' ELSE format('{"citations":%s}', turnlog.as_list(citations)) END,
+    citations := ARRAY(
+        SELECT CASE WHEN json_typeof(c) = 'object' THEN turnlog.with_keys(c, '{}', '{file_id}') ELSE c::text END
+        FROM unnest(turnlog.elements(block -> 'citations')) c);
+    RETURN turnlog.with_keys(block,
+        CASE WHEN citations = '{}' THEN '{}' ELSE format('{"citations":%s}', turnlog.as_list(citations)) END,
         array_remove(turnlog.null_keys(block), 'content') || '{parsed_output}');
 END
 $$;
@@ -29,11 +32,14 @@ BEGIN
     blocks := turnlog.elements(payload -> 'content');
     IF payload ->> 'role' IS DISTINCT FROM 'assistant' OR payload ->> 'tool_calls' IS NOT NULL
        OR coalesce(payload -> 'type', payload -> 'stop_reason', payload -> 'usage', payload -> 'model') IS NULL
-       AND NOT EXISTS (SELECT FROM unnest(blocks) b WHERE json_typeof(b -> 'caller') = 'null'
-                       OR coalesce(b -> 'parsed_output', b #> '{citations,0,file_id}') IS NOT NULL) THEN
+           AND NOT EXISTS (
+               SELECT FROM unnest(blocks) b
+               WHERE json_typeof(b -> 'caller') = 'null'
+                  OR coalesce(b -> 'parsed_output', b #> '{citations,0,file_id}') IS NOT NULL) THEN
         RETURN NULL;
     END IF;
-    RETURN ARRAY[format('{"role":"assistant","content":%s}', CASE WHEN cardinality(blocks) = 0 THEN coalesce(payload -> 'content', 'null')::text
+    RETURN ARRAY[format('{"role":"assistant","content":%s}', CASE
+        WHEN cardinality(blocks) = 0 THEN coalesce(payload -> 'content', 'null')::text
         ELSE turnlog.as_list(ARRAY(SELECT turnlog.clean_anthropic_block(b) FROM unnest(blocks) b)) END)];
 END
 $$;

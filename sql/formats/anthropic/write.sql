@@ -28,15 +28,18 @@ DECLARE
     words text := CASE WHEN media_type LIKE 'text/%' THEN turnlog.inline_text(m.url) ELSE m.text END;
     source text := CASE
         WHEN words IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(words))
-        WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
+        WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL
+            THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
         WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
         WHEN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp', 'application/pdf')
-            THEN format('{"type":"base64","media_type":"%s","data":%s}', media_type, to_json(substr(m.url, strpos(m.url, ',') + 1)))
+            THEN format('{"type":"base64","media_type":"%s","data":%s}',
+                media_type, to_json(substr(m.url, strpos(m.url, ',') + 1)))
     END;
 BEGIN
     RETURN CASE
         WHEN media_type LIKE 'image/%' OR m.type = 'image' THEN '{"type":"image","source":' || source || '}'
-        WHEN m.type = 'file' THEN '{"type":"document","source":' || source || coalesce(',"title":' || to_json(m.name)::text, '') || '}'
+        WHEN m.type = 'file'
+            THEN '{"type":"document","source":' || source || coalesce(',"title":' || to_json(m.name)::text, '') || '}'
     END;
 END
 $$;
@@ -53,7 +56,9 @@ BEGIN
         blocks := array_remove(ARRAY(SELECT turnlog.write_anthropic_media(m) FROM unnest(part.media) m), NULL);
     END IF;
     RETURN format('{"type":"tool_result","tool_use_id":%s,"content":%s%s}', to_json(part.id),
-        CASE WHEN blocks <> '{}' THEN turnlog.as_list(('{"type":"text","text":' || words || '}') || blocks) ELSE coalesce(words, '""') END,
+        CASE WHEN blocks <> '{}'
+            THEN turnlog.as_list(('{"type":"text","text":' || words || '}') || blocks)
+            ELSE coalesce(words, '""') END,
         CASE WHEN part.is_error THEN ',"is_error":true' END);
 END
 $$;
@@ -72,10 +77,12 @@ BEGIN
             WHEN part.raw IS NOT NULL AND part.changed IS NOT TRUE THEN part.raw::text
             WHEN part.kind = 'text' THEN CASE WHEN part.text <> ''
                 THEN turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text))) END
-            WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw, format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
-                to_json(part.id), to_json(part.name), turnlog.anthropic_input(part.text)))
+            WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw,
+                format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
+                    to_json(part.id), to_json(part.name), turnlog.anthropic_input(part.text)))
             WHEN part.kind = 'result' THEN turnlog.write_anthropic_result(part)
-            ELSE coalesce(part.raw::text, CASE WHEN part.role = 'user' THEN turnlog.write_anthropic_media(part.media[1]) END)
+            ELSE coalesce(part.raw::text,
+                CASE WHEN part.role = 'user' THEN turnlog.write_anthropic_media(part.media[1]) END)
         END;
         CONTINUE WHEN block IS NULL;
         blocks := blocks || block;
@@ -87,7 +94,8 @@ BEGIN
     END IF;
     RETURN ARRAY[turnlog.with_keys(original, format('{"role":"%s","content":%s}',
         CASE part.role WHEN 'tool' THEN 'user' WHEN 'preamble' THEN 'system' ELSE part.role END,
-        coalesce(to_json(CASE WHEN has_substance THEN words ELSE turnlog.no_text() END)::text, turnlog.as_list(blocks))))];
+        coalesce(to_json(CASE WHEN has_substance THEN words ELSE turnlog.no_text() END)::text,
+                 turnlog.as_list(blocks))))];
 END
 $$;
 

@@ -19,8 +19,8 @@ BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         type := turnlog.block_type('openai_chat', block);
         IF type IN ('text', 'refusal') THEN
-            parts := parts || turnlog.new_part(role, 'text', turnlog.role_mark(role), CASE WHEN type = 'text' THEN block END,
-                turnlog.required_string('openai_chat', block, type));
+            parts := parts || turnlog.new_part(role, 'text', turnlog.role_mark(role),
+                CASE WHEN type = 'text' THEN block END, turnlog.required_string('openai_chat', block, type));
             CONTINUE;
         END IF;
         PERFORM turnlog.refuse_message('openai_chat', block);
@@ -28,7 +28,8 @@ BEGIN
             WHEN 'image_url' THEN turnlog.new_media('image',
                 coalesce(block #>> '{image_url,url}', block ->> 'image_url'), NULL, NULL)
             WHEN 'file' THEN turnlog.new_media('file',
-                turnlog.openai_file_url(block #>> '{file,file_data}'), block #>> '{file,file_id}', 'openai', block #>> '{file,filename}')
+                turnlog.openai_file_url(block #>> '{file,file_data}'),
+                block #>> '{file,file_id}', 'openai', block #>> '{file,filename}')
             WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
         END;
         parts := parts || CASE
@@ -46,7 +47,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     type text := CASE WHEN call ->> 'type' = 'custom' THEN 'custom' ELSE 'function' END;
     arguments json := call -> type -> CASE WHEN type = 'custom' THEN 'input' ELSE 'arguments' END;
-    sound boolean := json_typeof(arguments) = 'string' AND call ->> 'type' = type AND json_typeof(call -> 'id') = 'string';
+    sound boolean := json_typeof(arguments) = 'string' AND call ->> 'type' = type
+        AND json_typeof(call -> 'id') = 'string';
 BEGIN
     RETURN turnlog.new_part('assistant', 'call', CASE WHEN sound THEN 'c' ELSE '!' END, call,
         coalesce(arguments #>> '{}', '{}'), coalesce(call ->> 'id', ''),
@@ -55,7 +57,8 @@ END
 $$;
 
 -- A reply always has a text part, even an empty one, so that its shape shows where the message starts.
-CREATE FUNCTION turnlog.read_openai_chat_reply(m turnlog.openai_chat_fields, parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.read_openai_chat_reply(m turnlog.openai_chat_fields, parts turnlog.part[])
+RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     call json;
@@ -70,7 +73,8 @@ BEGIN
         parts := ARRAY[turnlog.new_part('assistant', 'text', CASE WHEN m.content IS NULL THEN 'A' ELSE '!' END)];
     END IF;
     IF coalesce(m.reasoning_content, m.reasoning) <> '' THEN
-        parts := turnlog.new_part('assistant', 'reasoning', 't', words => coalesce(m.reasoning_content, m.reasoning)) || parts;
+        parts := turnlog.new_part('assistant', 'reasoning', 't', words => coalesce(m.reasoning_content, m.reasoning))
+            || parts;
     END IF;
     IF m.tool_calls IS NOT NULL AND cardinality(calls) = 0 THEN
         IF json_typeof(m.tool_calls) <> 'array' THEN
@@ -96,7 +100,8 @@ BEGIN
         RETURN turnlog.new_part('tool', 'result', mark, message, m.content #>> '{}', id);
     ELSIF turnlog.is_block_list(m.content) AND json_array_length(m.content) > 0 THEN
         inside := turnlog.read_openai_chat_blocks('tool', m.content);
-        RETURN turnlog.new_part('tool', 'result', mark, message, turnlog.joined_text(inside), id, media => turnlog.all_media(inside));
+        RETURN turnlog.new_part('tool', 'result', mark, message, turnlog.joined_text(inside), id,
+            media => turnlog.all_media(inside));
     END IF;
     RETURN turnlog.new_part('tool', 'result', '!', NULL, m.content #>> '{}', id);
 END
@@ -110,7 +115,8 @@ DECLARE
     parts turnlog.part[];
 BEGIN
     IF role IS NULL OR role NOT IN ('user', 'assistant', 'tool', 'system', 'function') THEN
-        PERFORM turnlog.refuse_message('openai_chat', message, '"role" must be system, developer, user, assistant or tool');
+        PERFORM turnlog.refuse_message('openai_chat', message,
+            '"role" must be system, developer, user, assistant or tool');
     ELSIF m.tool_calls IS NOT NULL AND role <> 'assistant' THEN
         PERFORM turnlog.refuse_message('openai_chat', NULL, 'only an assistant message may have "tool_calls"');
     ELSIF m.type IS NOT NULL THEN

@@ -29,11 +29,14 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE
         WHEN m.text IS NOT NULL THEN format('{"type":"text","text":%s}', to_json(m.text))
-        WHEN m.type = 'image' AND m.url IS NOT NULL THEN format('{"type":"image_url","image_url":{"url":%s}}', to_json(m.url))
+        WHEN m.type = 'image' AND m.url IS NOT NULL
+            THEN format('{"type":"image_url","image_url":{"url":%s}}', to_json(m.url))
         WHEN m.type <> 'file' THEN NULL
-        WHEN m.provider = 'openai' AND m.file_id IS NOT NULL THEN format('{"type":"file","file":{"file_id":%s}}', to_json(m.file_id))
-        WHEN turnlog.media_type(m.url) IS NOT NULL THEN format('{"type":"file","file":{"filename":%s,"file_data":%s}}',
-            to_json(turnlog.openai_file_name(m)), to_json(m.url))
+        WHEN m.provider = 'openai' AND m.file_id IS NOT NULL
+            THEN format('{"type":"file","file":{"file_id":%s}}', to_json(m.file_id))
+        WHEN turnlog.media_type(m.url) IS NOT NULL
+            THEN format('{"type":"file","file":{"filename":%s,"file_data":%s}}',
+                to_json(turnlog.openai_file_name(m)), to_json(m.url))
     END;
 END
 $$;
@@ -60,7 +63,8 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind = 'result' THEN
-            results := results || turnlog.with_keys(part.raw, format('{"role":"tool","tool_call_id":%s%s}', to_json(part.id),
+            results := results || turnlog.with_keys(part.raw, format('{"role":"tool","tool_call_id":%s%s}',
+                to_json(part.id),
                 CASE WHEN part.raw IS NULL THEN ',"content":' || to_json(coalesce(part.text, ''))::text END));
         ELSIF part.kind = 'call' THEN
             calls := calls || turnlog.write_openai_chat_call(part);
@@ -68,7 +72,8 @@ BEGIN
             blocks := blocks || turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text)));
             only_text := only_text AND part.raw IS NULL;
         ELSIF part.kind IN ('media', 'opaque') THEN
-            content := coalesce(part.raw::text, CASE WHEN part.role = 'user' THEN turnlog.write_openai_chat_media(part.media[1]) END);
+            content := coalesce(part.raw::text,
+                CASE WHEN part.role = 'user' THEN turnlog.write_openai_chat_media(part.media[1]) END);
             blocks := blocks || array_remove(ARRAY[content], NULL);
             only_text := only_text AND content IS NULL;
         END IF;
@@ -78,15 +83,17 @@ BEGIN
     END IF;
     content := CASE
         WHEN NOT only_text THEN turnlog.as_list(blocks)
-        WHEN part.role = 'user' THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
+        WHEN part.role = 'user'
+            THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
         WHEN NOT turnlog.is_blank(words) THEN to_json(words)::text
         WHEN calls IS NOT NULL THEN 'null'
     END;
     IF content IS NULL THEN
         RETURN '{}';
     END IF;
-    RETURN ARRAY[turnlog.with_keys(original, format('{"role":%s,"content":%s%s}',
-        coalesce(original -> 'role', to_json(part.role)), content, ',"tool_calls":' || turnlog.as_list(calls)),
+    RETURN ARRAY[turnlog.with_keys(original,
+        format('{"role":%s,"content":%s%s}',
+            coalesce(original -> 'role', to_json(part.role)), content, ',"tool_calls":' || turnlog.as_list(calls)),
         CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[])];
 END
 $$;

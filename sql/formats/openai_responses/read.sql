@@ -8,7 +8,8 @@ LANGUAGE sql IMMUTABLE
 RETURN source ->> 'object' = 'response' OR source ->> 'type' ~ '_call(_output)?$'
     OR source ->> 'type' IN ('message', 'reasoning', 'input_text', 'output_text', 'input_image', 'input_file');
 
-CREATE FUNCTION turnlog.read_openai_responses_blocks(role text, mark text, content json, item_id text) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.read_openai_responses_blocks(role text, mark text, content json, item_id text)
+RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
@@ -23,7 +24,8 @@ BEGIN
             sound := type <> 'text' AND (type = 'input_text') = (role <> 'assistant');
             parts := parts || turnlog.new_part(role, 'text', CASE WHEN sound THEN mark ELSE '!' END,
                 CASE WHEN sound AND type <> 'refusal' THEN block END,
-                turnlog.required_string('openai_responses', block, CASE WHEN type = 'refusal' THEN type ELSE 'text' END),
+                turnlog.required_string('openai_responses', block,
+                    CASE WHEN type = 'refusal' THEN type ELSE 'text' END),
                 item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END);
             CONTINUE;
         END IF;
@@ -42,13 +44,15 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses_message(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.read_openai_responses_message(m turnlog.openai_responses_fields, item json)
+RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     role text := CASE m.role WHEN 'developer' THEN 'system' ELSE m.role END;
     mark text := CASE WHEN role = 'assistant' AND m.id IS NULL THEN 'a' ELSE turnlog.role_mark(role) END;
 BEGIN
-    IF role IS NULL OR role NOT IN ('user', 'assistant', 'system') OR m.tool_calls IS NOT NULL OR m.stop_reason IS NOT NULL THEN
+    IF role IS NULL OR role NOT IN ('user', 'assistant', 'system')
+       OR m.tool_calls IS NOT NULL OR m.stop_reason IS NOT NULL THEN
         PERFORM turnlog.refuse_message('openai_responses', item,
             'an item needs a "type", or a "role" of system, developer, user or assistant');
     ELSIF json_typeof(m.content) = 'string' THEN
@@ -72,7 +76,8 @@ DECLARE
     mark text := CASE WHEN variant IS NULL THEN 'r' ELSE '?' END;
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
-        RETURN turnlog.new_part('tool', 'result', mark, item, m.output #>> '{}', m.call_id, variant => variant, item_id => m.id);
+        RETURN turnlog.new_part('tool', 'result', mark, item, m.output #>> '{}', m.call_id,
+            variant => variant, item_id => m.id);
     ELSIF turnlog.is_block_list(m.output) THEN
         inside := turnlog.read_openai_responses_blocks('tool', mark, m.output, NULL);
         RETURN turnlog.new_part('tool', 'result', mark, item, turnlog.joined_text(inside), m.call_id,
@@ -82,16 +87,19 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses_reasoning(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
+CREATE FUNCTION turnlog.read_openai_responses_reasoning(m turnlog.openai_responses_fields, item json)
+RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     words text := (SELECT string_agg(block ->> 'text', E'\n\n')
                    FROM unnest(turnlog.elements(m.summary) || turnlog.elements(m.content)) AS block);
 BEGIN
     IF json_typeof(m.summary) IS DISTINCT FROM 'array' THEN
-        RETURN turnlog.new_part('assistant', 'reasoning', '!', turnlog.with_keys(item, '{"summary":[]}')::json, words, item_id => m.id);
+        RETURN turnlog.new_part('assistant', 'reasoning', '!',
+            turnlog.with_keys(item, '{"summary":[]}')::json, words, item_id => m.id);
     END IF;
-    RETURN turnlog.new_part('assistant', 'reasoning', CASE WHEN m.id IS NULL THEN 't' ELSE 'T' END, item, words, item_id => m.id);
+    RETURN turnlog.new_part('assistant', 'reasoning', CASE WHEN m.id IS NULL THEN 't' ELSE 'T' END,
+        item, words, item_id => m.id);
 END
 $$;
 
@@ -102,18 +110,22 @@ DECLARE
     tool text := CASE
         WHEN m.type IN ('function_call', 'function_call_output') THEN 'function'
         WHEN m.type IN ('custom_tool_call', 'custom_tool_call_output') THEN 'custom'
-        WHEN m.type IN ('tool_search_call', 'tool_search_output') AND m.execution IS DISTINCT FROM 'server' THEN 'tool_search'
+        WHEN m.type IN ('tool_search_call', 'tool_search_output') AND m.execution IS DISTINCT FROM 'server'
+            THEN 'tool_search'
         ELSE substring(m.type FROM '^(computer|apply_patch|shell)_call(?:_output)?$')
     END;
 BEGIN
     IF tool IN ('function', 'custom') AND m.type LIKE '%call' THEN
         RETURN turnlog.new_part('assistant', 'call',
             CASE WHEN json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string' THEN '!'
-                 WHEN item ->> 'async' = 'true' THEN 'A' WHEN tool = 'custom' THEN '?' ELSE 'c' END,
+                 WHEN item ->> 'async' = 'true' THEN 'A'
+                 WHEN tool = 'custom' THEN '?'
+                 ELSE 'c' END,
             item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'), coalesce(m.call_id, ''),
             turnlog.required_string('openai_responses', item, 'name'), nullif(tool, 'function'), item_id => m.id);
     ELSIF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
-        RETURN turnlog.new_part('assistant', 'call', '?', item, NULL, coalesce(m.call_id, ''), tool, tool, item_id => m.id);
+        RETURN turnlog.new_part('assistant', 'call', '?',
+            item, NULL, coalesce(m.call_id, ''), tool, tool, item_id => m.id);
     ELSIF tool IS NOT NULL AND m.call_id IS NOT NULL THEN
         RETURN turnlog.read_openai_responses_result(m, item, nullif(tool, 'function'));
     ELSIF m.type = 'reasoning' THEN
@@ -126,8 +138,8 @@ BEGIN
             THEN turnlog.new_part('assistant', 'void', '!')
         WHEN m.role IN ('system', 'developer') THEN turnlog.new_part('system', 'opaque', 'S', item, item_id => m.id)
         WHEN m.type ~ '_(call_output|response)$' THEN turnlog.new_part('tool', 'opaque', 'U', item, item_id => m.id)
-        ELSE turnlog.new_part('assistant', 'opaque', 'A', item, variant => CASE WHEN m.type = 'item_reference' THEN 'reference' END,
-                              item_id => m.id)
+        ELSE turnlog.new_part('assistant', 'opaque', 'A', item,
+            variant => CASE WHEN m.type = 'item_reference' THEN 'reference' END, item_id => m.id)
     END;
 END
 $$;
@@ -138,10 +150,13 @@ DECLARE
     m turnlog.openai_responses_fields := json_populate_record(NULL::turnlog.openai_responses_fields, item);
 BEGIN
     m.id := nullif(m.id, '');
-    IF m.type IS NOT NULL AND (json_typeof(item -> 'type') <> 'string' OR m.call_id IS NOT NULL AND json_typeof(item -> 'call_id') <> 'string') THEN
+    IF m.type IS NOT NULL AND (
+        json_typeof(item -> 'type') <> 'string' OR m.call_id IS NOT NULL AND json_typeof(item -> 'call_id') <> 'string'
+    ) THEN
         PERFORM turnlog.refuse_message('openai_responses', NULL, '"type" and "call_id" must be strings');
     ELSIF m.type IS NULL AND m.role IS NULL THEN
-        m.type := CASE WHEN ARRAY(SELECT json_object_keys(item)) = '{id}' AND m.id IS NOT NULL THEN 'item_reference' END;
+        m.type := CASE WHEN ARRAY(SELECT json_object_keys(item)) = '{id}' AND m.id IS NOT NULL
+            THEN 'item_reference' END;
     END IF;
     IF coalesce(m.type, '') IN ('message', '') THEN
         RETURN turnlog.read_openai_responses_message(m, item);

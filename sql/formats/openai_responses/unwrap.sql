@@ -1,6 +1,7 @@
 CREATE FUNCTION turnlog.may_be_openai_responses_dump(payload text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN strpos(payload, 'null') + strpos(payload, '"response"') + strpos(payload, '"parsed') + strpos(payload, '"created_by"') > 0;
+RETURN strpos(payload, 'null') + strpos(payload, '"response"')
+     + strpos(payload, '"parsed') + strpos(payload, '"created_by"') > 0;
 
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
 -- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
@@ -13,24 +14,29 @@ DECLARE
     removed text[];
 BEGIN
     IF json_typeof(source) = 'array' THEN
-        changes := ARRAY(SELECT turnlog.clean_openai_responses(element, all_nulls) FROM json_array_elements(source) AS element);
+        changes := ARRAY(
+            SELECT turnlog.clean_openai_responses(element, all_nulls) FROM json_array_elements(source) AS element);
         RETURN CASE WHEN changes = turnlog.elements(source)::text[] THEN source::text ELSE turnlog.as_list(changes) END;
     ELSIF json_typeof(source) <> 'object' THEN
         RETURN source::text;
     END IF;
     FOR field IN SELECT key, value FROM json_each(source) LOOP
-        IF field.key IN ('parsed', 'parsed_arguments', 'created_by', 'async_') OR json_typeof(field.value) = 'null' AND (
-            (all_nulls OR source -> 'async_' IS NOT NULL OR source ->> 'type' = 'video_read_call')
-                AND field.key NOT IN ('parameters', 'strict', 'keys', 'caption', 'thumbnail_url')
-            OR field.key IN ('status', 'logprobs', 'namespace', 'async', 'action', 'actions', 'svg_usage')
-            OR (field.key, source ->> 'type') IN (
-                ('content', 'reasoning'), ('id', 'function_call'), ('id', 'custom_tool_call'), ('error', 'image_generation_call'))
+        IF field.key IN ('parsed', 'parsed_arguments', 'created_by', 'async_')
+           OR json_typeof(field.value) = 'null' AND (
+               (all_nulls OR source -> 'async_' IS NOT NULL OR source ->> 'type' = 'video_read_call')
+                   AND field.key NOT IN ('parameters', 'strict', 'keys', 'caption', 'thumbnail_url')
+               OR field.key IN ('status', 'logprobs', 'namespace', 'async', 'action', 'actions', 'svg_usage')
+               OR (field.key, source ->> 'type') IN (
+                   ('content', 'reasoning'), ('id', 'function_call'), ('id', 'custom_tool_call'),
+                   ('error', 'image_generation_call'))
         ) THEN
             removed := removed || field.key;
         ELSIF field.key IN ('content', 'action', 'results', 'tools')
-           OR (field.key, source ->> 'type') IN (('output', 'shell_call_output'), ('error', 'image_generation_call')) THEN
+           OR (field.key, source ->> 'type') IN (('output', 'shell_call_output'), ('error', 'image_generation_call'))
+        THEN
             cleaned := turnlog.clean_openai_responses(field.value, field.key IN ('action', 'results', 'error'));
-            changes := changes || CASE WHEN cleaned <> field.value::text THEN ARRAY[format('"%s":%s', field.key, cleaned)] END;
+            changes := changes
+                || CASE WHEN cleaned <> field.value::text THEN ARRAY[format('"%s":%s', field.key, cleaned)] END;
         END IF;
     END LOOP;
     RETURN CASE WHEN coalesce(changes, removed) IS NULL THEN source::text
@@ -44,10 +50,13 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     payload := turnlog.readable(payload);
     IF payload ->> 'object' = 'response' THEN
-        IF EXISTS (SELECT FROM unnest(turnlog.elements(payload -> 'output')) AS item WHERE json_typeof(item) <> 'object') THEN
+        IF EXISTS (
+            SELECT FROM unnest(turnlog.elements(payload -> 'output')) AS item WHERE json_typeof(item) <> 'object'
+        ) THEN
             PERFORM turnlog.refuse_message('openai_responses', NULL, 'each item of "output" must be an object');
         END IF;
-        RETURN ARRAY(SELECT turnlog.clean_openai_responses(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
+        RETURN ARRAY(
+            SELECT turnlog.clean_openai_responses(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
     END IF;
     RETURN nullif(ARRAY[turnlog.clean_openai_responses(payload)], ARRAY[payload::text]);
 END

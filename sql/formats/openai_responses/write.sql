@@ -5,7 +5,8 @@ DECLARE
     unanswerable bigint[] := ARRAY(
         SELECT p.ref FROM unnest(parts) p WHERE p.kind = 'result' AND p.variant = 'computer' AND p.raw IS NULL);
 BEGIN
-    RETURN turnlog.drop_stranded_reasoning(ARRAY(SELECT p FROM unnest(parts) p WHERE p.ref IS NULL OR p.ref <> ALL (unanswerable)));
+    RETURN turnlog.drop_stranded_reasoning(ARRAY(
+        SELECT p FROM unnest(parts) p WHERE p.ref IS NULL OR p.ref <> ALL (unanswerable)));
 END
 $$;
 
@@ -36,14 +37,18 @@ BEGIN
     IF part.media IS NOT NULL THEN
         blocks := array_remove(ARRAY(SELECT turnlog.write_openai_responses_media(m) FROM unnest(part.media) m), NULL);
     END IF;
-    RETURN format(CASE part.variant
+    RETURN format(
+        CASE part.variant
             WHEN 'custom' THEN '{"type":"custom_tool_call_output","call_id":%s,"output":%s}'
             WHEN 'apply_patch' THEN '{"type":"apply_patch_call_output","call_id":%s,"status":"failed","output":%3$s}'
-            WHEN 'shell' THEN '{"type":"shell_call_output","call_id":%s,"output":[{"stdout":"","stderr":%3$s,"outcome":{"type":"timeout"}}]}'
+            WHEN 'shell' THEN '{"type":"shell_call_output","call_id":%s,'
+                              '"output":[{"stdout":"","stderr":%3$s,"outcome":{"type":"timeout"}}]}'
             ELSE '{"type":"function_call_output","call_id":%s,"output":%s}'
         END,
         to_json(part.id),
-        CASE WHEN blocks <> '{}' THEN turnlog.as_list(('{"type":"input_text","text":' || nullif(words, '""') || '}') || blocks) ELSE words END,
+        CASE WHEN blocks <> '{}'
+            THEN turnlog.as_list(('{"type":"input_text","text":' || nullif(words, '""') || '}') || blocks)
+            ELSE words END,
         words);
 END
 $$;
@@ -54,13 +59,17 @@ BEGIN
     IF part.kind = 'result' AND part.raw IS NULL THEN
         RETURN turnlog.write_openai_responses_result(part);
     END IF;
-    RETURN turnlog.with_keys(part.raw, CASE
+    RETURN turnlog.with_keys(part.raw,
+        CASE
             WHEN part.id IS NULL THEN '{}'
             WHEN part.kind = 'result' OR part.text IS NULL THEN format('{"call_id":%s}', to_json(part.id))
-            ELSE format(CASE WHEN part.variant = 'custom' THEN '{"type":"custom_tool_call","call_id":%s,"name":%s,"input":%s}'
-                             ELSE '{"type":"function_call","call_id":%s,"name":%s,"arguments":%s}' END,
-                        to_json(part.id), to_json(part.name), to_json(part.text))
-        END, CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]);
+            ELSE format(
+                CASE WHEN part.variant = 'custom'
+                    THEN '{"type":"custom_tool_call","call_id":%s,"name":%s,"input":%s}'
+                    ELSE '{"type":"function_call","call_id":%s,"name":%s,"arguments":%s}' END,
+                to_json(part.id), to_json(part.name), to_json(part.text))
+        END,
+        CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]);
 END
 $$;
 
@@ -75,7 +84,8 @@ DECLARE
     content text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind IN ('call', 'result') OR part.variant = 'reference' OR original ->> 'type' NOT IN ('message', '') THEN
+        IF part.kind IN ('call', 'result') OR part.variant = 'reference'
+           OR original ->> 'type' NOT IN ('message', '') THEN
             items := items || turnlog.write_openai_responses_item(part);
         ELSIF part.kind = 'text' THEN
             blocks := blocks || turnlog.with_keys(part.raw, format(CASE
@@ -83,7 +93,8 @@ BEGIN
                 WHEN part.raw IS NULL THEN '{"type":"output_text","text":%s,"annotations":[]}'
                 ELSE '{"text":%s}' END, to_json(coalesce(part.text, ''))));
         ELSE
-            content := coalesce(part.raw::text, CASE WHEN part.role <> 'assistant' THEN turnlog.write_openai_responses_media(part.media[1]) END);
+            content := coalesce(part.raw::text,
+                CASE WHEN part.role <> 'assistant' THEN turnlog.write_openai_responses_media(part.media[1]) END);
             blocks := blocks || array_remove(ARRAY[content], NULL);
             only_text := only_text AND content IS NULL;
         END IF;
@@ -91,12 +102,14 @@ BEGIN
     content := CASE
         WHEN blocks = '{}' THEN CASE WHEN part.role = 'user' THEN to_json(turnlog.no_text())::text END
         WHEN NOT only_text THEN turnlog.as_list(blocks)
-        WHEN part.role = 'user' OR original IS NOT NULL OR NOT turnlog.is_blank(words) THEN to_json(coalesce(words, ''))::text
+        WHEN part.role = 'user' OR original IS NOT NULL OR NOT turnlog.is_blank(words)
+            THEN to_json(coalesce(words, ''))::text
     END;
     IF content IS NULL THEN
         RETURN items;
     END IF;
-    RETURN turnlog.with_keys(original, format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
+    RETURN turnlog.with_keys(original,
+        format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
         CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) || items;
 END
 $$;
