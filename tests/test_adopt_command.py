@@ -85,7 +85,7 @@ def test_a_task_of_another_tenant_is_refused(old):
     [
         (["--source-schema", "turnlog"], 'no table "task_chat_messages"'),
         (["--source-dsn", ""], "the source DSN is empty"),
-        (["--source-dsn", "hunter2"], "neither a URL nor"),
+        (["--source-dsn", "hunter2"], "the source DSN is neither a URL"),
     ],
 )
 def test_a_bad_source_is_named(old, options, cause):

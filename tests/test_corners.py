@@ -180,3 +180,15 @@ def test_a_delayed_retry_of_a_summary_leaves_the_newer_one(store):
     store.compact("t", "newer", "~2")
     assert store.compact("t", "older", "~1", event_id="summary 1") == first
     assert items(store.context("t"))[0]["content"].endswith("newer")
+
+
+@pytest.mark.parametrize("terms", [{"worker": ""}, {"lease": 0}, {"max_attempts": 0}])
+def test_a_misconfigured_worker_is_refused_before_there_is_work(store, terms):
+    with pytest.raises(turnlog.InvalidInput, match=next(iter(terms))):
+        store.claim(**{"worker": "w", **terms})
+
+
+def test_an_image_that_is_not_base64_is_not_sent_as_if_it_were(store):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png,%89PNG"}}
+    store.append("t", user([{"type": "text", "text": "look"}, image]))
+    assert store.context("t", "anthropic") == {"messages": [user("look")]}

@@ -43,13 +43,13 @@ _POOL: dict[str, Any] = {
 _BACKEND_PID = "SELECT pg_catalog.pg_backend_pid()"
 
 
-def checked_dsn(dsn: str) -> str:
+def checked_dsn(dsn: str, name: str = "DSN") -> str:
     """Refuse a malformed DSN without libpq's own message, which quotes it, password and all."""
     try:
         conninfo_to_dict(dsn)
     except (psycopg.ProgrammingError, UnicodeError):
         raise InvalidInput(
-            "the DSN is neither a URL (postgresql://user@host/database) nor key=value pairs"
+            f"the {name} is neither a URL (postgresql://user@host/database) nor key=value pairs"
         ) from None
     return dsn
 

@@ -16,6 +16,18 @@ CREATE FUNCTION turnlog.max_attempts(data json) RETURNS int
 LANGUAGE sql STABLE
 RETURN coalesce(turnlog.whole_number(turnlog.readable(data), 'max_attempts'), 5);
 
+-- Checks a claim's worker, lease and max_attempts, and returns when that lease would end.
+CREATE FUNCTION turnlog.checked_terms(terms json) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM turnlog.check_id('worker', turnlog.readable(terms) ->> 'worker');
+    IF turnlog.max_attempts(terms) < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', '"max_attempts" must be at least 1');
+    END IF;
+    RETURN turnlog.lease_end(terms);
+END
+$$;
+
 -- Turns are claimed in order, so this is the live claim if there is one, and else the first pending turn.
 CREATE FUNCTION turnlog.first_due(task text) RETURNS turnlog.transcript
 LANGUAGE plpgsql STABLE AS $$
@@ -34,10 +46,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.transcript := turnlog.first_due(e.task_id);
 BEGIN
-    PERFORM turnlog.check_id('worker', turnlog.readable(e.data) ->> 'worker');
-    IF turnlog.max_attempts(e.data) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', '"max_attempts" must be at least 1');
-    ELSIF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
+    e.due_at := turnlog.checked_terms(e.data);
+    IF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
         PERFORM turnlog.refuse('wrong_state',
             format('task %s has a live claim, or this is not its first pending turn', e.task_id));
     END IF;
@@ -45,7 +55,6 @@ BEGIN
     e.turn_id := turn.turn_id;
     e.attempt := e.seq;
     e.delivery := 'claimed';
-    e.due_at := turnlog.lease_end(e.data);
     RETURN turnlog.settle_stream(e, 'interrupted', 'discarded');
 END
 $$;

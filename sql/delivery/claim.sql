@@ -71,9 +71,10 @@ BEGIN
         taken := turnlog.claim_task(head.task_id, due, terms);
         IF taken.task_id IS NOT NULL THEN
             RETURN NEXT taken;
-            EXIT;
+            RETURN;
         END IF;
     END LOOP;
+    PERFORM turnlog.checked_terms(terms); -- so that a misconfigured worker learns of it before there is work
 END
 $$;
 

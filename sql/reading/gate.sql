@@ -17,7 +17,7 @@ COMMENT ON TABLE turnlog.placeholders IS 'What the gate shows for a type, if not
 CREATE FUNCTION turnlog.gate_version() RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT bit_xor(hashtextextended(a.message_type, extract(epoch FROM a.allowed_at)::bigint))
+    RETURN coalesce((SELECT bit_xor(hashtextextended(a.message_type, (extract(epoch FROM a.allowed_at) * 1e6)::bigint))
                      FROM turnlog.allowed_types a), 0)
          # coalesce((SELECT bit_xor(hashtextextended(p.placeholder, hashtext(p.message_type)))
                      FROM turnlog.placeholders p), 0);

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import TextIO
 
 import click
-import psycopg
 
-from turnlog import InvalidInput, Unavailable
 from turnlog.adopt import Report, Result, Source, adopt_tasks, survey_tasks
 from turnlog.adopt.rows import Fate, Table
 from turnlog.cli import database
@@ -36,7 +34,7 @@ def xagent(
 
     The source is only read. Run it again to resume, or to pick up what has changed.
     """
-    source = Source(_connect(source_dsn), source_schema)
+    source = Source(database.connect(source_dsn), source_schema)
     if dry_run:
         results = survey_tasks(source)
     else:
@@ -49,23 +47,6 @@ def xagent(
     say(f"{counted(report.states.total(), 'task')}{states and ': '}{states}. {written}.")
     if report.states["refused"]:
         raise SystemExit(FOUND_PROBLEMS)
-
-
-def _connect(source_dsn: str | None) -> psycopg.Connection[Any]:
-    if source_dsn is None:
-        return database.connect()
-    # libpq would take an empty one as its default server.
-    if not source_dsn.strip():
-        raise InvalidInput("the source DSN is empty")
-    try:
-        connection = psycopg.connect(
-            source_dsn, autocommit=True, client_encoding="UTF8", prepare_threshold=None
-        )
-    except (psycopg.ProgrammingError, UnicodeError):  # its message would quote the password
-        raise InvalidInput("the source DSN is neither a URL nor key=value pairs") from None
-    except psycopg.Error as error:
-        raise Unavailable(f"cannot connect to the source: {error}") from None
-    return click.get_current_context().with_resource(connection)
 
 
 def _collect(results: Iterable[Result], details: TextIO | None) -> Report:

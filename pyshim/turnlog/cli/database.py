@@ -47,12 +47,14 @@ def tenant() -> str | None:
 def given_dsn() -> str | None:
     """The DSN that the user named, if any."""
     given: str | None = _chosen().get(_DSN, os.environ.get("TURNLOG_DSN") or None)
-    if given is None:
-        return None
+    return None if given is None else _checked(given, "DSN")
+
+
+def _checked(given: str, name: str) -> str:
     # libpq would take an empty one, usually an unset shell variable, as its default server.
     if not given.strip():
-        raise InvalidInput("the DSN is empty")
-    return checked_dsn(given)
+        raise InvalidInput(f"the {name} is empty")
+    return checked_dsn(given, name)
 
 
 def dsn(*, migrated: bool = True) -> str:
@@ -68,11 +70,11 @@ def dsn(*, migrated: bool = True) -> str:
     return private
 
 
-def connect() -> psycopg.Connection[Any]:
-    """An autocommit connection, closed when the command ends."""
+def connect(source: str | None = None) -> psycopg.Connection[Any]:
+    """An autocommit connection to the chosen database or a source, closed with the command."""
     try:
         connection = psycopg.connect(
-            dsn(),
+            dsn() if source is None else _checked(source, "source DSN"),
             autocommit=True,
             client_encoding="UTF8",
             prepare_threshold=None,

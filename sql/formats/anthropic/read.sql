@@ -115,7 +115,6 @@ DECLARE
     parts turnlog.part[] := '{}';
 BEGIN
     IF json_typeof(content) = 'string' THEN
-        block := NULL;
         RETURN ARRAY[turnlog.read_anthropic_text(role, block, content #>> '{}')];
     END IF;
     FOREACH block IN ARRAY turnlog.elements(content) LOOP

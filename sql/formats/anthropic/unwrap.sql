@@ -34,8 +34,8 @@ BEGIN
        OR coalesce(payload -> 'type', payload -> 'stop_reason', payload -> 'usage', payload -> 'model') IS NULL
            AND NOT EXISTS (
                SELECT FROM unnest(blocks) b
-               WHERE json_typeof(b -> 'caller') = 'null'
-                  OR coalesce(b -> 'parsed_output', b #> '{citations,0,file_id}') IS NOT NULL) THEN
+               WHERE json_typeof(b -> 'caller') = 'null' OR b -> 'parsed_output' IS NOT NULL
+                  OR strpos(b ->> 'citations', '"file_id"') > 0) THEN
         RETURN NULL;
     END IF;
     RETURN ARRAY[format('{"role":"assistant","content":%s}', CASE

@@ -32,6 +32,7 @@ DECLARE
             THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
         WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
         WHEN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp', 'application/pdf')
+             AND left(m.url, 200) ~ '^[^,]*;base64,'
             THEN format('{"type":"base64","media_type":"%s","data":%s}',
                 media_type, to_json(substr(m.url, strpos(m.url, ',') + 1)))
     END;

@@ -1,7 +1,7 @@
 CREATE FUNCTION turnlog.may_be_openai_responses_dump(payload text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN strpos(payload, 'null') + strpos(payload, '"response"')
-     + strpos(payload, '"parsed') + strpos(payload, '"created_by"') > 0;
+     + strpos(payload, '"parsed') + strpos(payload, '"created_by"') + strpos(payload, '"async_"') > 0;
 
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
 -- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
