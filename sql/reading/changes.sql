@@ -34,6 +34,9 @@ DECLARE
     since int := greatest(after_seq, 0) & 2147483647;
     last int;
     touched bigint[];
+    wanted int8multirange;
+    turns int8multirange;
+    span int8range;
 BEGIN
     IF head.erased THEN
         PERFORM turnlog.refuse('task_erased', format('task %s was erased', task_id));
@@ -49,13 +52,19 @@ BEGIN
         RETURN;
     END IF;
     last := turnlog.last_seq(task_id);
-    RETURN QUERY
-    SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role, m.content, t.status,
-           m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type, m.gated, m.summarised, t.created_at
-    FROM turnlog.transcript t
-    LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1) m ON true
-    WHERE t.task_id = task_id AND t.position = ANY (touched) AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
-    ORDER BY t.position;
+    -- One index range for each run of touched turns. Citus cannot join a list of positions to the transcript.
+    SELECT range_agg(int8range(at, at + 1)), range_agg(int8range(at >> 32 << 32, ((at >> 32) + 1) << 32))
+    INTO wanted, turns FROM unnest(touched) AS at;
+    FOR span IN SELECT range_merge(wanted * int8multirange(run)) FROM unnest(turns) AS run LOOP
+        RETURN QUERY
+        SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role, m.content, t.status,
+               m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type, m.gated, m.summarised, t.created_at
+        FROM turnlog.transcript t
+        LEFT JOIN LATERAL (SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1) m ON true
+        WHERE t.task_id = task_id AND t.position >= lower(span) AND t.position < upper(span) AND t.position <@ wanted
+          AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
+        ORDER BY t.position;
+    END LOOP;
 END
 $$;
 
