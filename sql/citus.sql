@@ -26,7 +26,8 @@ BEGIN
     SELECT string_agg(node, ', ') INTO lacking FROM (
         SELECT 'the coordinator', current_setting('citus.enable_unsafe_triggers')
         UNION ALL
-        SELECT nodename || ':' || nodeport, result FROM run_command_on_workers('SHOW citus.enable_unsafe_triggers') WHERE success
+        SELECT nodename || ':' || nodeport, result FROM run_command_on_workers('SHOW citus.enable_unsafe_triggers')
+        WHERE success
     ) AS nodes (node, setting) WHERE setting <> 'on';
     IF lacking IS NOT NULL THEN
         RAISE 'turnlog needs citus.enable_unsafe_triggers = on, and it is off on %', lacking;
@@ -40,7 +41,8 @@ DECLARE
     entry regprocedure;
 BEGIN
     FOR entry IN SELECT oid FROM pg_proc
-                 WHERE pronamespace = 'turnlog'::regnamespace AND 'plan_cache_mode=force_generic_plan' = ANY (proconfig) LOOP
+                 WHERE pronamespace = 'turnlog'::regnamespace
+                   AND 'plan_cache_mode=force_generic_plan' = ANY (proconfig) LOOP
         EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = auto', entry);
     END LOOP;
 END
@@ -57,14 +59,16 @@ DECLARE
     definition text;
 BEGIN
     EXECUTE format('CREATE FUNCTION turnlog.needs_every_type(%s) RETURNS int RETURN 0', (
-        SELECT string_agg(reltype::regtype::text, ', ') FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'c'));
+        SELECT string_agg(reltype::regtype::text, ', ') FROM pg_class
+        WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'c'));
     DROP FUNCTION turnlog.needs_every_type;
     FOR definition IN SELECT pg_get_functiondef(p.oid) FROM pg_proc p
     WHERE p.pronamespace = 'turnlog'::regnamespace AND ('pg_proc'::regclass, p.oid) NOT IN (
         WITH RECURSIVE later (classid, objid) AS (
             SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('r', 'v')
             UNION
-            SELECT d.classid, d.objid FROM pg_depend d JOIN later l ON (d.refclassid, d.refobjid) = (l.classid, l.objid))
+            SELECT d.classid, d.objid
+            FROM pg_depend d JOIN later l ON (d.refclassid, d.refobjid) = (l.classid, l.objid))
         SELECT * FROM later UNION SELECT classid, objid FROM pg_dist_object)
     ORDER BY p.oid LOOP
         EXECUTE definition; -- Citus sends on what is defined
@@ -79,7 +83,8 @@ DECLARE
 BEGIN
     -- In the writers' order.
     LOCK turnlog.trace_events, turnlog.task_heads, turnlog.transcript, turnlog.wire_ids;
-    IF EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h') THEN
+    IF EXISTS (SELECT FROM pg_dist_partition
+        WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h') THEN
         RETURN;
     END IF;
     ALTER TABLE turnlog.trace_events DISABLE TRIGGER admit_and_project, DISABLE TRIGGER notify;
@@ -104,16 +109,20 @@ DECLARE
     reader pg_proc;
 BEGIN
     FOR reader IN SELECT * FROM pg_proc
-                  WHERE pronamespace = 'turnlog'::regnamespace AND proname IN ('context_rows', 'changes', 'both_versions')
+                  WHERE pronamespace = 'turnlog'::regnamespace
+                    AND proname IN ('context_rows', 'changes', 'both_versions')
                     AND strpos(prosrc, proname || '_here(') = 0 LOOP
         EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '\(', '_here(');
-        EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on', reader.proname);
+        EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on',
+            reader.proname);
         EXECUTE format($define$
             CREATE OR REPLACE FUNCTION turnlog.%1$s(%2$s) RETURNS %3$s
-            LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $body$
+            LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog,
+                pg_temp SET plan_cache_mode = force_custom_plan AS $body$
             BEGIN
                 %4$s
-                RETURN QUERY SELECT r.* FROM (SELECT count(*) FROM turnlog.task_heads h WHERE h.task_id = coalesce($1, '')) AS route,
+                RETURN QUERY SELECT r.*
+                FROM (SELECT count(*) FROM turnlog.task_heads h WHERE h.task_id = coalesce($1, '')) AS route,
                                              turnlog.%1$s_here(%5$s) r;
             END
             $body$ $define$,
@@ -165,7 +174,8 @@ BEGIN
             WHEN per_task THEN 'turnlog.served_tasks() AS t (task_id), turnlog.%1$s_rows(t.task_id) r'
             ELSE 'turnlog.%1$s_rows() r' END, name, columns);
         FOR reader IN SELECT a.grantee FROM pg_class c, aclexplode(c.relacl) a
-                      WHERE c.oid = ('turnlog.' || name)::regclass AND a.privilege_type = 'SELECT' AND a.grantee NOT IN (0, c.relowner) LOOP
+                      WHERE c.oid = ('turnlog.' || name)::regclass AND a.privilege_type = 'SELECT'
+                        AND a.grantee NOT IN (0, c.relowner) LOOP
             EXECUTE format('GRANT EXECUTE ON FUNCTION turnlog.served_tasks, turnlog.%s_rows TO %s', name, reader);
             EXECUTE format('GRANT SELECT ON turnlog.%s TO %s', name, reader); -- again, for the workers
         END LOOP;
@@ -213,7 +223,8 @@ GRANT EXECUTE ON FUNCTION turnlog.forwarded_tenant TO turnlog_service, turnlog_a
 DO $$
 BEGIN
     -- Its name sorts it before admit_and_project.
-    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'turnlog.trace_events'::regclass AND tgname = 'add_tenant') THEN
+    IF NOT EXISTS (SELECT FROM pg_trigger
+        WHERE tgrelid = 'turnlog.trace_events'::regclass AND tgname = 'add_tenant') THEN
         CREATE TRIGGER add_tenant BEFORE INSERT ON turnlog.trace_events
             FOR EACH ROW WHEN (NEW.tenant IS NULL) EXECUTE FUNCTION turnlog.fill_tenant();
     END IF;

@@ -328,6 +328,8 @@ async def test_a_clear_among_appends_never_splits_a_batch(session, both_views):
         work += [session.add_items(batch), session.clear_session(), session.get_items()]
         for items in ((await asyncio.gather(*work))[-1], await session.get_items()):
             assert items == batch * (len(items) // 3)
+    await session.clear_session()
+    await session.add_items(batch)
     both_views()
 
 

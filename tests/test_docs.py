@@ -46,7 +46,12 @@ def test_the_readme_session_prints_what_it_shows(psql):
         assert lines(psql(statement)) == lines(output)
 
 
-@pytest.mark.parametrize("name", ["docs/sql.md", "docs/context.md", "docs/operations.md"])
+ONE_SERVER = pytest.mark.not_on_citus("makes roles, a publication and a NOTIFY trigger")
+
+
+@pytest.mark.parametrize(
+    "name", ["docs/sql.md", "docs/context.md", pytest.param("docs/operations.md", marks=ONE_SERVER)]
+)
 def test_the_sql_examples_run_in_order(name, psql, admin):
     psql("\n".join(fences(name, "sql")))
     assert admin.task_ids() != []

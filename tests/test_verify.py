@@ -31,7 +31,7 @@ TAMPERINGS = {
         ["delivery_status"],
     ),
     "lease": (
-        "UPDATE transcript SET due_at = due_at + '1 us' WHERE delivery_status = 'claimed'",
+        "UPDATE transcript SET due_at = '2100-01-01' WHERE delivery_status = 'claimed'",
         "differs",
         ["due_at"],
     ),

@@ -13,7 +13,7 @@ LOCK TABLE turnlog.trace_events;
 SET LOCAL row_security = off;
 DO $$
 BEGIN
-    IF EXISTS (SELECT FROM turnlog.trace_events) THEN
+    IF EXISTS (SELECT 1 FROM turnlog.trace_events) THEN
         RAISE 'this downgrade would delete every conversation'
             USING HINT = 'To delete them, pass drop_conversations=True '
                          '(with alembic: -x drop_conversations=yes).';

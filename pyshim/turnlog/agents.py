@@ -32,18 +32,28 @@ SELECT CAST(json_build_array(h.seq, h.format, h.data) AS text) FROM turnlog.hist
 """
 # A pop or a clear is one statement, so it is atomic on a pool too. It reads the items and the last
 # seq from one snapshot, and expected_seq refuses it if anything has been appended since.
-_POP = """
+# On Citus each call has a snapshot of its own, so the seq is read first: the items depend on it.
+_SEEN = """
+WITH seen AS MATERIALIZED (
+    SELECT coalesce(max(e.seq), 0) AS seq
+    FROM turnlog.history({0}, last => 1) AS h,
+         turnlog.list_events({0}, after_seq => h.seq - 1) AS e)"""
+_POP = (
+    _SEEN
+    + """
 SELECT CAST(item.data AS text)
-FROM turnlog.history({0}, last => 1) AS item,
+FROM seen, turnlog.history({0}, last => least(seen.seq, 1)) AS item,
      turnlog.append_event({0}, event_type => 'retracted',
          data => json_build_object('seq', item.seq),
-         expected_seq => (SELECT max(e.seq)
-                          FROM turnlog.list_events({0}, after_seq => item.seq - 1) AS e))
+         expected_seq => seen.seq)
 """
+)
 # Turn 0 cannot be rewound, so its items are retracted. One rewind covers the other turns.
 # The earliest of them is found in the whole log, since its opener may have been popped.
-_CLEAR = """
-WITH items AS (SELECT h.seq, h.turn_id FROM turnlog.history({0}) AS h),
+_CLEAR = (
+    _SEEN
+    + """,
+items AS (SELECT h.seq, h.turn_id FROM seen, turnlog.history({0}, last => seen.seq) AS h),
 steps AS (
     SELECT 'retracted' AS type, json_build_object('seq', seq) AS data, seq
     FROM items WHERE turn_id = '~0'
@@ -56,12 +66,10 @@ steps AS (
     ORDER BY type, seq
 )
 SELECT CAST(to_json(turnlog.append_event({0}, event_type => type, data => data,
-    expected_seq => CASE WHEN row_number() OVER () = 1 THEN (
-        SELECT max(e.seq)
-        FROM turnlog.list_events({0}, after_seq => (SELECT max(seq) - 1 FROM items)) AS e
-    ) END)) AS text)
+    expected_seq => CASE WHEN row_number() OVER () = 1 THEN (SELECT seq FROM seen) END)) AS text)
 FROM steps
 """
+)
 
 _Loop = asyncio.AbstractEventLoop
 _shared: dict[tuple[_Loop, str], tuple[AsyncStore, AsyncGenerator[None, None]]] = {}

@@ -16,11 +16,10 @@ from turnlog.adopt.plan import plan_task
 from turnlog.adopt.report import Result
 from turnlog.adopt.rows import Task, fingerprint
 from turnlog.adopt.source import Source
+from turnlog.serving import serve
 
 # Two runs take turns at a task, and each reads the source only when its turn has come.
-_BEGIN_TASK = """
-    SELECT set_config('turnlog.tenant', coalesce(%s, turnlog.current_tenant()), true),
-           pg_advisory_xact_lock(hashtextextended('turnlog adopt ' || %s, 0))"""
+_BEGIN_TASK = "SELECT pg_advisory_xact_lock(hashtextextended('turnlog adopt ' || %s, 0))"
 _TOO_DEEP = "one of its rows nests too deeply to be read"
 
 
@@ -51,7 +50,8 @@ def _try_task(
 ) -> Result:
     try:
         with connection.transaction():
-            connection.execute(_BEGIN_TASK, [tenant, str(task_id)])
+            serve(connection, tenant)
+            connection.execute(_BEGIN_TASK, [str(task_id)])
             return _adopt(Events(connection, str(task_id)), source.read(task_id))
     except RecursionError:
         return Result(task_id, "refused", reason=_TOO_DEEP)

@@ -11,16 +11,21 @@ from typing import Any
 import psycopg
 
 from turnlog.files.conversation import Conversation, Entry, as_object, object_fields
+from turnlog.serving import serve
 
 # In conversation order. Meta goes with each message, because it is what gates or hides one.
 _ENTRIES = """
-SELECT h.format, h.data::text, h.meta::text, shown.message_type
+SELECT h.format, h.data::text, h.meta::text, h.seq
 FROM turnlog.history(%(task)s, tenant => %(tenant)s) h
 JOIN (SELECT e.turn_id, min(e.seq) AS opened
       FROM turnlog.list_events(%(task)s, tenant => %(tenant)s) e GROUP BY e.turn_id) t
 USING (turn_id)
-LEFT JOIN turnlog.transcript shown ON shown.task_id = %(task)s AND shown.message_seq = h.seq
 ORDER BY h.turn_id <> '~0', t.opened, h.seq
+"""
+# Not joined to the above, or Citus would send its functions to a worker.
+_TYPES = """
+SELECT message_seq, message_type FROM turnlog.transcript
+WHERE task_id = %s AND message_type IS NOT NULL
 """
 _TASKS = "SELECT task_id FROM turnlog.list_tasks(tenant => %s) ORDER BY created_at, task_id"
 
@@ -37,10 +42,12 @@ def stored_conversation(
 ) -> Conversation:
     """A task's messages that nothing has hidden, as they were appended."""
     with connection.transaction():
-        if tenant is not None:  # The transcript's row security goes by this setting.
-            connection.execute("SELECT set_config('turnlog.tenant', %s, true)", [tenant])
+        serve(connection, tenant)
         rows = connection.execute(_ENTRIES, {"task": task_id, "tenant": tenant})
-        entries = [Entry(format, data, _typed(meta, kind)) for format, data, meta, kind in rows]
+        types = dict(connection.execute(_TYPES, [task_id]).fetchall())
+        entries = [
+            Entry(format, data, _typed(meta, types.get(seq))) for format, data, meta, seq in rows
+        ]
     return Conversation(task_id, entries)
 
 
