@@ -70,10 +70,14 @@ def test_adopting_while_the_rows_arrive_ends_the_same(adopt, store, db, expected
 def test_every_source_row_has_one_exact_copy(adopt, db, expected):
     adopt()
     for table in TABLES:
+        events = "SELECT task_id, data::text FROM turnlog.trace_events WHERE event_type = %s"
+        tasks, data = zip(*db.execute(events, [f"trace.xagent.{table}"]), strict=True)
         copies = db.execute(
-            f"""SELECT count(*) FROM {table} s JOIN turnlog.trace_events e
-                ON e.event_type = 'trace.xagent.{table}' AND e.task_id = s.task_id::text
-                AND to_jsonb(json_populate_record(s, e.data)) = to_jsonb(s)"""
+            f"""SELECT count(*) FROM {table} s
+                JOIN unnest(%s::text[], %s::text[]) AS e (task_id, data)
+                ON e.task_id = s.task_id::text
+                AND to_jsonb(json_populate_record(s, e.data::json)) = to_jsonb(s)""",
+            [list(tasks), list(data)],
         )
         assert copies.fetchone() == (expected["row_counts"][table],)
 

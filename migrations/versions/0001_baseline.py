@@ -13,6 +13,8 @@ LOCK TABLE turnlog.trace_events;
 SET LOCAL row_security = off;
 DO $$
 BEGIN
+    -- Citus cannot drop the schema after it has read the shards in parallel.
+    PERFORM set_config('citus.multi_shard_modify_mode', 'sequential', true);
     IF EXISTS (SELECT 1 FROM turnlog.trace_events) THEN
         RAISE 'this downgrade would delete every conversation'
             USING HINT = 'To delete them, pass drop_conversations=True '
