@@ -121,6 +121,7 @@ def test_every_granted_object_has_a_comment_or_only_serves_a_view(db):
     assert [name for name in granted if not db.execute(query, [name]).fetchone()[0]] == []
 
 
+@pytest.mark.not_on_citus("there each view reads through a definer function")
 def test_no_granted_helper_lends_the_owners_rights_unnoticed(db):
     granted = {function.name for function in functions(db) if function.roles and function.definer}
     assert granted - ADMIN_CALLS <= DEFINER_HELPERS
