@@ -121,6 +121,23 @@ class Operations:
     def _write(self, function: str, **arguments: Any) -> Statement[Receipt]:
         return one(Receipt, function, **arguments, tenant=self.tenant)
 
+    def _window(
+        self,
+        task_id: str,
+        format: Format | None,
+        last_turns: int | None,
+        max_bytes: int | None,
+        step: int | None,
+    ) -> dict[str, Any]:
+        return {
+            "task_id": task_id,
+            "format": format,
+            "last_turns": last_turns,
+            "max_bytes": max_bytes,
+            "step": step,
+            "tenant": self.tenant,
+        }
+
     # Writing
 
     @operation
@@ -378,17 +395,8 @@ class Operations:
         held: Context | None = None,
     ) -> Statement[Context]:
         """Return the request fragment. Given the one you hold, only what changed is sent."""
-        arguments = {
-            "task_id": task_id,
-            "format": format,
-            "last_turns": last_turns,
-            "max_bytes": max_bytes,
-        }
-        arguments |= {
-            "step": step,
-            "cursor": None if held is None else held.cursor,
-            "tenant": self.tenant,
-        }
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        arguments["cursor"] = None if held is None else held.cursor
         template = "SELECT r.messages FROM turnlog.context_rows({}) AS r"
         return Statement(template, arguments, lambda rows: _context(rows, held))
 
@@ -403,15 +411,8 @@ class Operations:
         step: int | None = None,
     ) -> Statement[str]:
         """Return the request fragment as JSON text, each stored message byte for byte."""
-        arguments = {
-            "task_id": task_id,
-            "format": format,
-            "last_turns": last_turns,
-            "max_bytes": max_bytes,
-        }
-        return query(
-            "context", arguments | {"step": step, "tenant": self.tenant}, lambda rows: rows[0]
-        )
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        return query("context", arguments, lambda rows: rows[0])
 
     @operation
     def snapshot(
@@ -425,16 +426,8 @@ class Operations:
         step: int | None = None,
     ) -> Statement[Snapshot]:
         """Keep the context as it is now, under a name that can never hold another."""
-        window = {"last_turns": last_turns, "max_bytes": max_bytes, "step": step}
-        return one(
-            Snapshot,
-            "snapshot",
-            task_id=task_id,
-            name=name,
-            format=format,
-            **window,
-            tenant=self.tenant,
-        )
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        return one(Snapshot, "snapshot", name=name, **arguments)
 
     @operation
     def load_snapshot(self, task_id: str, name: str | None = None) -> Statement[Snapshot]:
