@@ -288,3 +288,11 @@ def test_a_malformed_dsn_is_refused_without_quoting_its_password(kind):
 def test_plain_text_in_place_of_a_message_says_what_to_pass(store):
     with pytest.raises(turnlog.InvalidInput, match="pass a message as a dict"):
         store.append("t", "Hi")
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_a_connection_in_another_encoding_reads_the_same_text(dsn, store, encoding):
+    message = {"role": "user", "content": "café"}
+    store.append("t", message)
+    with psycopg.connect(dsn, client_encoding=encoding) as connection:
+        assert turnlog.Store(connection).context("t") == {"messages": [message]}

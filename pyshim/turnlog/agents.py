@@ -166,7 +166,7 @@ class TurnlogSession(SessionABC):
         last = None if limit is None else min(max(limit, 0), 2**31 - 1)
         async with self._store() as store:
             rows = await self._query(store, _ITEMS, last=last)
-        return [_item(*row) for row in json.loads(f"[{','.join(rows)}]")]
+        return [_item(*row) for row in json.loads(b"[%b]" % b",".join(rows))]
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of the items or none."""
@@ -186,7 +186,7 @@ class TurnlogSession(SessionABC):
         async with self._store() as store:
             await store.append(self.session_id, items, "openai_responses")
 
-    async def _hide(self, method: str, template: str) -> list[str]:
+    async def _hide(self, method: str, template: str) -> list[bytes]:
         async with self._store() as store:
             if not await store.history(self.session_id, 1):
                 return []
@@ -196,7 +196,7 @@ class TurnlogSession(SessionABC):
                 with suppress(SeqMismatch):
                     return await self._query(store, template)
 
-    async def _query(self, store: AsyncStore, template: str, **arguments: Any) -> list[str]:
+    async def _query(self, store: AsyncStore, template: str, **arguments: Any) -> list[bytes]:
         arguments |= {"task_id": self.session_id, "tenant": store.tenant}
         return await store._run(Statement(template, arguments, list))
 

@@ -55,16 +55,16 @@ def encode(value: Any, name: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-_decoders: dict[Any, Callable[[str], Any]] = {}
+_decoders: dict[Any, Callable[[bytes], Any]] = {}
 
 
-def decoder(kind: type[T]) -> Callable[[str], T]:
+def decoder(kind: type[T]) -> Callable[[bytes], T]:
     """Return a function from JSON text to `kind`."""
     if kind not in _decoders:
         _decoders[kind] = msgspec.json.Decoder(kind, float_hook=float).decode
     return _decoders[kind]
 
 
-def decode_raw(kind: type[T], text: str) -> T:
+def decode_raw(kind: type[T], text: bytes) -> T:
     """Decode a row of the log itself, which may hold the lone surrogates that msgspec refuses."""
     return msgspec.convert(json.loads(text), kind)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.rows import scalar_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from turnlog.errors import InvalidInput, Unavailable
@@ -84,10 +84,29 @@ def _unavailable(error: Exception) -> Unavailable:
     return Unavailable(f"cannot connect to PostgreSQL: {error}")
 
 
-def _sqlalchemy_query(sql: str, values: list[str | None]) -> tuple[Any, dict[str, str | None]]:
+def _rows(cursor: psycopg.RawCursor[Any] | psycopg.AsyncRawCursor[Any]) -> list[bytes]:
+    """The one column of a result, in UTF-8. By way of `str`, JSON takes twice as long to read."""
+    result: Any = cursor.pgresult
+    rows = [result.get_value(number, 0) for number in range(result.ntuples)]
+    encoding = cursor.connection.info.encoding
+    if encoding in ("utf-8", "ascii"):  # SQL_ASCII converts nothing
+        return rows
+    return [row.decode(encoding).encode() for row in rows]
+
+
+def _sqlalchemy_rows(result: sqlalchemy.ScalarResult[str]) -> list[bytes]:
+    return [row.encode() for row in result.all()]
+
+
+@cache
+def _sqlalchemy_text(sql: str) -> sqlalchemy.TextClause:
     from sqlalchemy import text
 
-    return text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
+    return text(sql)
+
+
+def _sqlalchemy_query(sql: str, values: list[str | None]) -> tuple[Any, dict[str, str | None]]:
+    return _sqlalchemy_text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
 
 
 class Driver:
@@ -101,15 +120,15 @@ class Driver:
             source = ConnectionPool(source, configure=self._configure, **_POOL)
             weakref.finalize(self, source.close)
         self._source: Any = source
-        self.fetch: Callable[[str, list[str | None]], list[str]]
+        self.fetch: Callable[[str, list[str | None]], list[bytes]]
         if isinstance(source, ConnectionPool):
             self.fetch = self._from_pool
         elif isinstance(source, psycopg.Connection):
             self.fetch = lambda sql, values: self._from_connection(source, sql, values)
         elif hasattr(source, "scalars") and not hasattr(source, "stream_scalars"):
             self.marker = ":p"
-            self.fetch = lambda sql, values: list(
-                self._source.scalars(*_sqlalchemy_query(sql, values)).all()
+            self.fetch = lambda sql, values: _sqlalchemy_rows(
+                self._source.scalars(*_sqlalchemy_query(sql, values))
             )
         else:
             raise TypeError(
@@ -123,9 +142,8 @@ class Driver:
     @staticmethod
     def _from_connection(
         connection: psycopg.Connection[Any], sql: str, values: list[str | None]
-    ) -> list[str]:
-        cursor: psycopg.RawCursor[str] = psycopg.RawCursor(connection, row_factory=scalar_row)
-        return cursor.execute(sql, values).fetchall()
+    ) -> list[bytes]:
+        return _rows(psycopg.RawCursor(connection).execute(sql, values))
 
     def connect(self) -> psycopg.Connection[Any]:
         """Open a connection outside the pool."""
@@ -149,7 +167,7 @@ class Driver:
             raise _unavailable(error) from None
         return connection
 
-    def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
+    def _from_pool(self, sql: str, values: list[str | None]) -> list[bytes]:
         connection = self._borrow()
         transactional = not connection.autocommit
         try:
@@ -188,7 +206,7 @@ class AsyncDriver:
         if isinstance(source, str):
             source = AsyncConnectionPool(source, configure=self._configure, **_POOL)
         self._source: Any = source
-        self.fetch: Callable[[str, list[str | None]], Awaitable[list[str]]]
+        self.fetch: Callable[[str, list[str | None]], Awaitable[list[bytes]]]
         if isinstance(source, AsyncConnectionPool):
             self.fetch = self._from_pool
         elif isinstance(source, psycopg.AsyncConnection):
@@ -208,15 +226,11 @@ class AsyncDriver:
     @staticmethod
     async def _from_connection(
         connection: psycopg.AsyncConnection[Any], sql: str, values: list[str | None]
-    ) -> list[str]:
-        cursor: psycopg.AsyncRawCursor[str] = psycopg.AsyncRawCursor(
-            connection, row_factory=scalar_row
-        )
-        await cursor.execute(sql, values)
-        return await cursor.fetchall()
+    ) -> list[bytes]:
+        return _rows(await psycopg.AsyncRawCursor(connection).execute(sql, values))
 
-    async def _from_sqlalchemy(self, sql: str, values: list[str | None]) -> list[str]:
-        return list((await self._source.scalars(*_sqlalchemy_query(sql, values))).all())
+    async def _from_sqlalchemy(self, sql: str, values: list[str | None]) -> list[bytes]:
+        return _sqlalchemy_rows(await self._source.scalars(*_sqlalchemy_query(sql, values)))
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
         """Open a connection outside the pool."""
@@ -240,7 +254,7 @@ class AsyncDriver:
             raise _unavailable(error) from None
         return connection
 
-    async def _from_pool(self, sql: str, values: list[str | None]) -> list[str]:
+    async def _from_pool(self, sql: str, values: list[str | None]) -> list[bytes]:
         connection = await self._borrow()
         transactional = not connection.autocommit
         try:

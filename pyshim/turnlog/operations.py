@@ -80,11 +80,11 @@ class _Change:
 _decode_list = decoder(list[Any])
 
 
-def _context(rows: list[str], held: Context | None) -> Context:
+def _context(rows: list[bytes], held: Context | None) -> Context:
     trailer = decoder(_ContextTrailer)(rows.pop())
     messages = []
     for start in range(0, len(rows), 32):  # pieces this small never need fresh pages of memory
-        messages += _decode_list(f"[{','.join(rows[start : start + 32])}]")
+        messages += _decode_list(b"[%b]" % b",".join(rows[start : start + 32]))
     fragment = {} if trailer.system is None else {"system": trailer.system}
     if held is not None and trailer.replaces is not None:
         fragment = dict(held.received)
@@ -96,7 +96,7 @@ def _context(rows: list[str], held: Context | None) -> Context:
     return context
 
 
-def _changes(rows: list[str], cursor: int) -> Changes:
+def _changes(rows: list[bytes], cursor: int) -> Changes:
     changes = list(map(decoder(_Change), rows))
     return Changes(
         redraw=[
@@ -109,7 +109,7 @@ def _changes(rows: list[str], cursor: int) -> Changes:
     )
 
 
-def _events(rows: list[str]) -> list[Event]:
+def _events(rows: list[bytes]) -> list[Event]:
     return [decode_raw(Event, row) for row in rows]
 
 
@@ -412,7 +412,7 @@ class Operations:
     ) -> Statement[str]:
         """Return the request fragment as JSON text, each stored message byte for byte."""
         arguments = self._window(task_id, format, last_turns, max_bytes, step)
-        return query("context", arguments, lambda rows: rows[0])
+        return query("context", arguments, lambda rows: rows[0].decode())
 
     @operation
     def snapshot(

@@ -67,7 +67,7 @@ class Statement(Generic[T]):
 
     template: str
     arguments: dict[str, Any]
-    read: Callable[[list[str]], T]
+    read: Callable[[list[bytes]], T]
 
     def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str | None]]:
         """Return the SQL and its values. An argument that is None keeps its default."""
@@ -79,11 +79,11 @@ class Statement(Generic[T]):
         return _sql(self.template, tuple(given), marker, check_revision), list(given.values())
 
 
-def query(function: str, arguments: dict[str, Any], read: Callable[[list[str]], T]) -> Statement[T]:
+def query(
+    function: str, arguments: dict[str, Any], read: Callable[[list[bytes]], T]
+) -> Statement[T]:
     """Call a function and read its rows, each as JSON."""
-    return Statement(
-        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r", arguments, read
-    )
+    return Statement(f"SELECT CAST(to_json(turnlog.{function}({{}})) AS text)", arguments, read)
 
 
 def one(kind: type[T], function: str, **arguments: Any) -> Statement[T]:
