@@ -92,7 +92,8 @@ BEGIN
         PERFORM create_reference_table(name);
         PERFORM truncate_local_data_after_distributing_table(name);
     END LOOP;
-    FOREACH name IN ARRAY '{turnlog.task_heads, turnlog.transcript, turnlog.wire_ids, turnlog.trace_events}'::regclass[] LOOP
+    FOREACH name IN ARRAY '{turnlog.task_heads, turnlog.transcript, turnlog.wire_ids, turnlog.trace_events}'::regclass[]
+    LOOP
         PERFORM create_distributed_table(name, 'task_id',
             colocate_with => CASE WHEN name = 'turnlog.task_heads'::regclass THEN 'none' ELSE 'turnlog.task_heads' END);
         -- Citus leaves the old rows on the coordinator, where erase would never reach them.
@@ -159,16 +160,16 @@ BEGIN
         body := CASE WHEN name = 'status' THEN $body$
             SELECT max(v.version_num) INTO revision FROM turnlog.alembic_version v;
             log_bytes := citus_total_relation_size('turnlog.trace_events');
-            projection_bytes := citus_total_relation_size('turnlog.transcript') + citus_total_relation_size('turnlog.wire_ids')
-                + citus_total_relation_size('turnlog.task_heads');
+            projection_bytes := citus_total_relation_size('turnlog.transcript')
+                + citus_total_relation_size('turnlog.wire_ids') + citus_total_relation_size('turnlog.task_heads');
             RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
             ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s(%s);', name, CASE WHEN per_task THEN 'id' END) END;
         SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
                string_agg(CASE WHEN per_task AND attname = 'task_id' THEN 't.' ELSE 'r.' END || quote_ident(attname)
                    || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, ''), ', ' ORDER BY attnum)
         INTO definitions, columns FROM pg_attribute WHERE attrelid = ('turnlog.' || name)::regclass AND attnum > 0;
-        EXECUTE format('CREATE OR REPLACE FUNCTION turnlog.%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE AS %L '
-                       'SECURITY DEFINER SET search_path = pg_catalog, pg_temp',
+        EXECUTE format('CREATE OR REPLACE FUNCTION turnlog.%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE '
+                       'AS %L SECURITY DEFINER SET search_path = pg_catalog, pg_temp',
             name, CASE WHEN per_task THEN 'id text' END, definitions, 'BEGIN ' || body || ' END');
         EXECUTE format('CREATE OR REPLACE VIEW turnlog.%1$s AS SELECT %2$s FROM ' || CASE
             WHEN per_task THEN 'turnlog.served_tasks() AS t (task_id), turnlog.%1$s_rows(t.task_id) r'
@@ -190,7 +191,8 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF turnlog.current_tenant() = '' AND current_setting('turnlog.default_tenant', true) IS DISTINCT FROM 'on' THEN
         RAISE insufficient_privilege USING MESSAGE =
-            'the tenant did not reach the Citus worker: in a transaction, SET LOCAL citus.propagate_set_commands = local, then '
+            'the tenant did not reach the Citus worker: in a transaction, '
+            'SET LOCAL citus.propagate_set_commands = local, then '
             'SET LOCAL turnlog.tenant or SET LOCAL turnlog.default_tenant = on';
     END IF;
     RETURN turnlog.current_tenant();
