@@ -21,7 +21,8 @@ def run_command(dsn, *arguments):
     """The command's milliseconds, start-up included, and its peak memory in megabytes."""
     done = subprocess.run(
         [sys.executable, "-c", METER, COMMAND, *arguments],
-        env=os.environ | {"TURNLOG_DSN": dsn},
+        # An installed package starts from bytecode.
+        env=os.environ | {"TURNLOG_DSN": dsn, "PYTHONDONTWRITEBYTECODE": ""},
         capture_output=True,
         text=True,
     )

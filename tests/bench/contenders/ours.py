@@ -12,6 +12,10 @@ from tests.bench.contenders.floor import connect
 from tests.support.talk import items
 
 
+def one_or_many(messages):
+    return messages if messages[1:] else messages[0]
+
+
 class Turnlog(Contender):
     name = "turnlog"
     usage = "`Store(dsn)`, as a login that has only `turnlog_service`"
@@ -34,7 +38,7 @@ class Turnlog(Contender):
         return self.store.context(conversation, self.format, held=held)
 
     async def append(self, conversation, state, messages):
-        self.store.append(conversation, messages, self.format)
+        self.store.append(conversation, one_or_many(messages), self.format)
 
 
 class OnSession(Turnlog):
@@ -67,7 +71,7 @@ class Async(Turnlog):
         return await self.store.context(conversation, self.format)
 
     async def append(self, conversation, state, messages):
-        await self.store.append(conversation, messages, self.format)
+        await self.store.append(conversation, one_or_many(messages), self.format)
 
 
 class OnAsyncSession(Async):
@@ -121,7 +125,7 @@ class PlainSQL(Turnlog):
         return self.connection.execute("SELECT turnlog.context(%s, %s)", values).fetchone()[0]
 
     async def append(self, conversation, state, messages):
-        values = [conversation, json.dumps(messages, ensure_ascii=False), self.format]
+        values = [conversation, json.dumps(one_or_many(messages), ensure_ascii=False), self.format]
         self.connection.execute("SELECT turnlog.append(%s, %s, %s)", values)
 
 
