@@ -1,6 +1,7 @@
 """The laws, checked after every step of random event sequences."""
 
 import itertools
+import math
 import os
 from contextlib import suppress
 
@@ -275,21 +276,64 @@ class Conversation(RuleBasedStateMachine):
             assert [(r, t.strip()) for r, t in said if not t.startswith(MODEL_ONLY)] == seen
 
 
+class LongConversation(Conversation):
+    """Starts where old turns are about to settle, and reaches back into them."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.plain_turns(17, thinks=next(numbers) % 2)
+
+    def pick(self, choices, index):
+        return super().pick(choices, index if index % 2 else index * index)
+
+    def plain_turns(self, count, thinks):
+        made = []
+        for _ in range(count):
+            answer = talk.assistant([{"type": "text", "text": self.words()}])
+            if self.format != "anthropic":
+                answer = talk.assistant(self.words())
+            elif thinks:
+                answer["content"].insert(0, thought(self.format))
+            made += [talk.user(self.words()), answer]
+        self.attempt(self.store.append, made, self.format)
+
+    @precondition(lambda self: len(self.screen) < 80)
+    @rule(count=st.sampled_from([1, 1, 2, 16]), thinks=st.booleans())
+    def conversation_goes_on(self, count, thinks):
+        self.plain_turns(count, thinks)
+
+    @rule(index=picks, ids=st.lists(call_ids, max_size=1), thinks=st.booleans())
+    def an_old_turn_goes_on(self, index, ids, thinks):
+        made = reply(self.format, self.words(), ids, thinks)
+        self.append(made, None, turn_id=self.turn(index), attempt=None)
+
+    @invariant()
+    def settled_turns_read_as_if_they_were_judged(self):
+        inside = turnlog.Store(self.connection)
+        windows = [{}, {"last_turns": 20}]
+        settled = [self.reader.context_json(self.task, self.format, **w) for w in windows]
+        with self.connection.transaction(force_rollback=True):
+            unsettle = "UPDATE turnlog.task_heads SET settled_as = NULL WHERE task_id = %s"
+            self.connection.execute(unsettle, [self.task])
+            assert [inside.context_json(self.task, self.format, **w) for w in windows] == settled
+
+
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_laws_hold_over_random_events(admin, dsn_as, shared, format):
+@pytest.mark.parametrize(("kind", "share"), [(Conversation, 1), (LongConversation, 0.25)])
+def test_the_laws_hold_over_random_events(admin, dsn, dsn_as, shared, format, kind, share):
     """TURNLOG_SEED and TURNLOG_EXAMPLES make it a longer search."""
-    dsn = dsn_as("turnlog_admin")
+    read_only = f"{dsn_as('turnlog_admin')} options=-cdefault_transaction_read_only=on"
     with (
         psycopg.connect(dsn, autocommit=True) as connection,
-        turnlog.Store(f"{dsn} options=-cdefault_transaction_read_only=on") as reader,
+        turnlog.Store(read_only) as reader,
     ):
 
         @seed(int(os.environ.get("TURNLOG_SEED", 1)))
         def machine():
-            return Conversation(admin, reader, connection, format)
+            return kind(admin, reader, connection, format)
 
         effort = settings(
-            max_examples=int(os.environ.get("TURNLOG_EXAMPLES", 8)),
+            max_examples=math.ceil(int(os.environ.get("TURNLOG_EXAMPLES", 8)) * share),
             stateful_step_count=40,
             deadline=None,
             database=None,

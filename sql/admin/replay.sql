@@ -36,8 +36,7 @@ BEGIN
     FOR story IN
         SELECT p.at, min(l.turn_no) AS turn_no, array_agg(l.seq ORDER BY l.seq) AS seqs
         FROM turnlog.trace_events l
-        CROSS JOIN unnest(turnlog.touched_rows(
-            l.turn_no, l.seq, l.row_position, coalesce(l.delivery, l.ending) IS NOT NULL, l.ending)) AS p (at)
+        CROSS JOIN unnest(turnlog.touched_rows(l.turn_no, l.seq, l.row_position, l.delivery, l.ending)) AS p (at)
         WHERE l.task_id = task AND coalesce(l.row_status, l.delivery, l.ending) IS NOT NULL GROUP BY p.at
     LOOP
         line := NULL;

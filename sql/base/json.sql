@@ -94,10 +94,14 @@ RETURN turnlog.refuse('too_large', 'a message has more than 10000 blocks');
 -- The elements of a list within a message; none if the value is anything else.
 CREATE FUNCTION turnlog.elements(source json) RETURNS json[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    size int := CASE WHEN json_typeof(source) = 'array' THEN json_array_length(source) END;
 BEGIN
-    IF json_typeof(source) IS DISTINCT FROM 'array' THEN
+    IF size = 1 THEN
+        RETURN ARRAY[source -> 0]; -- the commonest list by far, and this starts no query
+    ELSIF size IS NULL THEN
         RETURN '{}';
-    ELSIF json_array_length(source) > 10000 THEN
+    ELSIF size > 10000 THEN
         PERFORM turnlog.refuse_many_blocks();
     END IF;
     RETURN ARRAY(SELECT json_array_elements(source));

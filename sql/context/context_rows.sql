@@ -35,61 +35,47 @@ DECLARE
     now turnlog.held := turnlog.held_now(head, f);
     held turnlog.held;
     span int[];
-    plan turnlog.turn_plan;
-    turn turnlog.rendered;
+    outline record;
+    piece turnlog.piece;
     preamble text;
-    disturbed int;
-    replays boolean;
-    unsent int;
-    through int;
+    disturbed int := 0;
 BEGIN
     IF cursor IS NOT NULL THEN
         held := turnlog.still_held(f.task_id, cursor, now);
+        disturbed := coalesce(held.disturbed, 0);
     END IF;
-    disturbed := coalesce(held.disturbed, 0);
-
     FOREACH span SLICE 1 IN ARRAY turnlog.spans(f, coalesce(held.last_turn, 0)) LOOP
         IF span[1] < 0 THEN
             RETURN QUERY SELECT 0, turnlog.render_summary(f);
             disturbed := greatest(disturbed, head.summaries_seq);
             CONTINUE;
-        ELSIF f.cut AND span[1] > 0 THEN
-            disturbed := 2147483647;
         END IF;
-        unsent := span[1];
-        FOREACH plan IN ARRAY turnlog.plan_turns(f.task_id, f.format, span[1], span[2], (f.traits).binds_reasoning) LOOP
-            replays := plan.action = 'replay' AND (plan.first_signed < disturbed) IS NOT TRUE;
-            IF NOT replays OR plan.turn_no = span[2] THEN
-                -- The turns before this one, and this one too if it needs nothing, go out as stored.
-                through := plan.turn_no - (NOT replays)::int;
-                IF through >= unsent THEN
-                    RETURN QUERY
-                    SELECT e.turn_no,
-                           turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped)
-                    FROM turnlog.trace_events e
-                    WHERE e.task_id = f.task_id AND e.turn_no BETWEEN unsent AND through
-                      AND e.shape IS NOT NULL AND e.role IS NOT NULL
-                    ORDER BY e.turn_no, e.seq;
-                END IF;
-                unsent := plan.turn_no + 1;
-                CONTINUE WHEN plan.action = 'skip';
-                IF plan.turn_no = f.last_turn THEN
-                    now.disturbed := disturbed;
-                    now.last_items := plan.items;
-                END IF;
+        outline := turnlog.outline(f, span[1], span[2],
+            CASE WHEN f.cut AND span[1] > 0 THEN turnlog.for_good() ELSE disturbed END);
+        FOREACH piece IN ARRAY coalesce(outline.pieces, '{}') LOOP
+            IF piece.messages IS NOT NULL THEN
+                turn_no := piece.first_turn;
+                messages := piece.messages;
+                RETURN NEXT;
+                CONTINUE;
             END IF;
-            IF NOT replays THEN
-                turn := turnlog.render_turn(f, plan.turn_no, disturbed);
-                RETURN QUERY SELECT plan.turn_no, turn.messages WHERE turn.items > 0;
-                now.last_items := CASE WHEN plan.turn_no = f.last_turn THEN turn.items ELSE 0 END;
-                preamble := coalesce(preamble, turn.preamble);
-                disturbed := turn.disturbed;
-            END IF;
-            disturbed := greatest(disturbed, plan.last_seq);
+            RETURN QUERY
+            SELECT e.turn_no, turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped)
+            FROM turnlog.trace_events e
+            WHERE e.task_id = f.task_id AND e.turn_no BETWEEN piece.first_turn AND piece.last_turn
+              AND e.shape IS NOT NULL AND e.role IS NOT NULL
+            ORDER BY e.turn_no, e.seq;
         END LOOP;
+        preamble := coalesce(preamble, outline.preamble);
+        disturbed := outline.disturbed;
+        IF outline.before_last IS NOT NULL THEN
+            now.disturbed := outline.before_last;
+            now.last_items := coalesce(outline.last_items, 0);
+        END IF;
     END LOOP;
 
     now.disturbed := coalesce(now.disturbed, disturbed);
+    turn_no := NULL;
     messages := concat(
         '{"key":"', (f.traits).list_key, '","seq":', coalesce(now.seq, 0),
         ',"system":' || preamble, ',"replaces":' || held.last_items,

@@ -27,8 +27,17 @@ RETURN (part).kind IN ('media', 'result') OR (part).kind = 'text' AND (part).tex
     OR (part).kind = 'call' AND coalesce((part).variant, 'custom') = 'custom'
     OR (part).role = 'user';
 
+CREATE FUNCTION turnlog.wire_items(f turnlog.frame, e turnlog.turn_events) RETURNS json[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    wire text := turnlog.replayed(e.wire, e.data, e.marks, e.turn_no, e.seq, f.marks_from, f.marks_dropped);
+BEGIN
+    RETURN CASE WHEN e.items IS NULL THEN ARRAY[wire::json] ELSE turnlog.elements(('[' || wire || ']')::json) END;
+END
+$$;
+
 -- The parts of one message event, with its stamps applied.
-CREATE FUNCTION turnlog.event_parts(e turnlog.trace_events, wanted text, items json[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.event_parts(e turnlog.turn_events, wanted text, items json[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     native boolean := e.format = wanted;
@@ -82,13 +91,13 @@ END
 $$;
 
 -- A row that no message backs: text that was streamed, or the model's line in place of a failure notice.
-CREATE FUNCTION turnlog.bare_part(e turnlog.trace_events, content text) RETURNS turnlog.part
+CREATE FUNCTION turnlog.bare_part(e turnlog.turn_events) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     failure json := turnlog.readable(e.data);
     part turnlog.part := CASE
         WHEN e.ending IS NULL THEN turnlog.new_part(
-            'assistant', CASE WHEN turnlog.is_blank(content) THEN 'void' ELSE 'text' END, 'a', NULL, content)
+            'assistant', CASE WHEN turnlog.is_blank(e.content) THEN 'void' ELSE 'text' END, 'a', NULL, e.content)
         ELSE turnlog.new_part('user', 'text', 'U', NULL, turnlog.sanitised(format(
             'Previous execution failed: step=%s; reason=%s',
             coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown'))))

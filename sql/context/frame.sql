@@ -8,8 +8,14 @@ CREATE TYPE turnlog.frame AS (
     cut           boolean,          -- the window leaves out something
     summary       turnlog.summary,
     marks_from    bigint,           -- events before this position lose their cache marks,
-    marks_dropped int               -- and the event at it loses so many
+    marks_dropped int,              -- and the event at it loses so many
+    settled       varbit            -- blocks that can be replayed unjudged; never the last turn's
 );
+
+-- As the seq that disturbed a context: no signed reasoning after this point is valid, however late it was written.
+CREATE FUNCTION turnlog.for_good() RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN 2147483647;
 
 -- The claimed turn, else the last one that has anything to say.
 CREATE FUNCTION turnlog.with_last_turn(f turnlog.frame, live_turn int) RETURNS turnlog.frame
@@ -25,7 +31,7 @@ BEGIN
         ORDER BY t.position DESC LIMIT 1;
         f.last_turn := coalesce(turn.turn_no, 0);
         EXIT WHEN f.last_turn = 0 OR turn.status = 'complete';
-        EXIT WHEN (turnlog.render_turn(f, f.last_turn, 2147483647)).items > 0;
+        EXIT WHEN (turnlog.render_turn(f, f.last_turn, turnlog.for_good())).items > 0;
         below := turnlog.position_of(f.last_turn);
     END LOOP;
     RETURN f;
@@ -105,7 +111,10 @@ BEGIN
         PERFORM turnlog.refuse_format(format);
     END IF;
     f := turnlog.with_last_turn(
-        ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0)::turnlog.frame, head.live_turn);
+        ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0, NULL)::turnlog.frame, head.live_turn);
+    IF head.settled_as = format AND head.edited_at IS NULL THEN
+        f.settled := substring(head.settled FOR f.last_turn / turnlog.block_size());
+    END IF;
     IF coalesce(last_turns, max_bytes, step) IS NOT NULL THEN
         IF least(last_turns, max_bytes, step) < 1 THEN
             PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1');

@@ -31,12 +31,38 @@ BEGIN
 END
 $$;
 
+-- True if pair_calls would change nothing: each message's few calls are plain ones, and their results come next.
+CREATE FUNCTION turnlog.is_paired(parts turnlog.part[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    previous turnlog.part;
+    refs bigint[] := '{}'; -- of the calls that are open
+    ids text[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind = 'call' AND (refs = '{}' OR previous.kind = 'call' AND previous.message = part.message)
+           AND part.renamed IS NOT TRUE AND part.variant IS NULL AND part.id <> ALL (ids) AND cardinality(ids) < 64 THEN
+            refs := refs || part.ref;
+            ids := ids || part.id;
+        ELSIF part.kind = 'result' AND part.variant IS NULL AND part.id = ids[array_position(refs, part.ref)] THEN
+            refs := array_remove(refs, part.ref);
+            ids := array_remove(ids, part.id);
+        ELSIF part.kind IN ('call', 'result') OR refs <> '{}' THEN
+            RETURN false;
+        END IF;
+        previous := part;
+    END LOOP;
+    RETURN refs = '{}';
+END
+$$;
+
 -- Gives each call exactly one result, where the format wants it, and leaves out results that have no call.
 -- A history that the format accepts as it is keeps its order.
 CREATE FUNCTION turnlog.pair_calls(parts turnlog.part[], results_follow text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT turnlog.has_any(parts, 'call', 'result') THEN
+    IF turnlog.is_paired(parts) THEN
         RETURN parts;
     END IF;
     RETURN ARRAY(

@@ -7,11 +7,12 @@ CREATE TYPE turnlog.turn_plan AS (
 );
 
 -- A turn is replayed as stored if it is in the wanted format, its shape is regular, and the gated transcript says
--- exactly what its messages say. Returns the other turns and the span's last; for a format that signs, every turn.
-CREATE FUNCTION turnlog.plan_turns(task text, wanted text, from_turn int, to_turn int, signs boolean)
+-- exactly what its messages say. Returns the other turns and the context's last; for a format that signs, all.
+CREATE FUNCTION turnlog.plan_turns(task text, wanted text, from_turn int, to_turn int, last_turn int)
 RETURNS turnlog.turn_plan[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    signs boolean := (turnlog.traits(wanted)).binds_reasoning;
     first_row bigint := turnlog.position_of(from_turn);
     next_span bigint := turnlog.position_of(to_turn + 1);
     plans turnlog.turn_plan[];
@@ -40,14 +41,14 @@ BEGIN
         SELECT turn_no, l.items, l.last_seq, l.first_signed, CASE
                    WHEN s.rewound THEN 'skip'
                    WHEN l.hash IS NOT DISTINCT FROM s.hash AND turnlog.is_regular(l.shape)
-                        AND (turn_no < to_turn OR right(l.shape, 1) <> 'w') THEN 'replay'
+                        AND (turn_no < last_turn OR right(l.shape, 1) <> 'w') THEN 'replay'
                    ELSE 'render'
                END AS action
         FROM logged l FULL JOIN shown s USING (turn_no) -- FULL, because that is never a nested loop
         OFFSET 0
     )
     SELECT array_agg(ROW(turn_no, action, items, last_seq, first_signed)::turnlog.turn_plan ORDER BY turn_no) INTO plans
-    FROM judged WHERE action <> 'replay' OR signs OR turn_no = to_turn;
+    FROM judged WHERE action <> 'replay' OR signs OR turn_no = last_turn;
     RETURN coalesce(plans, '{}');
 END
 $$;

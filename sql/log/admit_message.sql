@@ -41,6 +41,9 @@ BEGIN
     END IF;
     e.turn_id := coalesce(e.turn_id, '~' || e.turn_no);
     e.row_position := turnlog.position_of(e.turn_no);
+    IF turnlog.may_settle(e.turn_no) THEN
+        e := turnlog.stamp_settled(e);
+    END IF;
     IF e.delivery IS NULL THEN
         e.opener_seq := CASE WHEN live_turn IS NULL THEN e.seq END;
     ELSIF e.delivery = 'pending' THEN

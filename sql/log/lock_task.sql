@@ -7,20 +7,21 @@ CREATE FUNCTION turnlog.lock_task(task text, for_tenant text) RETURNS turnlog.ta
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
+    has_written boolean := pg_current_xact_id_if_assigned() IS NOT NULL;
     xact xid8 := pg_current_xact_id();
     began timestamptz := now();
 BEGIN
-    LOOP
-        UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began
-        WHERE h.task_id = task AND (h.locked_by, h.locked_at) IS DISTINCT FROM (xact, began)
+    IF has_written THEN
+        SELECT h.* INTO head FROM turnlog.task_heads h
+        WHERE h.task_id = task AND h.locked_by = xact AND h.locked_at = began;
+    END IF;
+    WHILE NOT FOUND LOOP
+        UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began WHERE h.task_id = task
         RETURNING h.* INTO head;
-        EXIT WHEN FOUND;
-        SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task AND h.locked_by = xact;
         EXIT WHEN FOUND OR for_tenant IS NULL;
         INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at)
         VALUES (task, for_tenant, xact, began)
         ON CONFLICT DO NOTHING RETURNING h.* INTO head;
-        EXIT WHEN FOUND;
     END LOOP;
     IF head.tenant <> for_tenant THEN
         PERFORM turnlog.refuse('other_tenant', format('task %s belongs to another tenant', task));

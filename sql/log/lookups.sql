@@ -128,7 +128,11 @@ BEGIN
     ELSIF name IS NOT NULL THEN
         RETURN turnlog.required_turn(task, name);
     ELSIF attempt IS NOT NULL OR live_turn IS NOT NULL THEN
-        RETURN turnlog.turn_at(task, coalesce((turnlog.event_at(task, attempt)).turn_no, live_turn, 0));
+        turn := turnlog.turn_at(task, coalesce(live_turn, 0));
+        IF attempt <> coalesce(turn.attempt, 0) THEN
+            RETURN turnlog.turn_at(task, coalesce((turnlog.event_at(task, attempt)).turn_no, turn.turn_no));
+        END IF;
+        RETURN turn;
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
     WHERE t.task_id = task AND t.kind = 'opener' AND t.status <> 'rewound'

@@ -47,7 +47,7 @@ BEGIN
         head.summaries_seq := e.seq;
     END IF;
     head.typed := head.typed OR e.message_type IS NOT NULL;
-    RETURN head;
+    RETURN turnlog.next_settled(head, e);
 END
 $$;
 

@@ -2,12 +2,12 @@
 
 -- The rows that an event bears on: its own or its stream's, its turn's opener, and a failure's notice.
 -- A rewind bears on every row of the turns that it covers.
-CREATE FUNCTION turnlog.touched_rows(turn_no int, seq int, row_position bigint, moves_turn boolean, ending text)
+CREATE FUNCTION turnlog.touched_rows(turn_no int, seq int, row_position bigint, delivery text, ending text)
 RETURNS bigint[]
 LANGUAGE sql IMMUTABLE
 RETURN array_remove(ARRAY[
     row_position,
-    CASE WHEN moves_turn AND row_position IS DISTINCT FROM turnlog.position_of(turn_no)
+    CASE WHEN coalesce(delivery, ending) IS NOT NULL AND row_position IS DISTINCT FROM turnlog.position_of(turn_no)
          THEN turnlog.position_of(turn_no) END,
     CASE WHEN ending = 'failed' THEN turnlog.position_of(turn_no, seq) END], NULL);
 

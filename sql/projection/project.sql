@@ -2,9 +2,10 @@ CREATE FUNCTION turnlog.save_head(head turnlog.task_heads) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE turnlog.task_heads h
-    SET (tenant, erased, typed, live_turn, ready_at, summaries, summaries_seq, owner, title, details, rebuilt_at) =
+    SET (tenant, erased, typed, live_turn, ready_at, summaries, summaries_seq,
+         settled, settled_as, owner, title, details, rebuilt_at, edited_at) =
         (head.tenant, head.erased, head.typed, head.live_turn, head.ready_at, head.summaries, head.summaries_seq,
-         head.owner, head.title, head.details, head.rebuilt_at)
+         head.settled, head.settled_as, head.owner, head.title, head.details, head.rebuilt_at, head.edited_at)
     WHERE h.task_id = head.task_id;
 END
 $$;
@@ -44,8 +45,7 @@ BEGIN
     IF coalesce(e.row_status, e.delivery, e.ending) IS NULL AND e.event_type <> 'rewound' THEN
         NULL;
     ELSIF e.role = 'user' OR e.role IS NOT NULL AND e.row_position = turnlog.position_of(e.turn_no, e.seq) THEN
-        line := turnlog.message_row(e, said);
-        INSERT INTO turnlog.transcript VALUES (line.*);
+        INSERT INTO turnlog.transcript VALUES ((turnlog.message_row(e, said)).*);
     ELSIF e.event_type = 'rewound' THEN
         FOR line IN
             SELECT t.* FROM turnlog.transcript t
@@ -54,14 +54,12 @@ BEGIN
             PERFORM turnlog.project_row(line, line.position, e, said);
         END LOOP;
     ELSE
-        FOREACH at_position IN ARRAY
-            turnlog.touched_rows(e.turn_no, e.seq, e.row_position, coalesce(e.delivery, e.ending) IS NOT NULL, e.ending)
-        LOOP
+        FOREACH at_position IN ARRAY turnlog.touched_rows(e.turn_no, e.seq, e.row_position, e.delivery, e.ending) LOOP
             PERFORM turnlog.project_row(turnlog.row_at(e.task_id, at_position), at_position, e, said);
         END LOOP;
     END IF;
     IF e.event_type IN ('message', 'delta') AND e.delivery IS NULL AND (e.message_type IS NULL OR head.typed)
-       AND head.summaries IS NULL THEN
+       AND head.summaries IS NULL AND e.last_turn IS NULL AND NOT turnlog.is_settled(head.settled, e.turn_no) THEN
         RETURN head;
     ELSIF turnlog.voids(e.event_type, e.shape) THEN
         PERFORM turnlog.unindex_ids(e);
@@ -70,7 +68,7 @@ BEGIN
     IF e.delivery IS NOT NULL OR e.event_type = 'rewound' THEN
         after := turnlog.scheduled(after);
     END IF;
-    IF after::text <> head::text THEN
+    IF after *<> head THEN
         PERFORM turnlog.save_head(after);
     END IF;
     RETURN after;

@@ -5,17 +5,17 @@ DECLARE
     touched bigint[];
     rewound_from int;
 BEGIN
-    SELECT array_agg(DISTINCT p.at), min(e.turn_no) FILTER (WHERE e.event_type = 'rewound') INTO touched, rewound_from
-    FROM turnlog.trace_events e
-    CROSS JOIN unnest(turnlog.touched_rows(e.turn_no, e.seq, e.row_position,
-        coalesce(e.delivery, e.ending) IS NOT NULL OR e.event_type = 'rewound', e.ending)) AS p (at)
+    SELECT array_agg(DISTINCT p.at) FILTER (WHERE p.at IS NOT NULL),
+           min(e.turn_no) FILTER (WHERE e.event_type = 'rewound')
+    INTO touched, rewound_from FROM turnlog.trace_events e
+    LEFT JOIN unnest(turnlog.touched_rows(e.turn_no, e.seq, e.row_position, e.delivery, e.ending)) AS p (at) ON true
     WHERE e.task_id = task AND e.seq > after_seq;
     IF rewound_from IS NULL THEN
         RETURN touched;
     END IF;
     RETURN touched || ARRAY(
         SELECT t.position FROM turnlog.transcript t
-        WHERE t.task_id = task AND t.position > turnlog.position_of(rewound_from));
+        WHERE t.task_id = task AND t.position >= turnlog.position_of(rewound_from));
 END
 $$;
 

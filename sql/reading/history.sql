@@ -6,12 +6,16 @@ SELECT e.*, (SELECT r.seq FROM turnlog.trace_events r
              ORDER BY r.target_seq LIMIT 1) AS hidden_at
 FROM turnlog.trace_events e;
 
--- Events that nothing has hidden.
+-- For each event, whether it stands: nothing has hidden it or its turn.
+CREATE VIEW turnlog.events_and_standing AS
+SELECT e.*, e.hidden_at IS NULL AND e.row_status IS DISTINCT FROM 'retracted' AND (
+           SELECT t.status FROM turnlog.transcript t
+           WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32
+       ) IS DISTINCT FROM 'rewound' AS stands
+FROM turnlog.events_and_hiders e;
+
 CREATE VIEW turnlog.standing_events AS
-SELECT e.* FROM turnlog.events_and_hiders e
-WHERE e.hidden_at IS NULL AND e.row_status IS DISTINCT FROM 'retracted'
-  AND (SELECT t.status FROM turnlog.transcript t WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32)
-          IS DISTINCT FROM 'rewound';
+SELECT * FROM turnlog.events_and_standing WHERE stands;
 
 CREATE TYPE turnlog.event AS (
     seq int, event_id text, turn_id text, event_type text, format text,
@@ -22,11 +26,16 @@ CREATE FUNCTION turnlog.history(task_id text, last int DEFAULT NULL, tenant text
 RETURNS SETOF turnlog.event
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    settled varbit := head.settled; -- nothing is hidden there
 BEGIN
-    IF NOT (turnlog.read_head(task_id, tenant)).erased THEN
+    IF NOT head.erased THEN
         RETURN QUERY SELECT page.* FROM (
             SELECT e.seq, e.event_id, e.turn_id, e.event_type, e.format, e.data, e.meta, e.attempt, e.created_at
-            FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.event_type = 'message'
+            FROM turnlog.events_and_standing e
+            WHERE e.task_id = task_id AND e.event_type = 'message'
+              AND (turnlog.is_settled(settled, e.turn_no) OR e.stands)
             ORDER BY e.seq DESC LIMIT last
         ) page ORDER BY page.seq;
     END IF;

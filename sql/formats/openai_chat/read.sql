@@ -64,7 +64,7 @@ DECLARE
     call json;
     calls json[] := CASE WHEN m.tool_calls IS NULL THEN '{}' ELSE turnlog.elements(m.tool_calls) END;
 BEGIN
-    IF m.refusal <> '' AND coalesce(turnlog.joined_text(parts), '') = '' THEN
+    IF (m.refusal <> '') IS TRUE AND turnlog.joined_text(parts) IS NULL THEN
         parts := ARRAY[turnlog.new_part('assistant', 'text', '!', words => m.refusal)];
     ELSIF cardinality(parts) = 0 THEN
         IF cardinality(calls) = 0 AND coalesce(m.function_call -> 'name', m.audio -> 'id') IS NULL THEN
