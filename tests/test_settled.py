@@ -1,4 +1,4 @@
-"""Old turns are sent without being judged again, and still follow whatever befalls them."""
+"""Old turns are not judged one by one, and still follow whatever befalls them."""
 
 import pytest
 
@@ -44,13 +44,13 @@ def test_whole_blocks_of_plain_turns_settle(store, db, format):
 
 
 @pytest.mark.not_on_citus("reads one node's statistics")
-def test_a_settled_turn_is_not_compared_with_the_transcript(store, db):
+def test_the_events_of_a_settled_turn_are_read_only_once(store, db):
     chat(store, *range(1, 200))
-    rows_read = "SELECT pg_stat_get_xact_tuples_returned('turnlog.transcript_pkey'::regclass)"
+    rows_read = "SELECT pg_stat_get_xact_tuples_returned('turnlog.events_in_context'::regclass)"
     with db.transaction():
         (before,) = db.execute(rows_read).fetchone()
         db.execute("SELECT turnlog.context('t')")
-        assert 0 < db.execute(rows_read).fetchone()[0] - before < 40
+        assert 398 <= db.execute(rows_read).fetchone()[0] - before < 440
 
 
 @every_format
@@ -86,11 +86,11 @@ def test_a_rewind_and_a_fork_cut_through_settled_turns(store, db, format):
     assert len(store.history("t")) == 20
 
 
-def test_a_turn_that_the_gate_applies_to_never_settles(store, db):
+def test_an_edit_to_the_gate_reaches_settled_turns(store, db):
     db.execute("INSERT INTO turnlog.allowed_types VALUES ('draft')")
     store.append("t", [user("q1"), assistant("a1")], meta={"message_type": "draft"})
     chat(store, *TURNS[1:])
-    assert settled(db) == "01"
+    assert settled(db) == "11"
     db.execute("DELETE FROM turnlog.allowed_types")
     assert_both_views(store, [("user", "q1"), ("assistant", PLACEHOLDER), *exchanges(*TURNS[1:])])
 
@@ -104,21 +104,20 @@ def test_a_turn_that_the_gate_applies_to_never_settles(store, db):
 )
 def test_the_context_follows_a_settled_row_that_was_edited_by_hand(admin, db, edit, reply):
     chat(admin, *TURNS)
-    held = admin.context("t")
     db.execute(f"{edit} WHERE task_id = 't' AND seq = 2")
     assert_both_views(admin, [("user", "q1"), *reply, *exchanges(*TURNS[1:])])
-    assert admin.context("t", held=held) == admin.context("t") != held
     assert [found.projection for found in admin.verify()] == ["transcript"]
     admin.rebuild("t")
-    assert admin.context("t") == held
-    assert db.execute("SELECT edited_at FROM turnlog.task_heads").fetchall() == [(None,)]
+    assert_both_views(admin, exchanges(*TURNS))
 
 
-def test_the_triggers_own_updates_are_no_hand_edits(store, db):
-    store.submit("t", user("q"))
-    claim = store.claim("worker")
-    store.complete("t", claim.turn_id, claim.attempt)
-    assert db.execute("SELECT edited_at FROM turnlog.task_heads").fetchall() == [(None,)]
+def test_a_block_that_settled_over_a_hand_edit_follows_the_rebuilt_transcript(admin, db):
+    admin.append("t", [user("q1"), assistant("secret")], meta={"message_type": "draft"})
+    db.execute("UPDATE turnlog.transcript SET message_type = NULL WHERE task_id = 't'")
+    chat(admin, *TURNS[1:])
+    admin.rebuild("t")
+    assert settled(db) == "11"
+    assert_both_views(admin, [("user", "q1"), ("assistant", PLACEHOLDER), *exchanges(*TURNS[1:])])
 
 
 def test_settled_thinking_stays_until_something_before_it_changes(store, db):

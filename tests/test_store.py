@@ -296,3 +296,11 @@ def test_a_connection_in_another_encoding_reads_the_same_text(dsn, store, encodi
     store.append("t", message)
     with psycopg.connect(dsn, client_encoding=encoding) as connection:
         assert turnlog.Store(connection).context("t") == {"messages": [message]}
+
+
+@pytest.mark.anyio
+async def test_a_connection_in_pipeline_mode_works(dsn, db):
+    with db.pipeline():
+        assert Store(db).append("t", user("q")).seq == 1
+    async with await psycopg.AsyncConnection.connect(dsn) as connection, connection.pipeline():
+        assert await AsyncStore(connection).context("t") == {"messages": [user("q")]}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import scalar_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from turnlog.errors import InvalidInput, Unavailable
@@ -143,7 +144,10 @@ class Driver:
     def _from_connection(
         connection: psycopg.Connection[Any], sql: str, values: list[str | None]
     ) -> list[bytes]:
-        return _rows(psycopg.RawCursor(connection).execute(sql, values))
+        cursor = psycopg.RawCursor(connection, row_factory=scalar_row).execute(sql, values)
+        if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
+            cursor.fetchone()
+        return _rows(cursor)
 
     def connect(self) -> psycopg.Connection[Any]:
         """Open a connection outside the pool."""
@@ -227,7 +231,10 @@ class AsyncDriver:
     async def _from_connection(
         connection: psycopg.AsyncConnection[Any], sql: str, values: list[str | None]
     ) -> list[bytes]:
-        return _rows(await psycopg.AsyncRawCursor(connection).execute(sql, values))
+        cursor = psycopg.AsyncRawCursor(connection, row_factory=scalar_row)
+        if (await cursor.execute(sql, values)).pgresult is None:
+            await cursor.fetchone()
+        return _rows(cursor)
 
     async def _from_sqlalchemy(self, sql: str, values: list[str | None]) -> list[bytes]:
         return _sqlalchemy_rows(await self._source.scalars(*_sqlalchemy_query(sql, values)))

@@ -20,8 +20,8 @@ DECLARE
     entry turnlog.wire_ids;
 BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
-    SELECT head.locked_by, head.locked_at, head.rebuilt_at, head.edited_at
-    INTO expected.locked_by, expected.locked_at, expected.rebuilt_at, expected.edited_at;
+    SELECT head.locked_by, head.locked_at, head.rebuilt_at
+    INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
     RETURN QUERY SELECT 'task_heads', task, CASE WHEN head.task_id IS NOT NULL THEN to_json(head)::text END,
                         CASE WHEN expected.task_id IS NOT NULL THEN to_json(expected)::text END;
     projection := 'transcript';

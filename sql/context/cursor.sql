@@ -19,7 +19,7 @@ BEGIN
     FROM turnlog.trace_events e WHERE e.task_id = f.task_id ORDER BY e.seq DESC LIMIT 1;
     now.fingerprint := hashtextextended(
         concat_ws(' ', f.format, f.first_turn, f.marks_from, f.marks_dropped,
-                  head.summaries_seq, extract(epoch FROM coalesce(head.edited_at, head.rebuilt_at)), f.task_id),
+                  head.summaries_seq, extract(epoch FROM head.rebuilt_at), f.task_id),
         CASE WHEN head.typed THEN turnlog.gate_version() ELSE 0 END);
     RETURN now;
 END

@@ -9,7 +9,7 @@ CREATE TYPE turnlog.frame AS (
     summary       turnlog.summary,
     marks_from    bigint,           -- events before this position lose their cache marks,
     marks_dropped int,              -- and the event at it loses so many
-    settled       varbit            -- blocks that can be replayed unjudged; never the last turn's
+    settled       varbit            -- as in the head, less the last turn's block
 );
 
 -- As the seq that disturbed a context: no signed reasoning after this point is valid, however late it was written.
@@ -112,8 +112,8 @@ BEGIN
     END IF;
     f := turnlog.with_last_turn(
         ROW(task, format, traits, 1, NULL, false, head.summaries[1], 0, 0, NULL)::turnlog.frame, head.live_turn);
-    IF head.settled_as = format AND head.edited_at IS NULL THEN
-        f.settled := substring(head.settled FOR f.last_turn / turnlog.block_size());
+    IF head.settled_as = format THEN
+        f.settled := substring(head.settled FOR turnlog.block_bit(f.last_turn) - 1);
     END IF;
     IF coalesce(last_turns, max_bytes, step) IS NOT NULL THEN
         IF least(last_turns, max_bytes, step) < 1 THEN

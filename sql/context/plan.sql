@@ -6,6 +6,16 @@ CREATE TYPE turnlog.turn_plan AS (
     first_signed int   -- the seq of its first signed reasoning
 );
 
+-- A row that shows its message's text has that message's text_hash. Any other that is visible has no message's.
+CREATE FUNCTION turnlog.shown_hash(status text, content text, message_seq int, at_position bigint, regated boolean)
+RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN status <> 'complete' AND NOT turnlog.is_visible(status) THEN NULL
+    WHEN message_seq IS NULL OR regated THEN at_position
+    ELSE hashtextextended(content, message_seq)
+END;
+
 -- A turn is replayed as stored if it is in the wanted format, its shape is regular, and the gated transcript says
 -- exactly what its messages say. Returns the other turns and the context's last; for a format that signs, all.
 CREATE FUNCTION turnlog.plan_turns(task text, wanted text, from_turn int, to_turn int, last_turn int)
@@ -28,11 +38,8 @@ BEGIN
         GROUP BY turn_no
     ), shown AS (
         SELECT turn_no, bool_or(rewound) AS rewound, bit_xor(hash) AS hash
-        FROM (SELECT t.turn_no, t.status = 'rewound' AS rewound, CASE
-                         WHEN t.status <> 'complete' AND NOT turnlog.is_visible(t.status) THEN NULL
-                         WHEN t.message_seq IS NULL OR signs AND t.was_gated THEN t.position
-                         ELSE hashtextextended(t.settled_content, t.message_seq)
-                     END AS hash
+        FROM (SELECT t.turn_no, t.status = 'rewound' AS rewound, turnlog.shown_hash(
+                         t.status, t.settled_content, t.message_seq, t.position, signs AND t.was_gated) AS hash
               FROM turnlog.gated_transcript t
               WHERE t.task_id = task AND t.position >= first_row AND t.position < next_span
               OFFSET 0) AS lines -- hashed here, so that no text is sorted

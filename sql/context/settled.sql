@@ -1,43 +1,65 @@
--- Judging a turn against the transcript costs more than sending it, so old turns are judged once, in blocks. If all of
--- a block can be replayed as stored, a later opener is stamped so. The block is then settled, and a context takes it
--- unjudged, until an event alters one of its turns. A task's head has a bit for each block.
+-- Judging turns one by one costs more than sending them, so old turns are judged once, in blocks. If all of a block
+-- can be replayed, a later opener is stamped with the hash of its text. The block is then settled until an event alters
+-- one of its turns, and a context need only see that the gated transcript still has that hash.
 
 CREATE FUNCTION turnlog.block_size() RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN 16;
 
+CREATE FUNCTION turnlog.block_start(turn_no int) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN turn_no - turn_no % turnlog.block_size();
+
+-- The place of a turn's block in a head's bits, from 1.
+CREATE FUNCTION turnlog.block_bit(turn_no int) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN turn_no / turnlog.block_size() + 1;
+
 CREATE FUNCTION turnlog.is_settled(blocks varbit, turn_no int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN (substring(blocks FROM turn_no / turnlog.block_size() + 1 FOR 1) = B'1') IS TRUE;
+RETURN (substring(blocks FROM turnlog.block_bit(turn_no) FOR 1) = B'1') IS TRUE;
 
--- Two turns late, because a queued question may arrive before the answer to the one before it.
-CREATE FUNCTION turnlog.may_settle(turn_no int) RETURNS boolean
+-- The turn whose opener settles a turn's block. Not the very next, which may be queued before that block is answered.
+CREATE FUNCTION turnlog.settler_of(turn_no int) RETURNS int
 LANGUAGE sql IMMUTABLE
-RETURN turn_no % turnlog.block_size() = 2 AND turn_no > turnlog.block_size();
+RETURN turnlog.block_start(turn_no) + turnlog.block_size() + 2;
 
--- A row with a message_type never settles, since the gate can change without an event. Nor does a block that has
--- disturbed signed reasoning, its own or a later turn's.
-CREATE FUNCTION turnlog.stamp_settled(e turnlog.trace_events) RETURNS turnlog.trace_events
+-- Of the blocks that hold these turns: the hash of what the gated transcript shows, and the one they were settled with.
+CREATE FUNCTION turnlog.block_hashes(
+    task text, format text, from_turn int, to_turn int, OUT shown bigint, OUT settled bigint
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    signs boolean := (turnlog.traits(format)).binds_reasoning;
+    next_block int := turnlog.block_start(to_turn) + turnlog.block_size();
+    first_settler int := turnlog.settler_of(from_turn);
+    first_row bigint := turnlog.position_of(turnlog.block_start(from_turn));
+    last_row bigint := turnlog.position_of(turnlog.settler_of(to_turn));
+BEGIN
+    SELECT bit_xor(turnlog.shown_hash(t.status, t.settled_content, t.message_seq, t.position, signs AND t.was_gated))
+               FILTER (WHERE t.turn_no < next_block),
+           bit_xor(t.block_hash) FILTER (WHERE t.turn_no >= first_settler)
+    INTO shown, settled FROM turnlog.gated_transcript t
+    WHERE t.task_id = task AND t.position BETWEEN first_row AND last_row;
+END
+$$;
+
+-- What a settler is stamped with. NULL if its block needs repair, or has an event that came after the signed reasoning
+-- of a later turn. So a context that passes over a settled block has missed nothing that disturbs such reasoning.
+CREATE FUNCTION turnlog.settling_hash(task text, format text, settler int) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    next_block int := e.turn_no - e.turn_no % turnlog.block_size();
+    next_block int := turnlog.block_start(settler);
     first_turn int := next_block - turnlog.block_size();
-    first_row bigint := turnlog.position_of(first_turn);
     plan turnlog.turn_plan;
     latest int;
 BEGIN
-    IF EXISTS (SELECT FROM turnlog.transcript t
-               WHERE t.task_id = e.task_id AND t.position >= first_row AND t.message_type IS NOT NULL) THEN
-        RETURN e;
-    END IF;
-    FOREACH plan IN ARRAY turnlog.plan_turns(e.task_id, e.format, first_turn, e.turn_no - 1, e.turn_no) LOOP
+    FOREACH plan IN ARRAY turnlog.plan_turns(task, format, first_turn, settler - 1, settler) LOOP
         IF plan.turn_no < next_block AND plan.action <> 'replay' OR plan.first_signed < latest THEN
-            RETURN e;
+            RETURN NULL;
         END IF;
         latest := greatest(latest, plan.last_seq);
     END LOOP;
-    e.last_turn := next_block - 1;
-    RETURN e;
+    RETURN (turnlog.block_hashes(task, format, first_turn, first_turn)).shown;
 END
 $$;
 
@@ -45,14 +67,14 @@ $$;
 CREATE FUNCTION turnlog.next_settled(head turnlog.task_heads, e turnlog.trace_events) RETURNS turnlog.task_heads
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF e.event_type = 'message' AND e.last_turn IS NOT NULL THEN
+    IF e.block_hash IS NOT NULL THEN
         head.settled := rpad(CASE WHEN head.settled_as = e.format THEN head.settled::text ELSE '' END,
-                             e.last_turn / turnlog.block_size(), '0') || '1';
+                             turnlog.block_bit(e.turn_no) - 2, '0') || '1';
         head.settled_as := e.format;
     ELSIF e.event_type = 'rewound' THEN
-        head.settled := substring(head.settled FOR e.turn_no / turnlog.block_size());
+        head.settled := substring(head.settled FOR turnlog.block_bit(e.turn_no) - 1);
     ELSIF turnlog.is_settled(head.settled, e.turn_no) AND turnlog.alters_turn(e.shape, e.row_position) THEN
-        head.settled := overlay(head.settled PLACING B'0' FROM e.turn_no / turnlog.block_size() + 1);
+        head.settled := overlay(head.settled PLACING B'0' FROM turnlog.block_bit(e.turn_no));
     END IF;
     RETURN head;
 END

@@ -41,8 +41,8 @@ BEGIN
     END IF;
     e.turn_id := coalesce(e.turn_id, '~' || e.turn_no);
     e.row_position := turnlog.position_of(e.turn_no);
-    IF turnlog.may_settle(e.turn_no) THEN
-        e := turnlog.stamp_settled(e);
+    IF e.turn_no = turnlog.settler_of(greatest(e.turn_no - turnlog.block_size(), 0)) THEN
+        e.block_hash := turnlog.settling_hash(e.task_id, e.format, e.turn_no);
     END IF;
     IF e.delivery IS NULL THEN
         e.opener_seq := CASE WHEN live_turn IS NULL THEN e.seq END;

@@ -7,7 +7,7 @@ CREATE FUNCTION turnlog.lock_task(task text, for_tenant text) RETURNS turnlog.ta
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
-    has_written boolean := pg_current_xact_id_if_assigned() IS NOT NULL;
+    has_written boolean := pg_current_xact_id_if_assigned() IS NOT NULL; -- before the next line assigns one
     xact xid8 := pg_current_xact_id();
     began timestamptz := now();
 BEGIN
@@ -15,7 +15,7 @@ BEGIN
         SELECT h.* INTO head FROM turnlog.task_heads h
         WHERE h.task_id = task AND h.locked_by = xact AND h.locked_at = began;
     END IF;
-    WHILE NOT FOUND LOOP
+    WHILE head.task_id IS NULL LOOP
         UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began WHERE h.task_id = task
         RETURNING h.* INTO head;
         EXIT WHEN FOUND OR for_tenant IS NULL;

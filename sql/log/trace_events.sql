@@ -33,7 +33,8 @@ CREATE TABLE turnlog.trace_events (
     due_at       timestamptz,  -- when the turn became claimable, or when its lease ends
     target_seq   int,          -- delta, message: the first delta of its stream; retracted, redacted: what is hidden
     text_range   int[],        -- delta: {start, end} within its stream
-    last_turn    int,          -- rewound, compacted: the last turn covered; an opener: the last that it settles
+    last_turn    int,          -- rewound, compacted: the last turn covered
+    block_hash   bigint,       -- an opener: of the block of turns that it settles; see context/settled.sql
     exposed      int[],        -- compacted: covered turns that hold more than the summary saw
     name         text COLLATE "C", -- snapshot: its name
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one

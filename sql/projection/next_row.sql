@@ -19,7 +19,7 @@ RETURN ROW(
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
     'complete', (e).created_at, (e).seq, (e).message_type,
     turnlog.sanitised((said).text), (said).attachments, (said).interactions,
-    (e).delivery, (e).due_at, NULL, NULL, NULL, NULL, NULL, NULL
+    (e).delivery, (e).due_at, NULL, NULL, NULL, NULL, NULL, NULL, (e).block_hash
 )::turnlog.transcript;
 
 -- A row that no message makes: a stream, a failure's notice, or the anchor that holds turn 0's ending.

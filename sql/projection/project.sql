@@ -3,9 +3,9 @@ LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE turnlog.task_heads h
     SET (tenant, erased, typed, live_turn, ready_at, summaries, summaries_seq,
-         settled, settled_as, owner, title, details, rebuilt_at, edited_at) =
+         settled, settled_as, owner, title, details, rebuilt_at) =
         (head.tenant, head.erased, head.typed, head.live_turn, head.ready_at, head.summaries, head.summaries_seq,
-         head.settled, head.settled_as, head.owner, head.title, head.details, head.rebuilt_at, head.edited_at)
+         head.settled, head.settled_as, head.owner, head.title, head.details, head.rebuilt_at)
     WHERE h.task_id = head.task_id;
 END
 $$;
@@ -59,7 +59,7 @@ BEGIN
         END LOOP;
     END IF;
     IF e.event_type IN ('message', 'delta') AND e.delivery IS NULL AND (e.message_type IS NULL OR head.typed)
-       AND head.summaries IS NULL AND e.last_turn IS NULL AND NOT turnlog.is_settled(head.settled, e.turn_no) THEN
+       AND head.summaries IS NULL AND e.block_hash IS NULL AND NOT turnlog.is_settled(head.settled, e.turn_no) THEN
         RETURN head;
     ELSIF turnlog.voids(e.event_type, e.shape) THEN
         PERFORM turnlog.unindex_ids(e);

@@ -9,8 +9,8 @@ CREATE TABLE turnlog.task_heads (
     ready_at      timestamptz,
     summaries     turnlog.summary[],              -- newest first; each stands in if those before it are voided
     summaries_seq int,                            -- the event that last changed them
-    settled       varbit,                         -- blocks of turns that need no repair; see context/settled.sql
-    settled_as    text,                           -- in which format
+    settled       varbit,                         -- a bit for each block of turns; see context/settled.sql
+    settled_as    text,                           -- the format in which they need no repair
     owner         text,
     title         text,
     details       json,
@@ -18,8 +18,7 @@ CREATE TABLE turnlog.task_heads (
     -- Not derived from the log.
     locked_by     xid8,
     locked_at     timestamptz,
-    rebuilt_at    timestamptz,
-    edited_at     timestamptz                     -- its transcript, by hand, since it was last rebuilt
+    rebuilt_at    timestamptz
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;

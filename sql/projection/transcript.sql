@@ -24,6 +24,7 @@ CREATE TABLE turnlog.transcript (
     lapses          int,
     ending          text,
     moved_seq       int,
+    block_hash      bigint,
     PRIMARY KEY (task_id, position)
 );
 
@@ -55,4 +56,5 @@ COMMENT ON COLUMN turnlog.transcript.content IS
 COMMENT ON COLUMN turnlog.transcript.delivery_status IS
     'pending, claimed, dispatched, waiting, outcome_unknown, completed, failed or cancelled. NULL if never submitted.';
 COMMENT ON COLUMN turnlog.transcript.due_at IS 'When a pending turn became claimable, or when the lease ends.';
+COMMENT ON COLUMN turnlog.transcript.block_hash IS 'Of the text of 16 earlier turns, if they needed no repair.';
 COMMENT ON COLUMN turnlog.transcript.moved_seq IS 'The event that last changed delivery_status or ended the turn.';

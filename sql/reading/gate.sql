@@ -27,7 +27,7 @@ $$;
 -- The one gate. The UI, the live feed and the model's context all read the transcript through it.
 CREATE VIEW turnlog.gated_transcript AS
 SELECT t.task_id, t.position, t.seq, t.turn_no, t.turn_id, t.tenant, t.kind, t.role, t.status, t.created_at,
-       t.message_seq, t.delivery_status, t.ending, t.gated,
+       t.message_seq, t.delivery_status, t.ending, t.block_hash, t.gated,
        CASE WHEN NOT t.gated THEN t.message_type END AS message_type,
        CASE WHEN NOT t.gated THEN t.attachments END AS attachments,
        CASE WHEN NOT t.gated THEN t.interactions END AS interactions,

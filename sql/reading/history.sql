@@ -28,7 +28,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    settled varbit := head.settled; -- nothing is hidden there
+    settled varbit := head.settled; -- no event has hidden anything there
 BEGIN
     IF NOT head.erased THEN
         RETURN QUERY SELECT page.* FROM (
