@@ -46,11 +46,15 @@ def hot_statements(connection, task):
     yield "claim for any tenant", lambda: store.claim("worker", any_tenant=True)
 
 
-@pytest.mark.parametrize("statistics", ["none", "of empty tables", "fresh"])
+@pytest.mark.parametrize("statistics", ["none", "none, uneven indexes", "of empty tables", "fresh"])
 def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, statistics):
     if statistics == "of empty tables":
         db.execute("VACUUM ANALYZE turnlog.trace_events, turnlog.transcript")
         db.execute("VACUUM ANALYZE turnlog.task_heads, turnlog.wire_ids")
+    elif statistics == "none, uneven indexes":
+        # The log's primary key still fits one page, and so looks cheaper than its wider indexes.
+        for number in range(330):
+            store.append("t", user("q"), event_id=f"{number:040}")
     with psycopg.connect(dsn_as("turnlog_service"), autocommit=True) as connection:
         for warm_up in range(6):
             for _, statement in hot_statements(connection, f"small {warm_up}"):

@@ -1,5 +1,6 @@
 -- Every statement behind an entry point is a key lookup or an index range on one task. Pinning that keeps a plan that
--- was cached while the tables were empty from scanning them once they have grown.
+-- was cached while the tables were empty from scanning them once they have grown. The page cost is so high that
+-- one more level in an index counts for nothing, and the index that gives the wanted order always wins.
 DO $$
 DECLARE
     entry regprocedure;
@@ -14,7 +15,7 @@ BEGIN
         ORDER BY p.proname
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '
-                       'SET enable_bitmapscan = off SET jit = off', entry);
+                       'SET enable_bitmapscan = off SET jit = off SET random_page_cost = 100', entry);
     END LOOP;
 END
 $$;
