@@ -11,7 +11,16 @@ from tests.support.checks import (
     exchanges,
     projections_match_the_log,  # noqa: F401
 )
-from tests.support.talk import UNKNOWN_OUTCOME, assistant, calls, items, result, system, user
+from tests.support.talk import (
+    FORMATS,
+    UNKNOWN_OUTCOME,
+    assistant,
+    calls,
+    items,
+    result,
+    system,
+    user,
+)
 
 TURNS = range(1, 41)
 THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "signed"}
@@ -61,6 +70,17 @@ def test_a_block_with_a_turn_to_repair_does_not_settle(store, db, format):
     assert settled(db) == "01"
     repaired = [("call", "a"), ("result", "a", UNKNOWN_OUTCOME)]
     assert_story(store, [*exchanges(1), *repaired, *exchanges(*TURNS[1:])])
+
+
+@every_format
+def test_turns_that_settled_in_one_format_are_translated_for_another(store, db, format):
+    store.append("t", [user("q1"), *calls(format, "a"), result(format, "a", "found")], format)
+    chat(store, *TURNS[1:], format=format)
+    assert settled(db) == "11"
+    made = [("user", "q1"), ("call", "a"), ("result", "a", "found")]
+    assert_story(store, made + exchanges(*TURNS[1:]))
+    for other in set(FORMATS) - {format}:
+        assert items(store.context("t", other))[2] == result(other, "a", "found")
 
 
 @every_format

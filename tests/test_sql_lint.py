@@ -96,3 +96,9 @@ def test_pgspot_finds_nothing():
 def test_pgspot_would_find_a_definer_function_without_a_search_path(body):
     unsafe = f"CREATE FUNCTION turnlog.f() RETURNS int SECURITY DEFINER LANGUAGE sql {body}"
     assert "PS003" in pgspot_findings(unsafe)
+
+
+def test_the_manifest_lists_every_file_once():
+    folder = CHECKOUT / "sql"
+    listed = re.findall(r"^[^#\s]+", (folder / "manifest.txt").read_text(), re.MULTILINE)
+    assert sorted(folder / name for name in listed) == sorted(folder.glob("*/**/*.sql"))
