@@ -83,7 +83,9 @@ def query(
     function: str, arguments: dict[str, Any], read: Callable[[list[bytes]], T]
 ) -> Statement[T]:
     """Call a function and read its rows, each as JSON."""
-    return Statement(f"SELECT CAST(to_json(turnlog.{function}({{}})) AS text)", arguments, read)
+    return Statement(
+        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r", arguments, read
+    )
 
 
 def one(kind: type[T], function: str, **arguments: Any) -> Statement[T]:
