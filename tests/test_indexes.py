@@ -43,6 +43,22 @@ def hot_statements(connection, task):
     yield "reply", lambda: store.append(task, assistant("Hello"), attempt=claim.attempt)
     yield "complete", lambda: store.complete(task, "next", claim.attempt)
     yield "claim of any task", lambda: store.claim("worker")
+    yield "describe", lambda: store.describe(task, owner=task)
+    yield "an owner's tasks", lambda: store.tasks(task)
+    more = store.submit(task, user("more"))
+    yield "a task's queue", lambda: store.queue(task)
+    yield "latest history", lambda: store.history(task, 3)
+    yield "latest events", lambda: store.events(task, held.seq)
+    yield "snapshot", lambda: store.snapshot(task, "name", last_turns=1)
+    yield "load snapshot", lambda: store.load_snapshot(task, "name")
+    yield "retract", lambda: store.retract(task, held.seq + 4)
+    yield "repair", lambda: store.context(task, last_turns=3)
+    yield "cancel", lambda: store.cancel(task, more.turn_id)
+    yield "compact", lambda: store.compact(task, "So far.", "next")
+    yield "summarised context", lambda: store.context(task)
+    other = store.for_tenant("other")
+    other.submit(f"{task} elsewhere", user("behind the first tenant's backlog"))
+    yield "claim for another tenant", lambda: other.claim("worker")
     yield "claim for any tenant", lambda: store.claim("worker", any_tenant=True)
 
 
@@ -73,4 +89,4 @@ def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, stati
                 statement()
                 rows_read[name] = connection.execute(ROWS_READ).fetchone()[0] - before
     assert min(rows_read.values()) > 0
-    assert {name: rows for name, rows in rows_read.items() if rows > TURNS / 2} == {}
+    assert [name for name, rows in rows_read.items() if rows > TURNS / 2] == []

@@ -45,7 +45,7 @@ DECLARE
     edge int[] := ARRAY(
         SELECT t.turn_no FROM turnlog.transcript t
         WHERE t.task_id = f.task_id AND t.position > 0 AND t.position <= turnlog.position_of(f.last_turn)
-          AND t.kind = 'opener' AND t.status <> 'rewound'
+          AND turnlog.is_opener(t.position) AND t.status <> 'rewound'
         ORDER BY t.position DESC OFFSET last_turns - 1 LIMIT 2);
     stepped bigint := (edge[1] + step::bigint - 2) / step * step + 1;
 BEGIN

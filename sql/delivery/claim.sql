@@ -12,17 +12,18 @@ DECLARE
 BEGIN
     IF only_task IS NOT NULL THEN
         SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = only_task AND after_task = '';
-        RETURN CASE WHEN head.ready_at <= due AND head.tenant = coalesce(for_tenant, head.tenant) THEN head END;
     ELSIF for_tenant IS NULL THEN
         SELECT h.* INTO head FROM turnlog.task_heads h
         WHERE h.ready_at <= due AND (h.ready_at, h.task_id) > (after_at, after_task)
         ORDER BY h.ready_at, h.task_id LIMIT 1;
     ELSE
+        -- Not "tenant = for_tenant", which a plan could serve by filtering every tenant's backlog.
         SELECT h.* INTO head FROM turnlog.task_heads h
-        WHERE h.tenant = for_tenant AND h.ready_at <= due AND (h.ready_at, h.task_id) > (after_at, after_task)
-        ORDER BY h.ready_at, h.task_id LIMIT 1;
+        WHERE h.ready_at IS NOT NULL
+          AND (h.tenant COLLATE "C", h.ready_at, h.task_id) > (for_tenant, after_at, after_task)
+        ORDER BY h.tenant COLLATE "C", h.ready_at, h.task_id LIMIT 1;
     END IF;
-    RETURN head;
+    RETURN CASE WHEN head.ready_at <= due AND head.tenant = coalesce(for_tenant, head.tenant) THEN head END;
 END
 $$;
 

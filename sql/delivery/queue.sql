@@ -1,8 +1,10 @@
 CREATE VIEW turnlog.every_queued_turn AS
 SELECT t.* FROM turnlog.transcript t WHERE t.delivery_status IS NOT NULL AND t.ending IS NULL;
 
+-- position is computed, so that ordering by it cannot lead a plan through all of a task's transcript.
 CREATE VIEW turnlog.every_queue_entry AS
-SELECT q.task_id, q.turn_id, q.position, q.delivery_status, q.worker, q.attempt, coalesce(q.claims, 0) AS claims,
+SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_status, q.worker, q.attempt,
+       coalesce(q.claims, 0) AS claims,
        CASE WHEN q.delivery_status = 'pending' THEN q.due_at END AS pending_since,
        CASE WHEN turnlog.is_live(q.delivery_status) THEN q.due_at END AS lease_until, q.tenant
 FROM turnlog.every_queued_turn q JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased;

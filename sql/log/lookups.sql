@@ -135,7 +135,7 @@ BEGIN
         RETURN turn;
     END IF;
     SELECT t.* INTO turn FROM turnlog.transcript t
-    WHERE t.task_id = task AND t.kind = 'opener' AND t.status <> 'rewound'
+    WHERE t.task_id = task AND turnlog.is_opener(t.position) AND t.status <> 'rewound'
       AND t.delivery_status IS DISTINCT FROM 'pending'
     ORDER BY t.position DESC LIMIT 1;
     IF NOT FOUND THEN

@@ -22,7 +22,8 @@ CREATE TABLE turnlog.task_heads (
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;
-CREATE INDEX heads_ready_by_tenant ON turnlog.task_heads (tenant, ready_at, task_id) WHERE ready_at IS NOT NULL;
+CREATE INDEX heads_ready_by_tenant ON turnlog.task_heads (tenant COLLATE "C", ready_at, task_id)
+    WHERE ready_at IS NOT NULL;
 CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner) WHERE owner IS NOT NULL;
 
 CREATE FUNCTION turnlog.is_summarised(summary turnlog.summary, turn_no int) RETURNS boolean

@@ -24,7 +24,7 @@ CREATE FUNCTION turnlog.list_tasks(
     max_rows int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS SETOF turnlog.every_task
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET plan_cache_mode = force_custom_plan AS $$
+SET plan_cache_mode = force_custom_plan SET enable_bitmapscan = off AS $$
 #variable_conflict use_variable
 BEGIN
     tenant := turnlog.current_tenant(tenant);
