@@ -208,6 +208,17 @@ BEGIN
 END
 $$;
 
+-- Citus reads a worker's binary results as if they were in the client's encoding, which garbles text unless it is UTF8.
+DO $$
+DECLARE
+    entry regprocedure;
+BEGIN
+    FOR entry IN SELECT oid FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace AND prosecdef ORDER BY oid LOOP
+        EXECUTE format('ALTER FUNCTION %s SET citus.enable_binary_protocol = off', entry);
+    END LOOP;
+END
+$$;
+
 -- The trigger runs on the task's worker, so every function must be there.
 DO $$
 BEGIN
