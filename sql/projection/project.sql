@@ -45,7 +45,8 @@ BEGIN
     IF coalesce(e.row_status, e.delivery, e.ending) IS NULL AND e.event_type <> 'rewound' THEN
         NULL;
     ELSIF e.role = 'user' OR e.role IS NOT NULL AND e.row_position = turnlog.position_of(e.turn_no, e.seq) THEN
-        INSERT INTO turnlog.transcript VALUES ((turnlog.message_row(e, said)).*);
+        line := turnlog.message_row(e, said);
+        INSERT INTO turnlog.transcript VALUES (line.*);
     ELSIF e.event_type = 'rewound' THEN
         FOR line IN
             SELECT t.* FROM turnlog.transcript t
