@@ -93,13 +93,13 @@ END
 $$;
 
 -- Lets a repair that has nothing to do return before it starts a query.
-CREATE FUNCTION turnlog.has_any(parts turnlog.part[], VARIADIC kinds_or_roles text[]) RETURNS boolean
+CREATE FUNCTION turnlog.has_any(parts turnlog.part[], kind_or_role text) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind = ANY (kinds_or_roles) OR part.role = ANY (kinds_or_roles) THEN
+        IF kind_or_role IN (part.kind, part.role) THEN
             RETURN true;
         END IF;
     END LOOP;
