@@ -16,6 +16,10 @@ def sqlalchemy_url(dsn, driver):
     )
 
 
+def one_or_many(messages):
+    return messages if messages[1:] else messages[0]
+
+
 class Contender(ABC):
     name: str
     usage: str

@@ -4,7 +4,7 @@ import json
 
 import psycopg
 
-from tests.bench.contenders.base import Contender
+from tests.bench.contenders.base import Contender, one_or_many
 
 TABLE = """
 CREATE TABLE messages (
@@ -34,5 +34,5 @@ class Floor(Contender):
         return [row[0] for row in self.connection.execute(SELECT, [conversation]).fetchall()]
 
     async def append(self, conversation, state, messages):
-        statement, value = (INSERT_MANY, messages) if messages[1:] else (INSERT_ONE, messages[0])
-        self.connection.execute(statement, [conversation, json.dumps(value, ensure_ascii=False)])
+        value = json.dumps(one_or_many(messages), ensure_ascii=False)
+        self.connection.execute(INSERT_MANY if messages[1:] else INSERT_ONE, [conversation, value])

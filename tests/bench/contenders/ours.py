@@ -7,13 +7,9 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 import turnlog
-from tests.bench.contenders.base import Contender, sqlalchemy_url
+from tests.bench.contenders.base import Contender, one_or_many, sqlalchemy_url
 from tests.bench.contenders.floor import connect
 from tests.support.talk import items
-
-
-def one_or_many(messages):
-    return messages if messages[1:] else messages[0]
 
 
 class Turnlog(Contender):
