@@ -322,10 +322,13 @@ class LongConversation(Conversation):
 @pytest.mark.parametrize(("kind", "share"), [(Conversation, 1), (LongConversation, 0.25)])
 def test_the_laws_hold_over_random_events(admin, dsn, dsn_as, shared, format, kind, share):
     """TURNLOG_SEED and TURNLOG_EXAMPLES make it a longer search."""
-    read_only = f"{dsn_as('turnlog_admin')} options=-cdefault_transaction_read_only=on"
+    as_admin = dsn_as("turnlog_admin")
     with (
-        psycopg.connect(dsn, autocommit=True) as connection,
-        turnlog.Store(read_only) as reader,
+        # Only the owner can set a task's settled blocks aside.
+        psycopg.connect(
+            dsn if kind is LongConversation else as_admin, autocommit=True
+        ) as connection,
+        turnlog.Store(f"{as_admin} options=-cdefault_transaction_read_only=on") as reader,
     ):
 
         @seed(int(os.environ.get("TURNLOG_SEED", 1)))
