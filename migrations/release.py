@@ -1,7 +1,6 @@
 """Pin the revisions for a release, and cut the next one after it."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import click
@@ -12,6 +11,10 @@ from turnlog.errors import SchemaError
 
 ROOT = Path(__file__).resolve().parents[1]
 HISTORY = ScriptDirectory(ROOT / "migrations", file_template="%(rev)s_%(slug)s")
+PARTS = {
+    ".before": "-- Table changes and data moves. The old views and triggers are gone.\n",
+    ".after": "-- Data moves that need the new code.\n",
+}
 
 
 @click.group(help=__doc__)
@@ -21,16 +24,18 @@ def main() -> None:
 
 @main.command()
 def pin() -> None:
-    """Record every revision's checksum. Commit the result as part of the release."""
+    """Freeze the newest revision's text and checksum. Commit the result as part of the release."""
+    head = str(HISTORY.get_current_head())
     try:
-        checksums = {
-            step.revision: revisions.checksum(revisions.revision_sql(ROOT, step.revision))
-            for step in HISTORY.walk_revisions()
-        }
+        sql = revisions.revision_sql(ROOT, head)
     except SchemaError as error:
         raise click.ClickException(str(error)) from error
+    revisions.sql_path(ROOT, head).write_text(sql, encoding="utf-8")
+    checksums = revisions.released(ROOT) | {head: revisions.checksum(sql)}
     (ROOT / revisions.CHECKSUMS).write_text(json.dumps(checksums, indent=2, sort_keys=True) + "\n")
-    click.echo(f"Pinned {', '.join(sorted(checksums))} in {revisions.CHECKSUMS}.")
+    for part in PARTS:
+        revisions.sql_path(ROOT, head, part).unlink(missing_ok=True)
+    click.echo(f"Pinned {head} in {revisions.CHECKSUMS}.")
 
 
 @main.command("next")
@@ -40,31 +45,11 @@ def cut_next(message: str) -> None:
     head = str(HISTORY.get_current_head())
     if head not in revisions.released(ROOT):
         raise click.ClickException(f"revision {head} is not released: edit it instead")
-    freeze_baseline()
     revision = f"{int(head) + 1:04}"
     HISTORY.generate_revision(revision, message, head="head")
-    path = revisions.sql_path(ROOT, revision)
-    path.write_text(f"-- Brings a database at revision {head} to the schema in sql/.\n")
-    click.echo(f"Write the upgrade in {path.relative_to(ROOT)}. The tests compare it with sql/.")
-
-
-def freeze_baseline() -> None:
-    """Keep the baseline's released text, from git if sql/ has moved on."""
-    path = revisions.sql_path(ROOT, revisions.BASELINE)
-    if path.exists():
-        return
-    pinned = revisions.released(ROOT)[revisions.BASELINE]
-    sql = revisions.current_sql(ROOT)
-    if revisions.checksum(sql) != pinned:
-        commit = git("log", "-1", "--format=%H", "--", revisions.CHECKSUMS).strip()
-        sql = revisions.assemble(lambda name: git("show", f"{commit}:./sql/{name}"))
-    if revisions.checksum(sql) != pinned:
-        raise click.ClickException("cannot find the released sql/: check it out, then try again")
-    path.write_text(sql, encoding="utf-8")
-
-
-def git(*arguments: str) -> str:
-    return subprocess.check_output(["git", *arguments], cwd=ROOT, encoding="utf-8")
+    for part, heading in PARTS.items():
+        revisions.sql_path(ROOT, revision, part).write_text(heading)
+    click.echo(f"Write table changes and data moves in {revision}.before.sql and .after.sql.")
 
 
 if __name__ == "__main__":

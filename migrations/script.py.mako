@@ -1,8 +1,6 @@
 """${message}"""
 
-from alembic.util import CommandError
-
-from turnlog.revisions import apply
+from turnlog.revisions import apply, pass_to_base
 
 revision = "${up_revision}"
 down_revision = "${down_revision}"
@@ -13,4 +11,4 @@ def upgrade() -> None:
 
 
 def downgrade() -> None:
-    raise CommandError(f"revision {revision} has no downgrade")
+    pass_to_base(revision)

@@ -1,5 +1,5 @@
--- Distributes the schema on Citus by task_id. Not part of any revision: its owner runs it on the coordinator, after
--- migrating. It is one transaction, and a second run changes nothing.
+-- Distributes the schema on Citus by task_id. Its owner runs it on the coordinator, after migrating. It is one
+-- transaction, and a second run changes nothing. The upgrade of a distributed database runs the two marked parts.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 
 -- Not SET LOCAL: Citus may forward that to the workers together with the rest of the query string.
@@ -35,23 +35,6 @@ BEGIN
 END
 $$;
 
--- Citus cannot make a generic plan for most statements: it picks the shard from the values.
-DO $$
-DECLARE
-    entry regprocedure;
-BEGIN
-    FOR entry IN SELECT oid FROM pg_proc
-                 WHERE pronamespace = 'turnlog'::regnamespace
-                   AND 'plan_cache_mode=force_generic_plan' = ANY (proconfig) LOOP
-        EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = auto', entry);
-    END LOOP;
-END
-$$;
-
--- The trigger's two queries that Citus cannot narrow to a shard. They only read, and only about a retracted stream.
-ALTER FUNCTION turnlog.admit_hiding SET citus.allow_nested_distributed_execution = on;
-ALTER FUNCTION turnlog.complete_stream SET citus.allow_nested_distributed_execution = on;
-
 -- The types, and the functions that need no table, go to the workers first. Left to Citus, they would go with the first
 -- table that needs them, and an owner who is no superuser cannot do that.
 DO $$
@@ -76,33 +59,47 @@ BEGIN
 END
 $$;
 
--- The tables. Stored events are copied with the trigger off, since they were admitted once already.
+-- Upgrades run from here, before the new code is installed,
+-- Tables with a task_id are distributed, and the others copied to every node. Stored rows move with the triggers off.
 DO $$
 DECLARE
-    name regclass;
+    local record;
+    triggers name[];
+    trigger name;
+    colocated text := (SELECT logicalrelid::text FROM pg_dist_partition
+                       WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h');
 BEGIN
-    -- In the writers' order.
-    LOCK turnlog.trace_events, turnlog.task_heads, turnlog.transcript, turnlog.wire_ids;
-    IF EXISTS (SELECT FROM pg_dist_partition
-        WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h') THEN
-        RETURN;
-    END IF;
-    ALTER TABLE turnlog.trace_events DISABLE TRIGGER admit_and_project, DISABLE TRIGGER notify;
-    FOREACH name IN ARRAY '{turnlog.allowed_types, turnlog.placeholders, turnlog.alembic_version}'::regclass[] LOOP
-        PERFORM create_reference_table(name);
-        PERFORM truncate_local_data_after_distributing_table(name);
-    END LOOP;
-    FOREACH name IN ARRAY '{turnlog.task_heads, turnlog.transcript, turnlog.wire_ids, turnlog.trace_events}'::regclass[]
+    LOCK turnlog.trace_events;
+    FOR local IN
+        SELECT c.oid::regclass AS name, a.attname IS NOT NULL AS by_task
+        FROM pg_class c LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = 'task_id'
+        WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'r'
+          AND c.oid NOT IN (SELECT logicalrelid FROM pg_dist_partition WHERE partmethod = 'h' OR repmodel = 't')
+        ORDER BY by_task, c.relname = 'trace_events', c.oid
     LOOP
-        PERFORM create_distributed_table(name, 'task_id',
-            colocate_with => CASE WHEN name = 'turnlog.task_heads'::regclass THEN 'none' ELSE 'turnlog.task_heads' END);
+        triggers := ARRAY(
+            SELECT tgname FROM pg_trigger WHERE tgrelid = local.name AND tgenabled = 'O' AND NOT tgisinternal);
+        FOREACH trigger IN ARRAY triggers LOOP
+            EXECUTE format('ALTER TABLE %s DISABLE TRIGGER %I', local.name, trigger);
+        END LOOP;
+        IF local.by_task THEN
+            PERFORM create_distributed_table(local.name, 'task_id', colocate_with => coalesce(colocated, 'none'));
+            colocated := local.name;
+        ELSE
+            PERFORM create_reference_table(local.name);
+        END IF;
         -- Citus leaves the old rows on the coordinator, where erase would never reach them.
-        PERFORM truncate_local_data_after_distributing_table(name);
+        PERFORM truncate_local_data_after_distributing_table(local.name);
+        -- A notification would stay on its worker.
+        FOREACH trigger IN ARRAY array_remove(triggers, 'notify') LOOP
+            EXECUTE format('ALTER TABLE %s ENABLE TRIGGER %I', local.name, trigger);
+        END LOOP;
     END LOOP;
-    ALTER TABLE turnlog.trace_events ENABLE TRIGGER admit_and_project;
 END
 $$;
+-- to here.
 
+-- Upgrades run from here, once the new code is installed,
 -- A reader that takes several statements must see one snapshot, and each statement sent to a worker gets a new one.
 -- So its body moves to NAME_here, which NAME calls on the task's worker, having first settled the tenant.
 DO $$
@@ -111,7 +108,7 @@ DECLARE
 BEGIN
     FOR reader IN SELECT * FROM pg_proc
                   WHERE pronamespace = 'turnlog'::regnamespace
-                    AND proname IN ('context_rows', 'changes', 'both_versions')
+                    AND proname IN ('context_rows', 'changes', 'feed', 'both_versions') AND proretset
                     AND strpos(prosrc, proname || '_here(') = 0 LOOP
         EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '\(', '_here(');
         EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on',
@@ -145,6 +142,7 @@ BEGIN
 END
 $$;
 
+-- Each view that a role may read has a function list_VIEW, with the same columns.
 -- VIEW_rows spells its columns out: Citus takes a view over a function of another view's row type for a cycle.
 DO $$
 DECLARE
@@ -155,13 +153,18 @@ DECLARE
     columns text;
     reader regrole;
 BEGIN
-    FOREACH name IN ARRAY '{messages, tool_calls, reasoning, usage, tasks, queue, status}'::text[] LOOP
-        per_task := name NOT IN ('tasks', 'queue', 'status');
+    FOR name, per_task IN
+        SELECT c.relname, coalesce(p.pronargs > p.pronargdefaults, false)
+        FROM pg_class c LEFT JOIN pg_proc p ON p.pronamespace = c.relnamespace AND p.proname = 'list_' || c.relname
+        WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'v'
+          AND (p.oid IS NOT NULL OR c.relname = 'status') AND has_table_privilege('turnlog_admin', c.oid, 'SELECT')
+    LOOP
         body := CASE WHEN name = 'status' THEN $body$
             SELECT max(v.version_num) INTO revision FROM turnlog.alembic_version v;
             log_bytes := citus_total_relation_size('turnlog.trace_events');
-            projection_bytes := citus_total_relation_size('turnlog.transcript')
-                + citus_total_relation_size('turnlog.wire_ids') + citus_total_relation_size('turnlog.task_heads');
+            SELECT sum(citus_total_relation_size(c.oid)) INTO projection_bytes
+            FROM pg_class c JOIN pg_dist_partition d ON d.logicalrelid = c.oid AND d.partmethod = 'h'
+            WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
             RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
             ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s(%s);', name, CASE WHEN per_task THEN 'id' END) END;
         SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
@@ -208,13 +211,23 @@ BEGIN
 END
 $$;
 
--- Citus reads a worker's binary results as if they were in the client's encoding, which garbles text unless it is UTF8.
+-- Citus picks the shard from a statement's values, so it cannot make a generic plan for most. It reads a worker's
+-- binary results as if they were in the client's encoding, which garbles text unless that is UTF8. And a trigger may
+-- read through a view that Citus cannot narrow to the task's shard.
 DO $$
 DECLARE
-    entry regprocedure;
+    entry record;
 BEGIN
-    FOR entry IN SELECT oid FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace AND prosecdef ORDER BY oid LOOP
-        EXECUTE format('ALTER FUNCTION %s SET citus.enable_binary_protocol = off', entry);
+    FOR entry IN
+        SELECT oid::regprocedure AS name, concat(
+            CASE WHEN 'plan_cache_mode=force_generic_plan' = ANY (proconfig) THEN ' SET plan_cache_mode = auto' END,
+            CASE WHEN prosecdef THEN ' SET citus.enable_binary_protocol = off' END,
+            CASE WHEN prosecdef AND prorettype = 'trigger'::regtype
+                THEN ' SET citus.allow_nested_distributed_execution = on' END) AS settings
+        FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace ORDER BY oid
+    LOOP
+        CONTINUE WHEN entry.settings = '';
+        EXECUTE format('ALTER FUNCTION %s %s', entry.name, entry.settings);
     END LOOP;
 END
 $$;
@@ -234,6 +247,8 @@ REVOKE ALL ON ALL FUNCTIONS IN SCHEMA turnlog FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION turnlog.forwarded_tenant TO turnlog_service, turnlog_admin;
 
 DO $$
+DECLARE
+    guarded regclass;
 BEGIN
     -- Its name sorts it before admit_and_project.
     IF NOT EXISTS (SELECT FROM pg_trigger
@@ -241,11 +256,13 @@ BEGIN
         CREATE TRIGGER add_tenant BEFORE INSERT ON turnlog.trace_events
             FOR EACH ROW WHEN (NEW.tenant IS NULL) EXECUTE FUNCTION turnlog.fill_tenant();
     END IF;
+    FOR guarded IN SELECT c.oid FROM pg_policy p JOIN pg_class c ON c.oid = p.polrelid
+                   WHERE c.relnamespace = 'turnlog'::regnamespace AND p.polname = 'own_tenant' LOOP
+        EXECUTE format('ALTER POLICY own_tenant ON %s USING (tenant = turnlog.forwarded_tenant())', guarded);
+    END LOOP;
+    ALTER POLICY own_tenant ON turnlog.trace_events WITH CHECK (turnlog.current_tenant() IN (tenant, ''));
 END
 $$;
-
-ALTER POLICY own_tenant ON turnlog.transcript USING (tenant = turnlog.forwarded_tenant());
-ALTER POLICY own_tenant ON turnlog.trace_events USING (tenant = turnlog.forwarded_tenant())
-    WITH CHECK (turnlog.current_tenant() IN (tenant, ''));
+-- to here.
 
 COMMIT;

@@ -4,7 +4,6 @@ import io
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psycopg
 import sqlalchemy
@@ -15,13 +14,11 @@ from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
+from turnlog.bundle import ROOT
 from turnlog.errors import SchemaError, TurnlogError, Unavailable
 
 SCHEMA = "turnlog"
 LOCK_TIMEOUT_SECONDS = 5.0
-
-_PACKAGE = Path(__file__).resolve().parent
-ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parents[1]
 
 # Alembic keeps the running migration in module globals.
 _one_at_a_time = threading.Lock()

@@ -1,34 +1,51 @@
 """The SQL of each Alembic revision, and the checksums that hold released ones still.
 
+A released revision is one frozen file. An unreleased one is generated: its author's two files and
+the code of sql/, between the steps of migrations/steps/.
+
 `root` is the directory that holds sql/ and migrations/: the checkout, or a wheel's copy.
 """
 
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from alembic import op
+from alembic import context, op
+from alembic.util import CommandError
 
 from turnlog.errors import SchemaError
 
-BASELINE = "0001"
 CHECKSUMS = "migrations/released.json"
 
+# How a revision spells what it makes. Anything else in the schema, or on its tables, is a DBA's.
+_NAME = re.compile(r"(?:turnlog\.|(?:TRIGGER|POLICY|INDEX|CONSTRAINT|COLUMN) (?!turnlog\.))(\w+)")
+_TABLE = re.compile(r"^CREATE TABLE .*?^\)", re.M | re.S)
+# Revision 0001 left one name to PostgreSQL, and did not carry its Citus layer.
+_UNSPELLED = "placeholders_placeholder_check served_tasks forwarded_tenant fill_tenant add_tenant"
 
-def assemble(read: Callable[[str], str]) -> str:
-    """The files of sql/ as one script, in the manifest's order. `read` takes a path in sql/."""
-    names = (line.partition("#")[0].strip() for line in read("manifest.txt").splitlines())
-    return "\n".join(f"-- sql/{name}\n{read(name).rstrip()}\n" for name in names if name)
+_TOKEN = re.compile(
+    r"""--[^\n]* | /\*.*?\*/ | \bE'(?:\\.|''|[^'\\])*' | '[^']*' | "[^"]*" | (\$\w*\$).*?\1
+        | \b(?P<opens>CASE|BEGIN\s+ATOMIC)\b | \b(?P<closes>END)\b | (?P<ends>;)""",
+    re.I | re.S | re.X,
+)
+
+
+def manifest(root: Path) -> list[str]:
+    """The files of sql/, in the order in which they build the schema."""
+    lines = _read(root, "sql/manifest.txt").splitlines()
+    return [f"sql/{name}" for line in lines if (name := line.partition("#")[0].strip())]
 
 
 def current_sql(root: Path) -> str:
     """The schema as sql/ has it today."""
-    return assemble(lambda name: (root / "sql" / name).read_text(encoding="utf-8"))
+    return _joined(root, manifest(root))
 
 
-def sql_path(root: Path, revision: str) -> Path:
-    return root / "migrations" / "versions" / f"{revision}.sql"
+def sql_path(root: Path, revision: str, part: str = "") -> Path:
+    """A revision's frozen text, or with ".before" or ".after" what its author writes."""
+    return root / "migrations" / "versions" / f"{revision}{part}.sql"
 
 
 def checksum(sql: str) -> str:
@@ -37,15 +54,16 @@ def checksum(sql: str) -> str:
 
 def released(root: Path) -> dict[str, str]:
     """The checksum of each released revision."""
-    return dict(json.loads((root / CHECKSUMS).read_text(encoding="utf-8")))
+    return dict(json.loads(_read(root, CHECKSUMS)))
 
 
 def revision_sql(root: Path, revision: str) -> str:
-    """What a revision runs. The baseline is sql/ itself until it has been frozen."""
-    path = sql_path(root, revision)
-    is_live = revision == BASELINE and not path.exists()
-    sql = current_sql(root) if is_live else path.read_text(encoding="utf-8")
-    if released(root).get(revision) not in (None, checksum(sql)):
+    """What a revision runs."""
+    pinned = released(root).get(revision)
+    if pinned is None:
+        return _generated(root, revision)
+    sql = sql_path(root, revision).read_text(encoding="utf-8")
+    if checksum(sql) != pinned:
         raise SchemaError(
             f"revision {revision} is released, but its SQL has changed: put the change in a new "
             "revision, with `python migrations/release.py next MESSAGE`"
@@ -53,15 +71,104 @@ def revision_sql(root: Path, revision: str) -> str:
     return sql
 
 
+def _generated(root: Path, revision: str) -> str:
+    tables = [name for name in manifest(root) if name.startswith("sql/tables/")]
+    code = _joined(root, [name for name in manifest(root) if name not in tables])
+    earlier = sorted(released(root))
+    facts = {
+        "from": earlier[-1],
+        "names": _array(_names("\n".join(revision_sql(root, each) for each in earlier))),
+        "public_views": _array(set(re.findall(r"CREATE OR REPLACE VIEW turnlog\.(\w+)", code))),
+    }
+    settings = "".join(
+        f"    PERFORM set_config('turnlog_upgrade.{name}', '{value}', true);\n"
+        for name, value in facts.items()
+    )
+    citus_tables, citus_code = _citus_layer(root)
+    steps = [
+        f"DO $$\nBEGIN\n{settings}END\n$$;\n",
+        _step(root, "lock", "remember", "detach", "check_dependents", "drop_views"),
+        _authored(root, revision, ".before"),
+        _step(root, "drop_functions"),
+        citus_tables,
+        code,
+        citus_code,
+        _step(root, "restore_grants"),
+        _authored(root, revision, ".after"),
+        *re.findall(r"^COMMENT ON .*?';$", _joined(root, tables), re.M | re.S),
+        _step(root, "reattach", "check_kept"),
+    ]
+    return "\n".join(steps)
+
+
+def _names(sql: str) -> set[str]:
+    columns = re.findall(r"^    (\w+) ", "\n".join(_TABLE.findall(sql)), re.M)
+    return {*_NAME.findall(sql), *columns, *_UNSPELLED.split()}
+
+
+def _array(names: set[str]) -> str:
+    return "{" + ", ".join(sorted(names)) + "}"
+
+
+def _step(root: Path, *names: str) -> str:
+    return _joined(root, [f"migrations/steps/{name}.sql" for name in names])
+
+
+def _authored(root: Path, revision: str, part: str) -> str:
+    """A line `-- include sql/tables/NAME.sql` stands for that file."""
+    sql = _joined(root, [sql_path(root, revision, part).relative_to(root).as_posix()])
+    return re.sub(r"^-- include (\S+)$", lambda line: _joined(root, [line[1]]), sql, flags=re.M)
+
+
+def _citus_layer(root: Path) -> list[str]:
+    """The two marked parts of sql/citus.sql, each to run only on a distributed database."""
+    parts = re.findall(r"^-- Upgrades run from here.*?^-- to here\.$", citus_sql(root), re.M | re.S)
+    guard = "IF current_setting('turnlog_upgrade.distributed')::boolean THEN"
+    return [f"DO $citus$ BEGIN {guard}\n{part}\nEND IF; END $citus$;\n" for part in parts]
+
+
+def citus_sql(root: Path) -> str:
+    return _read(root, "sql/citus.sql")
+
+
+def _read(root: Path, name: str) -> str:
+    return (root / name).read_text(encoding="utf-8")
+
+
+def _joined(root: Path, names: list[str]) -> str:
+    return "\n".join(f"-- {name}\n{_read(root, name).rstrip()}\n" for name in names)
+
+
+def statements(sql: str) -> Iterator[str]:
+    """A script, cut where psql would cut it."""
+    start = depth = 0
+    for token in _TOKEN.finditer(sql):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        if token["ends"] and depth == 0:
+            yield sql[start : token.end()]
+            start = token.end()
+    yield sql[start:]
+
+
 def run_verbatim(sql: str) -> None:
     """Run or print SQL untouched: `op.execute` would rewrite its colons, percents and tabs."""
-    context = op.get_context()
-    if context.as_sql:
-        context.impl.static_output(sql)
-    else:
-        op.get_bind().exec_driver_sql(sql, execution_options={"no_parameters": True})
+    if op.get_context().as_sql:
+        op.get_context().impl.static_output(sql)
+        return
+    # One at a time, because Citus sends a statement's whole query string on to the shards.
+    for statement in statements(sql):
+        op.get_bind().exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
 def apply(revision_file: str, revision: str) -> None:
     """The `upgrade` of the revision module at `revision_file`."""
     run_verbatim(revision_sql(Path(revision_file).parents[2], revision))
+
+
+def pass_to_base(revision: str) -> None:
+    """The `downgrade` of every revision but the first, which removes the whole schema."""
+    if context.get_context().opts["destination_rev"] != "base":
+        raise CommandError(
+            f"revision {revision} cannot be undone: restore a backup made before the upgrade, "
+            'or downgrade to "base" to remove the schema'
+        )

@@ -6,10 +6,9 @@ from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from turnlog.bundle import REVISION
 from turnlog.codec import decoder, encode
 from turnlog.errors import InvalidInput
-
-REVISION = "0001"
 
 T = TypeVar("T")
 

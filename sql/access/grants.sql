@@ -37,7 +37,5 @@ GRANT EXECUTE ON FUNCTION
 TO turnlog_admin;
 
 -- The views and functions run with the owner's rights and filter by tenant themselves. These cover direct reads.
-ALTER TABLE turnlog.trace_events ENABLE ROW LEVEL SECURITY;
-ALTER TABLE turnlog.transcript ENABLE ROW LEVEL SECURITY;
 CREATE POLICY own_tenant ON turnlog.trace_events USING (tenant = turnlog.current_tenant());
 CREATE POLICY own_tenant ON turnlog.transcript USING (tenant = turnlog.current_tenant());

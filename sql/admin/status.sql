@@ -7,7 +7,7 @@ SELECT count(*) FILTER (WHERE q.delivery_status = 'pending') AS pending,
        count(*) FILTER (WHERE q.delivery_status = 'outcome_unknown') AS outcome_unknown
 FROM turnlog.every_queue_entry q;
 
-CREATE VIEW turnlog.status AS
+CREATE OR REPLACE VIEW turnlog.status AS
 SELECT (SELECT max(version_num) FROM turnlog.alembic_version) AS revision, b.*,
        pg_total_relation_size('turnlog.trace_events') AS log_bytes,
        pg_total_relation_size('turnlog.transcript') + pg_total_relation_size('turnlog.wire_ids')

@@ -1,4 +1,4 @@
-CREATE FUNCTION turnlog.current_tenant(given text DEFAULT NULL) RETURNS text
+CREATE OR REPLACE FUNCTION turnlog.current_tenant(given text DEFAULT NULL) RETURNS text
 LANGUAGE sql STABLE PARALLEL SAFE
 RETURN coalesce(given, current_setting('turnlog.tenant', true), '');
 

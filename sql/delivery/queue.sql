@@ -9,7 +9,7 @@ SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_sta
        CASE WHEN turnlog.is_live(q.delivery_status) THEN q.due_at END AS lease_until, q.tenant
 FROM turnlog.every_queued_turn q JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased;
 
-CREATE VIEW turnlog.queue WITH (security_barrier) AS
+CREATE OR REPLACE VIEW turnlog.queue WITH (security_barrier) AS
 SELECT * FROM turnlog.every_queue_entry WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.queue IS 'Submitted turns that have not ended: the backlog and the leases.';

@@ -1,16 +1,3 @@
-CREATE TABLE turnlog.wire_ids (
-    task_id    text COLLATE "C" NOT NULL,
-    key        bigint NOT NULL,
-    ref        bigint NOT NULL,
-    turn_no    int NOT NULL,
-    result_seq int,
-    is_error   boolean,
-    repeats    boolean, -- an earlier call had this id
-    name       text,    -- the tool; NULL for an item id
-    format     text,    -- the call's; NULL if the id is rewritten even in that format
-    PRIMARY KEY (task_id, key, ref)
-);
-
 -- A provider's id can be kilobytes long, so the index holds 64 bits of its hash.
 CREATE FUNCTION turnlog.id_key(kind text, id text) RETURNS bigint
 LANGUAGE sql STABLE
@@ -29,6 +16,3 @@ RETURN 'call_tl' || lpad(to_hex(key), 16, '0') || lpad(to_hex(ref), 12, '0');
 CREATE FUNCTION turnlog.aliased_key(id text) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN ('x' || substring(id FROM '^call_tl([0-9a-f]{16})'))::bit(64)::bigint;
-
-COMMENT ON TABLE turnlog.wire_ids IS
-    'Internal. Every standing tool call and item id, to pair results and to notice reuse.';

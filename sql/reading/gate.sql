@@ -1,17 +1,4 @@
-CREATE TABLE turnlog.allowed_types (
-    message_type text PRIMARY KEY,
-    allowed_at   timestamptz NOT NULL DEFAULT now()
-);
-
-CREATE TABLE turnlog.placeholders (
-    message_type text PRIMARY KEY,
-    placeholder  text NOT NULL CHECK (NOT turnlog.is_blank(placeholder))
-);
-
-COMMENT ON TABLE turnlog.allowed_types IS
-    'The gate''s allow-list. '
-    'An assistant message whose meta.message_type is not here shows a placeholder, in every view.';
-COMMENT ON TABLE turnlog.placeholders IS 'What the gate shows for a type, if not "This message is not available."';
+ALTER TABLE turnlog.placeholders ADD CONSTRAINT placeholders_placeholder_check CHECK (NOT turnlog.is_blank(placeholder));
 
 -- 0 for an empty gate, and another number after any edit.
 CREATE FUNCTION turnlog.gate_version() RETURNS bigint

@@ -7,7 +7,7 @@ WHERE turnlog.is_visible(t.status);
 
 -- A security barrier would keep ORDER BY position from using the index. Written like this, the tenant test is the
 -- cheapest filter there can be and comes first, so a reader's own filter never runs on another tenant's row.
-CREATE VIEW turnlog.messages AS
+CREATE OR REPLACE VIEW turnlog.messages AS
 SELECT * FROM turnlog.every_message WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE;
 
 COMMENT ON VIEW turnlog.messages IS 'What the user sees, gated. Order and page it by position.';

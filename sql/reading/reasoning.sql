@@ -32,7 +32,7 @@ SELECT r.* FROM (
 ) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased
 WHERE r.content <> '';
 
-CREATE VIEW turnlog.reasoning WITH (security_barrier) AS
+CREATE OR REPLACE VIEW turnlog.reasoning WITH (security_barrier) AS
 SELECT * FROM turnlog.every_reasoning WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.reasoning IS 'Readable reasoning, from messages and from deltas. Not granted to turnlog_ui.';

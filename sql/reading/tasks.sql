@@ -13,7 +13,7 @@ CROSS JOIN LATERAL (
 WHERE NOT h.erased;
 
 -- No barrier, so that a join finds its tasks by key. The tenant test is written as in turnlog.messages.
-CREATE VIEW turnlog.tasks AS
+CREATE OR REPLACE VIEW turnlog.tasks AS
 SELECT * FROM turnlog.every_task
 WHERE (tenant = (SELECT turnlog.current_tenant())) IS TRUE AND tenant = turnlog.current_tenant();
 

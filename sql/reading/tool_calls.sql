@@ -7,7 +7,7 @@ JOIN turnlog.trace_events e ON e.task_id = w.task_id AND e.seq = (w.ref >> 16)::
 JOIN turnlog.task_heads h ON h.task_id = w.task_id AND NOT h.erased
 WHERE w.name IS NOT NULL;
 
-CREATE VIEW turnlog.tool_calls WITH (security_barrier) AS
+CREATE OR REPLACE VIEW turnlog.tool_calls WITH (security_barrier) AS
 SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tool_calls IS

@@ -28,7 +28,7 @@ JOIN turnlog.task_heads h ON h.task_id = e.task_id AND NOT h.erased
 CROSS JOIN LATERAL turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta) u
 WHERE e.copied IS NULL AND (e.wire IS NOT NULL OR e.meta IS NOT NULL) AND u.usage IS NOT NULL;
 
-CREATE VIEW turnlog.usage WITH (security_barrier) AS
+CREATE OR REPLACE VIEW turnlog.usage WITH (security_barrier) AS
 SELECT * FROM turnlog.every_usage WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.usage IS

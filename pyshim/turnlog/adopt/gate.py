@@ -5,8 +5,8 @@ from typing import Any
 import psycopg
 
 from turnlog.adopt.messages import ALLOWED_TYPES, PLACEHOLDER
+from turnlog.bundle import REVISION
 from turnlog.errors import PermissionDenied, translated
-from turnlog.statement import REVISION
 
 _MAY_EDIT = """
     SELECT turnlog.require_revision(%s)

@@ -6,13 +6,12 @@ from typing import Any
 import click
 import psycopg
 
+from turnlog.bundle import ROOT
 from turnlog.cli import database
 from turnlog.cli.terminal import say
 
 
 def _script() -> str:
-    from turnlog.migrate import ROOT  # Alembic is slow to import, so --help does not.
-
     return (ROOT / "sql" / "citus.sql").read_text(encoding="utf-8")
 
 

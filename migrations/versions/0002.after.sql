@@ -1,0 +1,1 @@
+-- Data moves that need the new code.

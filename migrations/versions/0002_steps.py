@@ -1,0 +1,14 @@
+"""Rebuild the core around steps."""
+
+from turnlog.revisions import apply, pass_to_base
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    apply(__file__, revision)
+
+
+def downgrade() -> None:
+    pass_to_base(revision)
