@@ -4,6 +4,7 @@ DO $$
 DECLARE
     functions oid[] := current_setting('turnlog_upgrade.functions');
     relations oid[] := current_setting('turnlog_upgrade.relations');
+    on_citus boolean := to_regclass('pg_catalog.pg_dist_object') IS NOT NULL;
     kept record;
     definitions text[] := '{}';
 BEGIN
@@ -22,6 +23,10 @@ BEGIN
             definitions := definitions || ARRAY[[kept.name::text,
                 concat('WITH (' || array_to_string(kept.reloptions, ', ') || ')', ' AS ', kept.query)]];
         END IF;
+        IF on_citus THEN -- which would send the NULLs to the workers, and then refuse a query on a local table
+            PERFORM set_config('citus.enable_ddl_propagation', EXISTS (
+                SELECT FROM pg_dist_object WHERE classid = 'pg_class'::regclass AND objid = kept.name)::text, true);
+        END IF;
         BEGIN
             EXECUTE format('CREATE OR REPLACE VIEW %s AS SELECT %s', kept.name, (
                 SELECT string_agg(concat('NULL::', format_type(atttypid, atttypmod),
@@ -33,6 +38,9 @@ BEGIN
                 USING HINT = 'Migrate as a member of both its owner''s role and the turnlog schema''s.';
         END;
     END LOOP;
+    IF on_citus THEN
+        PERFORM set_config('citus.enable_ddl_propagation', 'on', true);
+    END IF;
     PERFORM set_config('turnlog_upgrade.views', definitions::text, true);
 END
 $$;

@@ -3,6 +3,7 @@ DO $$
 DECLARE
     names text[] := current_setting('turnlog_upgrade.names');
     public_views text[] := current_setting('turnlog_upgrade.public_views');
+    kept_types text[] := current_setting('turnlog_upgrade.kept_types');
     tables oid[] := ARRAY(
         SELECT oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'r'
           AND relname = ANY (names) AND relname <> 'alembic_version');
@@ -10,10 +11,10 @@ DECLARE
     functions oid[] := ARRAY(
         SELECT oid FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace AND proname <> 'current_tenant'
           AND ARRAY[proname::text, regexp_replace(proname, '_(here|rows)$', '')] && names);
-    -- Views that are not public, and composite types.
+    -- Views that are not public, and composite types that change or go.
     relations oid[] := ARRAY(
         SELECT oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('v', 'c')
-          AND relname = ANY (names) AND relname <> ALL (public_views));
+          AND relname = ANY (names) AND relname <> ALL (public_views || kept_types));
 BEGIN
     PERFORM set_config('turnlog_upgrade.tables', tables::text, true),
             set_config('turnlog_upgrade.functions', functions::text, true),

@@ -45,7 +45,7 @@ def downgrade(
     drop_conversations: bool = False,
     lock_timeout: float = LOCK_TIMEOUT_SECONDS,
 ) -> None:
-    """Go back to `revision`. "base" removes the schema, and leaves the cluster's roles.
+    """Remove the schema, and leave the cluster's roles. No `revision` but "base" can be reached.
 
     It refuses while any conversation is stored, unless `drop_conversations` is set.
     """

@@ -22,6 +22,7 @@ CHECKSUMS = "migrations/released.json"
 # How a revision spells what it makes. Anything else in the schema, or on its tables, is a DBA's.
 _NAME = re.compile(r"(?:turnlog\.|(?:TRIGGER|POLICY|INDEX|CONSTRAINT|COLUMN) (?!turnlog\.))(\w+)")
 _TABLE = re.compile(r"^CREATE TABLE .*?^\)", re.M | re.S)
+_TYPE = re.compile(r"^CREATE TYPE turnlog\.(\w+) AS \(.*?\);", re.M | re.S)
 # Revision 0001 left one name to PostgreSQL, and did not carry its Citus layer.
 _UNSPELLED = "placeholders_placeholder_check served_tasks forwarded_tenant fill_tenant add_tenant"
 
@@ -75,9 +76,12 @@ def _generated(root: Path, revision: str) -> str:
     tables = [name for name in manifest(root) if name.startswith("sql/tables/")]
     code = _joined(root, [name for name in manifest(root) if name not in tables])
     earlier = sorted(released(root))
+    history = "\n".join(revision_sql(root, each) for each in earlier)
+    kept_types = _unchanged_types(history, current_sql(root))
     facts = {
         "from": earlier[-1],
-        "names": _array(_names("\n".join(revision_sql(root, each) for each in earlier))),
+        "names": _array(_names(history)),
+        "kept_types": _array(kept_types),
         "public_views": _array(set(re.findall(r"CREATE OR REPLACE VIEW turnlog\.(\w+)", code))),
     }
     settings = "".join(
@@ -91,7 +95,7 @@ def _generated(root: Path, revision: str) -> str:
         _authored(root, revision, ".before"),
         _step(root, "drop_functions"),
         citus_tables,
-        code,
+        _TYPE.sub(lambda type: _unless_kept(type) if type[1] in kept_types else type[0], code),
         citus_code,
         _step(root, "restore_grants"),
         _authored(root, revision, ".after"),
@@ -104,6 +108,22 @@ def _generated(root: Path, revision: str) -> str:
 def _names(sql: str) -> set[str]:
     columns = re.findall(r"^    (\w+) ", "\n".join(_TABLE.findall(sql)), re.M)
     return {*_NAME.findall(sql), *columns, *_UNSPELLED.split()}
+
+
+def _unchanged_types(old: str, new: str) -> set[str]:
+    """These keep their identity, which a client's prepared statements rest on."""
+
+    def fields(sql: str) -> dict[str, list[str]]:
+        bare = {type[1]: re.sub("--.*", "", type[0]) for type in _TYPE.finditer(sql)}
+        plain = {name: text for name, text in bare.items() if text.count("turnlog.") == 1}
+        return {name: re.findall(r"\w+|\S", plain.get(name, "")) for name in bare}
+
+    before = fields(old)
+    return {name for name, words in fields(new).items() if words and before.get(name) == words}
+
+
+def _unless_kept(type: re.Match[str]) -> str:
+    return f"DO $$ BEGIN IF to_regtype('turnlog.{type[1]}') IS NULL THEN {type[0]} END IF; END $$;"
 
 
 def _array(names: set[str]) -> str:

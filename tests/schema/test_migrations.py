@@ -15,6 +15,7 @@ from tests.support.cluster import OWNER, ROLES, running_cluster
 from tests.support.dumps import schema_dump
 from tests.support.needs import CHECKOUT
 from turnlog import migrate, revisions
+from turnlog.bundle import REVISION
 from turnlog.errors import SchemaError, Unavailable
 
 APPEND = """INSERT INTO turnlog.trace_events (task_id, event_type, data)
@@ -73,33 +74,26 @@ def install(request, pg_bin):
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    """A project with this one's migration machinery and baseline, and a small sql/ to edit."""
-    later = shutil.ignore_patterns("__pycache__", "*.sql", "000[2-9]_*", "00[1-9]*")
-    shutil.copytree(CHECKOUT / "migrations", tmp_path / "migrations", ignore=later)
-    (tmp_path / revisions.CHECKSUMS).write_text("{}")
-    (tmp_path / "sql").mkdir()
-    (tmp_path / "sql/manifest.txt").write_text("# A comment\n\nsay.sql\n")
+    """A copy of the project's schema with one more file to edit, and an unreleased revision."""
+    for folder in ("migrations", "sql"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
+    monkeypatch.setattr(migrate, "ROOT", tmp_path)
+    if migrate.head() in revisions.released(tmp_path):
+        succeeded(release(tmp_path, "next", "Say something"))
+    with (tmp_path / "sql/manifest.txt").open("a") as manifest:
+        manifest.write("# A comment\n\nsay.sql\n")
     (tmp_path / "sql/not_listed.sql").write_text("SELECT 1 / 0;")
     write_say(tmp_path, "first")
-    monkeypatch.setattr(migrate, "ROOT", tmp_path)
     return tmp_path
 
 
 def write_say(tree, text):
     sql = f"CREATE FUNCTION turnlog.say() RETURNS text LANGUAGE sql AS $$ SELECT '{text}' $$;\n"
     (tree / "sql/say.sql").write_text(sql, encoding="utf-8")
-    return sql
 
 
 def release(tree, *arguments):
     return run(sys.executable, "migrations/release.py", *arguments, cwd=tree)
-
-
-def publish(tree):
-    succeeded(release(tree, "pin"))
-    git = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.com")
-    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Release"]):
-        succeeded(run(*git, *step, cwd=tree))
 
 
 def test_upgrade_says_whether_it_changed_anything(empty_dsn):
@@ -315,39 +309,44 @@ def test_downgrade_never_takes_the_applications_objects_with_it(db, dsn, depende
     assert has_schema(dsn)
 
 
-def test_a_released_revision_refuses_to_run_changed_sql(tree):
+def test_the_client_needs_the_newest_revision():
+    assert migrate.head() == REVISION
+
+
+def test_a_released_revision_is_frozen_and_refuses_to_run_changed_sql(tree):
     released = migrate.script()
-    publish(tree)
-    assert migrate.script() == released
+    succeeded(release(tree, "pin"))
     write_say(tree, "second")
-    with pytest.raises(SchemaError, match="0001 is released, but its SQL has changed"):
+    assert migrate.script() == released
+    revisions.sql_path(tree, migrate.head()).write_text("SELECT 1;")
+    with pytest.raises(SchemaError, match="is released, but its SQL has changed"):
         migrate.script()
     assert "has changed" in release(tree, "pin").stderr
 
 
 def test_no_revision_is_cut_after_one_that_is_unreleased(tree):
-    assert "0001 is not released" in release(tree, "next", "Too soon").stderr
-    assert migrate.head() == "0001"
+    head = migrate.head()
+    assert f"{head} is not released" in release(tree, "next", "Too soon").stderr
+    assert migrate.head() == head
 
 
-@pytest.mark.parametrize("edited_first", [True, False])
-def test_the_next_revision_freezes_the_baseline_and_upgrades_from_it(tree, empty_dsn, edited_first):
+def test_the_next_revision_lays_down_changed_code_with_nothing_written_by_hand(tree, empty_dsn):
     migrate.upgrade(empty_dsn)
-    baseline = revisions.revision_sql(tree, "0001")
-    publish(tree)
-    if edited_first:
-        write_say(tree, "second")
+    head = migrate.head()
+    succeeded(release(tree, "pin"))
+    write_say(tree, "second")
     succeeded(release(tree, "next", "Say something else"))
-    change = write_say(tree, "second").replace("CREATE", "CREATE OR REPLACE")
-    revisions.sql_path(tree, "0002").write_text(change)
 
-    assert revisions.revision_sql(tree, "0001") == baseline
-    assert "first" not in migrate.script("0001")
     assert migrate.upgrade(empty_dsn) is True
     assert execute(empty_dsn, "SELECT turnlog.say()") == [("second",)]
-    assert migrate.current(empty_dsn) == "0002"
+    assert int(migrate.current(empty_dsn)) == int(head) + 1
 
-    publish(tree)
-    revisions.sql_path(tree, "0002").write_text(change + "SELECT 1;")
-    with pytest.raises(SchemaError, match="0002 is released"):
-        migrate.script()
+
+def test_a_script_is_cut_only_between_statements():
+    script = [
+        "SELECT ';', E'\\';', \"a;\" -- it's; no end\n;",
+        " DO $a$ BEGIN PERFORM $$;$$; END $a$ /* ; */;",
+        " CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN $1 END; END;",
+        " SELECT 1",
+    ]
+    assert list(revisions.statements("".join(script))) == script

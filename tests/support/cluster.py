@@ -38,7 +38,10 @@ SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
 WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
   AND xact_start IS NOT NULL AND application_name NOT LIKE 'citus%'
 """
-TABLES = ("trace_events", "transcript", "wire_ids", "task_heads", "allowed_types", "placeholders")
+TABLES = """
+SELECT string_agg('turnlog.' || tablename, ', ') FROM pg_tables
+WHERE schemaname = 'turnlog' AND tablename <> 'alembic_version'
+"""
 
 _database_numbers = itertools.count(1)
 
@@ -175,7 +178,7 @@ class CitusCluster(Cluster):
         with suppress(psycopg.OperationalError):  # the test may have ended every connection
             connection.execute(DISCONNECT)
             if connection.execute(CATALOG_VERSION).fetchone() == version:
-                connection.execute("TRUNCATE " + ", ".join(f"turnlog.{table}" for table in TABLES))
+                connection.execute("TRUNCATE " + connection.execute(TABLES).fetchone()[0])
                 connection.execute(
                     "UPDATE turnlog.alembic_version SET version_num = %s", [revision]
                 )

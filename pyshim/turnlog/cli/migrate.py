@@ -39,9 +39,9 @@ def migrate(sql: bool, start: str | None, lock_timeout: int) -> None:
 @click.option("--drop-conversations", is_flag=True, help="Go ahead even if conversations are lost.")
 @_lock_timeout
 def downgrade(revision: str, drop_conversations: bool, lock_timeout: int) -> None:
-    """Go back to an earlier revision.
+    """Remove the schema.
 
-    REVISION "base" removes the schema.
+    REVISION is "base": an upgrade cannot be undone.
     """
     import turnlog.migrate
 

@@ -1,0 +1,192 @@
+"""After the upgrade, a 0001 database gives what it gave, and honours what its clients hold."""
+
+import dataclasses
+import json
+
+import pytest
+
+import turnlog
+from tests.support.cluster import CITUS_DSN, OWNER
+from tests.support.talk import assistant, result, said, shown, story, user
+from tests.upgrade.old import connect, notes, old_database, upgrade_by_script
+from turnlog import migrate
+
+LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text, meta::text,
+                attempt, created_at, tenant, delivery
+         FROM turnlog.trace_events ORDER BY task_id, seq"""
+UNORDERED = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
+ORDERED = ("status", "history", "changes", "snapshot")
+
+
+@dataclasses.dataclass
+class Upgraded:
+    dsn: str
+    old_log: list
+
+
+@pytest.fixture(scope="module", params=["online", "psql"])
+def upgraded(request, cluster, pg_bin):
+    with old_database(cluster) as name:
+        dsn = cluster.dsn(name, OWNER)
+        with connect(dsn) as db:
+            log = db.execute(LOG).fetchall()
+        if request.param == "online":
+            migrate.upgrade(dsn)
+        else:
+            upgrade_by_script(pg_bin, dsn)
+        assert migrate.current(dsn) == migrate.head()
+        yield Upgraded(dsn, log)
+
+
+@pytest.fixture
+def db(upgraded):
+    """What a test writes is rolled back."""
+    with connect(upgraded.dsn) as connection, connection.transaction(force_rollback=True):
+        yield connection
+
+
+def store_for(db, note):
+    return turnlog.Store(db, note["tenant"])
+
+
+def read_again(db, note):
+    """The rows of a recorded query, without the columns that have been added since."""
+    db.execute("SELECT set_config('turnlog.tenant', %s, true)", [note["tenant"]])
+    rows = [row for (row,) in db.execute(f"SELECT to_json(r) FROM ({note['query']}) r")]
+    return [{key: row[key] for key in (note["rows"] or rows)[0]} for row in rows]
+
+
+def test_the_log_is_the_same(db, upgraded):
+    assert len(upgraded.old_log) > 400
+    assert db.execute(LOG).fetchall() == upgraded.old_log
+
+
+def test_verify_is_clean(db):
+    assert turnlog.Store(db).verify() == []
+
+
+@pytest.mark.parametrize("view", UNORDERED)
+def test_a_view_has_the_same_rows(db, view):
+    for note in notes(view):
+        assert sorted(read_again(db, note), key=str) == sorted(note["rows"], key=str)
+
+
+@pytest.mark.parametrize("kind", ORDERED)
+def test_a_function_returns_the_same_rows(db, kind):
+    for note in notes(kind):
+        assert read_again(db, note) == note["rows"], note["query"]
+
+
+@pytest.mark.parametrize("kind", ["context", "window"])
+@pytest.mark.parametrize("read", [json.loads, str], ids=["as JSON", "as bytes"])
+def test_every_context_is_the_same(db, kind, read):
+    now = {note["query"]: read(read_again(db, note)[0]["context"]) for note in notes(kind)}
+    assert now == {note["query"]: read(note["rows"][0]["context"]) for note in notes(kind)}
+
+
+def test_a_rebuild_changes_no_context(db):
+    before = [read_again(db, note) for note in notes("context")]
+    store = turnlog.Store(db)
+    for task in store.task_ids():
+        store.rebuild(task)
+    assert [read_again(db, note) for note in notes("context")] == before
+
+
+def test_a_held_context_is_brought_up_to_date(db):
+    for note in notes("held"):
+        store, held = store_for(db, note), turnlog.Context(note["context"])
+        held.cursor, held.received = note["cursor"], note["context"]
+        whole = store.context(note["task"], note["format"])
+        assert store.context(note["task"], note["format"], held=held) == whole, note["task"]
+
+
+def test_a_ui_goes_on_from_its_cursor(db):
+    for note in notes("drawn"):
+        store, drawn = store_for(db, note), dict(note["drawn"])
+        changes = store.changes(note["task"], note["cursor"])
+        drawn |= {message.position: message.content for message in changes.redraw}
+        drawn = {
+            position: text for position, text in drawn.items() if position not in changes.remove
+        }
+        assert drawn == {m.position: m.content for m in store.messages(note["task"])}, note["task"]
+        assert store.changes(note["task"], changes.cursor).redraw == []
+
+
+def test_a_retry_gets_its_first_receipt_and_stores_nothing(db, upgraded):
+    for note in notes("retry"):
+        method = getattr(store_for(db, note), note["method"])
+        receipt = method(note["task"], *note["args"], **note["options"])
+        assert {key: getattr(receipt, key) for key in note["receipt"]} == note["receipt"]
+    assert len(db.execute(LOG).fetchall()) == len(upgraded.old_log)
+
+
+@pytest.mark.parametrize(
+    ("task", "tenant", "key"), [("retries", "acme", "single"), ("redacted", "", "card")]
+)
+def test_an_old_key_refuses_other_content(db, task, tenant, key):
+    with pytest.raises(turnlog.KeyConflict):
+        turnlog.Store(db, tenant).append(task, user("Something else"), event_id=key)
+
+
+@pytest.mark.parametrize("note", notes("claim"), ids=lambda note: note["task"])
+def test_a_live_claim_finishes_its_turn_and_fences_the_one_before(db, note):
+    store, task, attempt = store_for(db, note), note["task"], note["attempt"]
+    assert store.claim("other", task_id=task) is None
+    with pytest.raises(turnlog.StaleAttempt), db.transaction():
+        store.append(task, assistant("From a zombie"), attempt=note["stale"])
+    store.renew(task, note["turn"], attempt)
+    store.append(
+        task, [result("openai_chat", note["call"], "ran"), assistant("Done")], attempt=attempt
+    )
+    assert story(store.context(task))[-2:] == [
+        ("result", note["call"], "ran"),
+        ("assistant", "Done"),
+    ]
+    store.complete(task, note["turn"], attempt)
+    assert store.claim("other", task_id=task).turn_id == "next"
+    assert store.verify(task) == []
+
+
+def test_waiting_turns_are_handed_out(db):
+    store = turnlog.Store(db)
+    store.requeue("parked", "unknown")
+    claimed = [store.claim("w", task_id=task).turn_id for task in ("pending", "requeued", "parked")]
+    assert claimed == ["first", "again", "unknown"]
+
+
+def test_an_open_stream_and_an_open_call_can_be_finished(db):
+    store = turnlog.Store(db)
+    position = store.messages("streams")[-1].position
+    store.delta("streams", "!")
+    assert shown(store, "streams")[-1] == ("assistant", "So far 🙂!")
+    store.append("streams", assistant("So far, so good"))
+    assert store.messages("streams")[-1].position == position
+    store.append("calls-anthropic", result("anthropic", "open", "closed"), "anthropic")
+    assert ("result", "open", "closed") in story(store.context("calls-anthropic", "anthropic"))
+    assert store.verify() == []
+
+
+def test_every_task_takes_a_new_turn_but_the_erased_one(db):
+    store = turnlog.Store(db)
+    for task in {row["task_id"] for row in notes("tasks")[0]["rows"]} - {"lapsed"}:
+        store.append(task, [user("Still there?"), assistant("Yes")], turn_id="new")
+        assert said(store.context(task))[-1] == shown(store, task)[-1] == ("assistant", "Yes"), task
+    assert store.verify() == []
+    with pytest.raises(turnlog.TaskErased):
+        store.append("erased", user("Again"))
+
+
+@pytest.mark.skipif(not CITUS_DSN, reason="TURNLOG_TEST_CITUS names no cluster")
+def test_a_distributed_database_comes_out_as_a_new_one_does(db, dsn):
+    layer = """
+        SELECT c.relname::text, d.partmethod::text FROM pg_class c
+        LEFT JOIN pg_dist_partition d ON d.logicalrelid = c.oid
+        WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'r'
+        UNION ALL SELECT p.proname, concat(p.prosrc, ARRAY(SELECT unnest(p.proconfig) ORDER BY 1),
+                                           p.oid IN (SELECT objid FROM pg_dist_object))
+        FROM pg_proc p WHERE p.pronamespace = 'turnlog'::regnamespace
+        UNION ALL SELECT viewname, definition FROM pg_views WHERE schemaname = 'turnlog'
+        UNION ALL SELECT tablename, concat(qual, with_check) FROM pg_policies"""
+    with connect(dsn) as new:
+        assert set(db.execute(layer)) == set(new.execute(layer))
+    assert ("trace_events", "h") in db.execute(layer).fetchall()
