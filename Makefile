@@ -3,10 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -n auto
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: $(VENV)/.has-core
 	$(VENV)/bin/turnlog demo
+
+# One case of each test that is not slow, in the areas that start no process of their own.
+quick: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest --quick $(PYTEST_ARGS) $(addprefix tests/,log context views admin shim)
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)

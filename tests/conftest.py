@@ -4,7 +4,10 @@ With TURNLOG_TEST_CITUS, a superuser's DSN of a coordinator, it gets an emptied,
 """
 
 import os
+import random
+import secrets
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,15 +32,39 @@ else:
     )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+
+
 def pytest_configure(config):
     """Nothing else in the developer's environment may lead a test to one of their servers."""
     config.addinivalue_line("markers", "not_on_citus(reason): cannot apply to a Citus cluster")
+    config.addinivalue_line("markers", "tampers: may leave a database that `verify` rejects")
+    config.addinivalue_line("markers", "slow: left out of `make quick`")
     for name in list(os.environ):
         if name.startswith("PG") or name == "TURNLOG_DSN":
             del os.environ[name]
+    # In the environment, so that xdist's workers get the same one.
+    os.environ.setdefault(
+        "TURNLOG_SEED", "1" if os.environ.get("CI") else str(secrets.randbits(32))
+    )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"TURNLOG_SEED={os.environ['TURNLOG_SEED']}")
+
+
+def one_case_of_each(items):
+    cases = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname].append(item)
+    return list(map(random.Random(os.environ["TURNLOG_SEED"]).choice, cases.values()))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = one_case_of_each(items)
     for item in items:
         if CITUS_DSN and (marker := item.get_closest_marker("not_on_citus")):
             item.add_marker(pytest.mark.skip(f"not on Citus: {marker.args[0]}"))
@@ -68,8 +95,27 @@ def cluster(pg_bin):
 
 @pytest.fixture
 def dbname(cluster, template):
-    with cluster.database(template.template_dbname) as name:
-        yield name
+    if CITUS_DSN:
+        with cluster.database(template.template_dbname) as name:
+            yield name
+        return
+    # With fsync off, copying the files takes half as long as the default strategy.
+    name = f"clone_{secrets.token_hex(4)}"
+    clone = "CREATE DATABASE {} TEMPLATE {} OWNER {} STRATEGY FILE_COPY"
+    cluster.execute(clone, name, template.template_dbname, OWNER)
+    yield name
+    cluster.execute("DROP DATABASE {} WITH (FORCE)", name)
+
+
+@pytest.fixture(autouse=True)
+def projections_match_the_log(request):
+    """A test that has a database must leave `verify` clean, unless it is marked `tampers`."""
+    checked = "dbname" in request.fixturenames and not request.node.get_closest_marker("tampers")
+    dsn = request.getfixturevalue("dsn") if checked else None
+    yield
+    if checked:
+        with psycopg.connect(dsn, autocommit=True) as connection:
+            assert connection.execute("SELECT * FROM turnlog.verify()").fetchall() == []
 
 
 @pytest.fixture

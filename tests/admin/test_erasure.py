@@ -8,6 +8,7 @@ import pytest
 
 import turnlog
 from tests.support.every_event import PLACES, contents, fill, places_in, relations, rows_of
+from tests.support.pending import awaits_core
 from tests.support.talk import FORMATS, assistant, calls, result, said, shown, story, user
 from tests.support.wire import assert_valid
 
@@ -75,6 +76,7 @@ def test_erase_deletes_at_most_max_rows_a_call(db, store, admin, dump, max_rows)
     assert admin.verify() == []
 
 
+@pytest.mark.tampers
 def test_a_task_reads_as_empty_from_the_first_batch_of_its_erasure(db, store, admin):
     fill(store, "t", "gone")
     held = store.context("t")
@@ -327,7 +329,8 @@ def test_a_live_ui_and_a_held_context_lose_the_redacted_message(store, admin):
     assert story(store.context("t", held=held)) == [("user", "One"), ("user", "Two")]
 
 
-def test_a_retry_after_redact_gets_its_first_receipt_and_stores_nothing(store, admin, dump):
+@awaits_core
+def test_a_retry_after_redact_gets_its_first_receipt_whatever_its_content(store, admin, dump):
     writes = [
         lambda text: store.append("t", user(text), turn_id="one"),
         lambda text: store.delta("t", text, event_id="delta"),
@@ -343,9 +346,7 @@ def test_a_retry_after_redact_gets_its_first_receipt_and_stores_nothing(store, a
     events = store.events("t")
 
     assert [write("card 4111") for write in writes] == receipts
-    for write in writes:
-        with pytest.raises(turnlog.KeyConflict):
-            write("other words")
+    assert [write("other words") for write in writes] == receipts
     assert store.events("t") == events
     assert dump().count("card 4111") == 0
 

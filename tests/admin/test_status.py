@@ -4,6 +4,7 @@ import secrets
 from dataclasses import asdict
 
 import psycopg
+import pytest
 
 from tests.support.every_event import contents
 from tests.support.talk import assistant, user
@@ -67,6 +68,7 @@ def test_cancelled_and_rewound_turns_are_no_backlog(store, admin):
     assert counts(admin) == {}
 
 
+@pytest.mark.tampers
 def test_a_task_is_no_backlog_from_the_first_batch_of_its_erasure(store, admin):
     for _ in range(3):
         store.submit("t", user("Hi"))

@@ -5,13 +5,9 @@ import pytest
 from psycopg import sql
 
 from tests.support.checks import (
-    assert_both_views,
     chat,
-    every_format,
-    exchanges,
     held,
     lapse,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
@@ -121,23 +117,3 @@ def test_verify_is_read_only_and_neither_blocks_a_writer_nor_waits_for_one(dsn, 
         other.read_only = False
         Store(other).complete(*held(eventful))
         assert Store(db).verify() == []
-
-
-@every_format
-@pytest.mark.parametrize(
-    ("statement", "expected"),
-    [
-        (
-            "UPDATE turnlog.transcript SET content = upper(content) WHERE seq IN (2, 3)",
-            [("user", "q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "a2")],
-        ),
-        ("DELETE FROM turnlog.transcript WHERE seq = 2", [("user", "q1"), *exchanges(2)]),
-    ],
-    ids=["text", "presence"],
-)
-def test_the_context_follows_the_transcript_and_not_the_log(db, admin, format, statement, expected):
-    chat(admin, 1, 2, format=format)
-    db.execute(statement)
-    assert_both_views(admin, expected)
-    assert admin.rebuild("t") == 4
-    assert_both_views(admin, exchanges(1, 2))

@@ -206,6 +206,7 @@ def play(old, chance, between):
     return truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [0, 0.15])
 def test_randomly_drifted_conversations_come_back_as_they_happened(old, store, catch_up):
     chance = random.Random(5)

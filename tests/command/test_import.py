@@ -7,6 +7,7 @@ import pytest
 import turnlog
 from tests.support.command import runner, spawn
 from tests.support.talk import FORMATS, assistant, user
+from tests.support.wire import without_alias
 
 
 def lines(*rows):
@@ -58,13 +59,13 @@ def test_the_recorded_conversations_come_back_byte_for_byte(shared, dsn, cli, st
                 request = request.replace('"messages"', '"input"', 1)
             expected[row["id"]] = "{" + request
     assert len(expected) == 220
-    assert {task: store.context_json(task) for task in expected} == expected
+    assert {task: without_alias(task, store.context_json(task)) for task in expected} == expected
     assert runner(dsn)("verify").stdout == "Verified 220 tasks: no differences.\n"
 
     exported = cli("export").stdout_bytes
     runner(elsewhere)("import", "-", input=exported)
     with turnlog.Store(elsewhere) as copy:
-        assert {task: copy.context_json(task) for task in expected} == expected
+        assert {task: without_alias(task, copy.context_json(task)) for task in expected} == expected
     assert runner(elsewhere)("export").stdout_bytes == exported
 
 

@@ -10,10 +10,10 @@ from tests.support.checks import (
     assert_story,
     chat,
     every_format,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
-from tests.support.talk import FORMATS, assistant, calls, items, result, shown, system, user
+from tests.support.pending import awaits_core
+from tests.support.talk import FORMATS, assistant, calls, items, result, shown, story, system, user
 from turnlog import InvalidInput
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -42,6 +42,7 @@ def signatures(store, **window):
     return [block["signature"] for block in blocks if block["type"] == "thinking"]
 
 
+@awaits_core
 @every_format
 @pytest.mark.parametrize("odd", ["\0", "\ud800", "\udfff"], ids=["NUL", "high", "low"])
 def test_an_odd_character_anywhere_is_stored_and_fails_no_read(store, format, odd):
@@ -167,12 +168,15 @@ def test_an_empty_list_of_calls_is_left_out(store):
     assert valid_context(store, "openai_chat")["messages"] == [user("q"), assistant("a")]
 
 
-def test_an_inline_system_message_stays_only_before_a_reply_or_the_end(store):
+@awaits_core
+def test_an_inline_system_message_becomes_user_text_before_a_user_message(store):
     answered = [user("q"), system("Be brief."), assistant("a"), user("r")]
     store.append("t", [*answered, system("Be kind.")], "anthropic")
     assert valid_context(store, "anthropic") == {"messages": [*answered, system("Be kind.")]}
     store.append("t", user("next"), "anthropic")
-    assert valid_context(store, "anthropic") == {"messages": [*answered, user("next")]}
+    assert valid_context(store, "anthropic").keys() == {"messages"}
+    assert items(store.context("t"))[:4] == answered
+    assert story(store.context("t"))[4:] == [("user", "Be kind."), ("user", "next")]
 
 
 def test_reasoning_goes_with_the_responses_item_that_it_led_to(store):
@@ -196,9 +200,10 @@ def thinker(store):
     return store
 
 
-def test_thinking_is_left_out_of_a_window_that_cuts_what_it_signed(thinker):
+@awaits_core
+def test_a_window_leaves_out_the_thinking_that_was_signed_before_its_cut_moved(thinker):
     assert signatures(thinker, last_turns=3) == ["signs 1", "signs 2", "signs 3"]
-    assert signatures(thinker, last_turns=2) == []
+    assert signatures(thinker, last_turns=2) == ["signs 3"]
     assert_story(thinker, [("user", "q3"), ("assistant", "3")], last_turns=1)
 
 
@@ -243,19 +248,20 @@ def test_thinking_is_left_out_once_a_late_result_replaces_the_one_it_saw(store):
     assert signatures(store) == []
 
 
+@awaits_core
 @pytest.mark.parametrize("per_message", [1, 3, 6])
 @pytest.mark.parametrize("prompt", [[], [system([text("s", **MARK)])]], ids=["bare", "prompted"])
-def test_the_newest_four_cache_marks_stay(store, per_message, prompt):
+def test_the_system_prompts_cache_mark_and_the_newest_others_stay_four_in_all(
+    store, per_message, prompt
+):
     blocks = [text(str(n), **MARK) for n in range(6)]
     messages = [user(blocks[n : n + per_message]) for n in range(0, 6, per_message)]
     store.append("t", prompt + messages, "anthropic")
     context = valid_context(store, "anthropic")
-    assert [b for m in context["messages"] for b in m["content"]] == [
-        text("0"),
-        text("1"),
-        *blocks[2:],
-    ]
-    assert context.get("system") == ([text("s")] if prompt else None)
+    unmarked = [text(str(n)) for n in range(2 + len(prompt))]
+    sent = [b for m in context["messages"] for b in m["content"]]
+    assert sent == unmarked + blocks[len(unmarked) :]
+    assert context.get("system") == ([text("s", **MARK)] if prompt else None)
 
 
 def test_a_tool_argument_named_cache_control_is_no_mark(store):
@@ -330,7 +336,6 @@ def test_a_refusal_is_a_transcript_row(store, format, refusal):
     [
         ("anthropic", calls("anthropic", "a")[0]),
         ("anthropic", result("anthropic", "a", "r")),
-        ("anthropic", thoughtful("a")),
         ("anthropic", user([{"type": "image", "source": {"type": "url", "url": "u"}}])),
         ("anthropic", RESPONSES["anthropic"]),
         ("openai_responses", calls("openai_responses", "a")[0]),

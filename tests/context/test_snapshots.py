@@ -9,7 +9,6 @@ from tests.support.checks import (
     chat,
     every_format,
     exchanges,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import said, system
 from turnlog import InvalidInput, KeyConflict, NotFound

@@ -8,7 +8,6 @@ from tests.support.checks import (
     chat,
     every_format,
     exchanges,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
 from tests.support.talk import assistant, calls, result, said, shown, story, system, user

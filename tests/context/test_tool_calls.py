@@ -8,9 +8,9 @@ from tests.support.checks import (
     assert_story,
     every_format,
     held,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
+from tests.support.pending import awaits_core
 from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
@@ -107,6 +107,7 @@ def test_an_instruction_between_a_call_and_its_result_does_not_part_them(store, 
         assert [entry for entry in told if entry[0] in ("call", "result")] == exchange("a", "r")
 
 
+@awaits_core
 @every_format
 @pytest.mark.parametrize("between", [[], [user("next")]], ids=["one turn", "two turns"])
 def test_a_reused_call_id_pairs_each_result_with_its_own_call(store, format, between):
@@ -116,7 +117,7 @@ def test_a_reused_call_id_pairs_each_result_with_its_own_call(store, format, bet
         context = valid_context(store, target)
         one, two = call_ids(context)
         assert one == "a"
-        assert (two == "a") == (target == format != "openai_responses")
+        assert (two == "a") == (target == format == "openai_chat")
         later = [NEXT] * len(between) + exchange(two, "r2")
         assert story(context) == [Q, *exchange("a", "r1"), *later]
 

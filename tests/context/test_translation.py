@@ -7,7 +7,6 @@ import pytest
 from tests.support.checks import (
     assert_story,
     every_format,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
 from tests.support.talk import FORMATS, assistant, calls, items, result, said, system, user

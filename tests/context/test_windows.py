@@ -9,7 +9,6 @@ from tests.support.checks import (
     chat,
     every_format,
     exchanges,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
 from tests.support.talk import FORMATS, assistant, calls, items, result, said, system, user

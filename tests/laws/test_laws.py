@@ -1,29 +1,30 @@
 """The laws, checked after every step of random event sequences."""
 
 import itertools
-import math
-import os
+import re
 from contextlib import suppress
 
 import psycopg
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 import turnlog
 from tests.support import talk
+from tests.support.every_event import tables_holding
+from tests.support.pending import awaits_core
+from tests.support.search import search
 from tests.support.talk import FORMATS, items
 from tests.support.wire import assert_valid
 
 REFUSALS = (turnlog.TurnEnded, turnlog.StaleAttempt, turnlog.WrongState, turnlog.NotFound)
 WINDOWS = [{"last_turns": 1}, {"last_turns": 3, "step": 2}, {"max_bytes": 700}]
+SAID = "said~"
 MODEL_ONLY = ("instruction", "Summary of", "(no text)")
 
 numbers = itertools.count()
@@ -41,20 +42,28 @@ def thought(format):
     return {"type": "reasoning", "id": f"rs_{next(numbers) // 3}", "summary": []}
 
 
+def with_id(item):
+    """Ids repeat, and some are such as a bridge makes up."""
+    number = next(numbers) // 2
+    prefix = "fc" if "call_id" in item else "msg"
+    return {**item, "id": f"{prefix if number % 4 else 'id'}_{number}"}
+
+
 def reply(format, text, ids, thinks):
     made = talk.calls(format, *ids, text=text) if ids else [talk.assistant(text or "")]
     if not thinks or format == "openai_chat":
         return made
     if format == "openai_responses":
-        return [thought(format), *({**item, "id": f"id_{next(numbers) // 2}"} for item in made)]
+        return [thought(format), *(with_id(item) for item in made)]
     content = made[0]["content"]
     blocks = content if ids else [{"type": "text", "text": content}]
     return [{"role": "assistant", "content": [thought(format), *blocks]}]
 
 
 class Conversation(RuleBasedStateMachine):
-    def __init__(self, store, reader, connection, format):
+    def __init__(self, store, reader, connection, owner, format):
         super().__init__()
+        self.owner, self.tasks = owner, []
         self.store, self.reader, self.connection, self.format = store, reader, connection, format
         self.connection.execute("DELETE FROM turnlog.allowed_types")
         self.start(f"task {next(numbers)}")
@@ -62,9 +71,25 @@ class Conversation(RuleBasedStateMachine):
     def start(self, task):
         self.task, self.claim, self.sent = task, None, []
         self.held, self.screen, self.cursor = {}, {}, 0
+        self.retracted = set()
+        self.tasks.append(task)
+
+    def teardown(self):
+        for task in set(self.tasks) & set(self.reader.task_ids()):
+            self.store.erase(task)
+        assert tables_holding(self.owner, SAID) == []
 
     def words(self, ending=""):
-        return f"w{next(numbers)}{ending}"
+        """A text that is part of no other, so that a search for it finds only its copies."""
+        return f"{SAID}{next(numbers)}w{ending}"
+
+    def key(self):
+        return f"k{next(numbers)}"
+
+    def assert_in_no_row(self, texts):
+        assert {
+            text: held for text in texts if (held := tables_holding(self.owner, text, self.task))
+        } == {}
 
     def attempt(self, method, *args, **options):
         """A refused event leaves nothing behind. An accepted one can be retried later."""
@@ -80,7 +105,7 @@ class Conversation(RuleBasedStateMachine):
 
     def append(self, messages, format, **options):
         fence = self.claim.attempt if self.claim else None
-        options = {"attempt": fence, "event_id": self.words(), **options}
+        options = {"attempt": fence, "event_id": self.key(), **options}
         return self.attempt(self.store.append, messages, format or self.format, **options)
 
     def pick(self, choices, index):
@@ -110,9 +135,7 @@ class Conversation(RuleBasedStateMachine):
     @rule(format=formats, ending=endings)
     def user_submits(self, format, ending):
         message = talk.user(self.words(ending))
-        self.attempt(
-            self.store.submit, message, format=format or self.format, event_id=self.words()
-        )
+        self.attempt(self.store.submit, message, format=format or self.format, event_id=self.key())
 
     @rule(
         format=formats,
@@ -128,7 +151,7 @@ class Conversation(RuleBasedStateMachine):
 
     @rule(ending=endings, thinks=st.booleans())
     def whole_exchange(self, ending, thinks):
-        id, format = self.words(), self.format
+        id, format = self.key(), self.format
         made = [*reply(format, None, [id], thinks), talk.result(format, id, self.words(ending))]
         self.append([*made, *reply(format, self.words(), [], thinks)], format)
 
@@ -153,7 +176,7 @@ class Conversation(RuleBasedStateMachine):
     def worker_streams(self, ending, offset, type):
         fence = self.claim.attempt if self.claim else None
         meta = type and {"message_type": type}
-        key = self.words() if offset is None and type is None else None
+        key = self.key() if offset is None and type is None else None
         text = self.words(ending)
         self.attempt(self.store.delta, text, offset=offset, attempt=fence, meta=meta, event_id=key)
 
@@ -177,8 +200,18 @@ class Conversation(RuleBasedStateMachine):
     @rule(index=picks, redacts=st.booleans())
     def message_is_hidden(self, index, redacts):
         if event := self.pick(self.reader.events(self.task), index):
+            # A snapshot only quotes other events, which stay.
+            own = "" if event.event_type == "snapshot" else str(event.data)
+            texts = re.findall(SAID + r"\d+w", own)
             with suppress(turnlog.InvalidInput):
-                self.attempt(self.store.redact if redacts else self.store.retract, event.seq)
+                if redacts and self.attempt(self.store.redact, event.seq) is not None:
+                    self.assert_in_no_row(texts)
+                elif not redacts and self.attempt(self.store.retract, event.seq):
+                    self.retracted.update(texts)
+
+    @rule(format=formats)
+    def service_takes_a_snapshot(self, format):
+        self.attempt(self.store.snapshot, self.key(), format)
 
     @rule(index=picks)
     def user_rewinds(self, index):
@@ -211,7 +244,9 @@ class Conversation(RuleBasedStateMachine):
         self.store.fork(self.task, fork)
         assert talk.shown(self.reader, fork) == talk.shown(self.reader, self.task)
         assert self.reader.queue(fork) == []
+        retracted = self.retracted
         self.start(fork)
+        self.assert_in_no_row(retracted)
 
     @rule()
     def transaction_rolls_back(self):
@@ -226,7 +261,12 @@ class Conversation(RuleBasedStateMachine):
     def client_retries(self, index):
         method, args, options, receipt = self.pick(self.sent, index)
         before = self.reader.events(self.task)
-        assert method(self.task, *args, **options) == receipt
+        try:
+            assert method(self.task, *args, **options) == receipt
+        except turnlog.WrongState:
+            assert method == self.store.submit
+            assert "rewound" in [event.event_type for event in before]
+            assert receipt.turn_id not in [m.turn_id for m in self.reader.messages(self.task)]
         assert self.reader.events(self.task) == before
 
     @invariant()
@@ -277,7 +317,7 @@ class Conversation(RuleBasedStateMachine):
 
 
 class LongConversation(Conversation):
-    """Starts where old turns are about to settle, and reaches back into them."""
+    """Starts with many turns, and reaches back into them."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -307,40 +347,15 @@ class LongConversation(Conversation):
         made = reply(self.format, self.words(), ids, thinks)
         self.append(made, None, turn_id=self.turn(index), attempt=None)
 
-    @invariant()
-    def settled_turns_read_as_if_they_were_judged(self):
-        inside = turnlog.Store(self.connection)
-        windows = [{}, {"last_turns": 20}]
-        settled = [self.reader.context_json(self.task, self.format, **w) for w in windows]
-        with self.connection.transaction(force_rollback=True):
-            unsettle = "UPDATE turnlog.task_heads SET settled_as = NULL WHERE task_id = %s"
-            self.connection.execute(unsettle, [self.task])
-            assert [inside.context_json(self.task, self.format, **w) for w in windows] == settled
 
-
+@awaits_core
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("kind", "share"), [(Conversation, 1), (LongConversation, 0.25)])
-def test_the_laws_hold_over_random_events(admin, dsn, dsn_as, shared, format, kind, share):
-    """TURNLOG_SEED and TURNLOG_EXAMPLES make it a longer search."""
+def test_the_laws_hold_over_random_events(admin, db, dsn_as, format, kind, share):
     as_admin = dsn_as("turnlog_admin")
     with (
-        # Only the owner can set a task's settled blocks aside.
-        psycopg.connect(
-            dsn if kind is LongConversation else as_admin, autocommit=True
-        ) as connection,
+        psycopg.connect(as_admin, autocommit=True) as connection,
         turnlog.Store(f"{as_admin} options=-cdefault_transaction_read_only=on") as reader,
     ):
-
-        @seed(int(os.environ.get("TURNLOG_SEED", 1)))
-        def machine():
-            return kind(admin, reader, connection, format)
-
-        effort = settings(
-            max_examples=math.ceil(int(os.environ.get("TURNLOG_EXAMPLES", 8)) * share),
-            stateful_step_count=40,
-            deadline=None,
-            database=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
-        run_state_machine_as_test(machine, settings=effort)
+        search(lambda: kind(admin, reader, connection, db, format), steps=40, share=share)

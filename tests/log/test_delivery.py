@@ -11,7 +11,6 @@ from tests.support.checks import (
     exchanges,
     held,
     lapse,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import assistant, calls, result, said, shown, user
 from turnlog import InvalidInput, KeyConflict, StaleAttempt, TurnEnded, WrongState

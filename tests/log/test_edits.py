@@ -9,7 +9,6 @@ from tests.support.checks import (
     every_format,
     exchanges,
     held,
-    projections_match_the_log,  # noqa: F401
     valid_context,
 )
 from tests.support.talk import (

@@ -15,7 +15,6 @@ from tests.support.checks import (
     chat,
     every_format,
     exchanges,
-    projections_match_the_log,  # noqa: F401
     wait_until_blocked_by,
 )
 from tests.support.talk import assistant, calls, result, shown, system, user

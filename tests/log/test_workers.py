@@ -5,13 +5,13 @@ import time
 from contextlib import suppress
 
 import psycopg
+import pytest
 
 from tests.support.checks import (
     at_once,
     exchanges,
     held,
     lapse,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import assistant, said, shown, user
 from turnlog import Receipt, StaleAttempt, Store, TurnEnded
@@ -24,6 +24,7 @@ def test_one_of_eight_workers_gets_a_task(dsn, store):
     assert [claim.turn_id for claim in claims if claim] == ["0"]
 
 
+@pytest.mark.slow
 def test_eight_workers_get_eight_different_tasks(dsn, store):
     for task in "abcdefgh":
         store.submit(task, user("q"))

@@ -267,6 +267,7 @@ def test_downgrade_removes_an_unused_schema_and_upgrade_restores_it(pg_bin, dsn)
     assert schema_dump(pg_bin, dsn) == before
 
 
+@pytest.mark.tampers
 def test_downgrade_keeps_conversations_unless_told_to_drop_them(pg_bin, db, dsn):
     db.execute(APPEND)
     with pytest.raises(SchemaError, match="drop_conversations"):
@@ -288,6 +289,7 @@ def test_downgrade_sees_the_conversations_of_every_tenant(db, dsn):
         migrate.downgrade(dsn)
 
 
+@pytest.mark.tampers
 def test_the_printed_downgrade_removes_an_unused_schema(pg_bin, dsn):
     succeeded(psql(pg_bin, dsn, succeeded(alembic("downgrade", "head:base", "--sql"))))
     assert not has_schema(dsn)

@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 import turnlog
-from tests.support.checks import chat, held, projections_match_the_log  # noqa: F401
+from tests.support.checks import chat, held
 from tests.support.talk import assistant, calls, result, shown, user
 from turnlog import AsyncStore, Receipt, Store, tables
 

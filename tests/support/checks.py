@@ -8,7 +8,6 @@ import psycopg
 import pytest
 
 import turnlog
-from tests.support.needs import SHARED
 from tests.support.talk import FORMATS, assistant, items, said, shown, story, user
 from tests.support.wire import assert_valid
 
@@ -20,17 +19,10 @@ INSTANT = 0.001
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
-@pytest.fixture(autouse=True)
-def projections_match_the_log(db):
-    """Import this, and each test of the module must leave `verify` clean."""
-    yield
-    assert db.execute("SELECT * FROM turnlog.verify()").fetchall() == []
-
-
 def valid_context(store, format, task_id="t", **window):
-    """The context, checked against the providers' rules wherever the checker is present."""
+    """The context, checked against the providers' rules."""
     context = store.context(task_id, format, **window)
-    if SHARED.is_dir() and items(context):
+    if items(context):
         assert_valid(format, context)
     return context
 

@@ -110,3 +110,17 @@ def rows_of(connection, relation):
 def contents(db):
     """Every row of every table."""
     return {table: rows_of(db, table) for table in relations(db, "rp")}
+
+
+def tables_holding(db, text, task=None):
+    """The tables with `text` in some row, plainly or as bytes. With `task`, in a row of that."""
+    forms = text, text.encode().hex()
+    return [
+        table
+        for table, rows in contents(db).items()
+        if any(
+            any(form in row for form in forms)
+            and (task is None or f'"task_id":{json.dumps(task)}' in row)
+            for row in rows
+        )
+    ]

@@ -1,58 +1,13 @@
-"""Messages in each format, and what a context says."""
+"""Messages in each format, and what a context says.
+
+To add a format, subclass `Dialect` and list it in DIALECTS. Every test of FORMATS then covers it.
+"""
 
 import json
 
-FORMATS = ["openai_chat", "openai_responses", "anthropic"]
 UNKNOWN_OUTCOME = (
     "No result was recorded for this tool call. Its outcome is unknown, and it may have run."
 )
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
-def system(text):
-    return {"role": "system", "content": text}
-
-
-def calls(format, *ids, text=None, name="look_up", arguments='{"q":1}'):
-    """One reply that makes these calls, as a list of items."""
-    if format == "openai_chat":
-        function = {"name": name, "arguments": arguments}
-        made = [{"id": id, "type": "function", "function": function} for id in ids]
-        return [{"role": "assistant", "content": text, "tool_calls": made}]
-    if format == "anthropic":
-        blocks = [{"type": "text", "text": text}] if text else []
-        blocks += [
-            {"type": "tool_use", "id": id, "name": name, "input": json.loads(arguments)}
-            for id in ids
-        ]
-        return [{"role": "assistant", "content": blocks}]
-    made = [
-        {"type": "function_call", "call_id": id, "name": name, "arguments": arguments} for id in ids
-    ]
-    return [assistant(text), *made] if text else made
-
-
-def result(format, id, output):
-    if format == "openai_chat":
-        return {"role": "tool", "tool_call_id": id, "content": output}
-    if format == "anthropic":
-        return {
-            "role": "user",
-            "content": [{"type": "tool_result", "tool_use_id": id, "content": output}],
-        }
-    return {"type": "function_call_output", "call_id": id, "output": output}
-
-
-def items(context):
-    """The list of a request fragment, whatever the format calls it."""
-    return context["input"] if "input" in context else context["messages"]
 
 
 def _blocks(content):
@@ -63,28 +18,170 @@ def _text(content):
     return "".join(block.get("text", "") for block in _blocks(content))
 
 
+class Dialect:
+    """How one format spells things. A subclass adds `calls`, `result`, `response` and `told`."""
+
+    list_key = "messages"
+    preamble_key = "system"
+
+    def message(self, role, text):
+        return {"role": role, "content": text}
+
+    def spoken(self, item):
+        text = _text(item.get("content"))
+        return [(item["role"], text)] if text else []
+
+
+class Chat(Dialect):
+    def calls(self, ids, text, name, arguments):
+        function = {"name": name, "arguments": arguments}
+        made = [{"id": id, "type": "function", "function": function} for id in ids]
+        return [{"role": "assistant", "content": text, "tool_calls": made}]
+
+    def result(self, id, output):
+        return {"role": "tool", "tool_call_id": id, "content": output}
+
+    def response(self, id, text, fresh, cached, output):
+        usage = {"prompt_tokens": fresh + cached, "completion_tokens": output}
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        choices = [{"index": 0, "finish_reason": "stop", "message": assistant(text)}]
+        return {
+            "id": f"chatcmpl-{id}",
+            "object": "chat.completion",
+            "model": "m",
+            "choices": choices,
+            "usage": usage,
+        }
+
+    def told(self, item):
+        if item.get("role") == "tool":
+            return [("result", item["tool_call_id"], _text(item["content"]))]
+        if item.get("tool_calls"):
+            return self.spoken(item) + [("call", call["id"]) for call in item["tool_calls"]]
+        return None
+
+
+class Responses(Dialect):
+    list_key = "input"
+
+    def calls(self, ids, text, name, arguments):
+        made = [
+            {"type": "function_call", "call_id": id, "name": name, "arguments": arguments}
+            for id in ids
+        ]
+        return [assistant(text), *made] if text else made
+
+    def result(self, id, output):
+        return {"type": "function_call_output", "call_id": id, "output": output}
+
+    def response(self, id, text, fresh, cached, output):
+        usage = {"input_tokens": fresh + cached, "output_tokens": output}
+        usage["input_tokens_details"] = {"cached_tokens": cached}
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        item = {"type": "message", "id": f"msg_{id}", **assistant(content)}
+        return {
+            "id": f"resp_{id}",
+            "object": "response",
+            "model": "m",
+            "output": [item],
+            "usage": usage,
+        }
+
+    def told(self, item):
+        if item.get("type") == "function_call":
+            return [("call", item["call_id"])]
+        if item.get("type") == "function_call_output":
+            return [("result", item["call_id"], _text(item["output"]))]
+        return None
+
+
+class Anthropic(Dialect):
+    def calls(self, ids, text, name, arguments):
+        blocks = [{"type": "text", "text": text}] if text else []
+        blocks += [
+            {"type": "tool_use", "id": id, "name": name, "input": json.loads(arguments)}
+            for id in ids
+        ]
+        return [assistant(blocks)]
+
+    def result(self, id, output):
+        return user([{"type": "tool_result", "tool_use_id": id, "content": output}])
+
+    def response(self, id, text, fresh, cached, output):
+        usage = {"input_tokens": fresh, "cache_read_input_tokens": cached, "output_tokens": output}
+        reply = assistant([{"type": "text", "text": text}])
+        return {
+            "id": f"msg_{id}",
+            "type": "message",
+            **reply,
+            "model": "m",
+            "stop_reason": "end_turn",
+            "usage": usage,
+        }
+
+    def told(self, item):
+        blocks = _blocks(item.get("content")) if "role" in item else []
+        results = [
+            ("result", block["tool_use_id"], _text(block.get("content")))
+            for block in blocks
+            if block["type"] == "tool_result"
+        ]
+        made = [("call", block["id"]) for block in blocks if block["type"] == "tool_use"]
+        return results + self.spoken(item) + made if results or made else None
+
+
+DIALECTS = {"openai_chat": Chat(), "openai_responses": Responses(), "anthropic": Anthropic()}
+FORMATS = list(DIALECTS)
+
+
+def user(text, format="openai_chat"):
+    return DIALECTS[format].message("user", text)
+
+
+def assistant(text, format="openai_chat"):
+    return DIALECTS[format].message("assistant", text)
+
+
+def system(text, format="openai_chat"):
+    return DIALECTS[format].message("system", text)
+
+
+def calls(format, *ids, text=None, name="look_up", arguments='{"q":1}'):
+    """One reply that makes these calls, as a list of items."""
+    return DIALECTS[format].calls(ids, text, name, arguments)
+
+
+def result(format, id, output):
+    return DIALECTS[format].result(id, output)
+
+
+def response(format, text, id="1", fresh=7, cached=0, output=2):
+    """A provider's whole response, to a prompt of `fresh` tokens and `cached` ones."""
+    return DIALECTS[format].response(id, text, fresh, cached, output)
+
+
+def items(context):
+    """The list of a request fragment, whatever the format calls it."""
+    return next(context[d.list_key] for d in DIALECTS.values() if d.list_key in context)
+
+
+def preamble(context):
+    """The system prompt, in a format that has it beside the list."""
+    keys = (dialect.preamble_key for dialect in DIALECTS.values())
+    return next((context[key] for key in keys if key in context), None)
+
+
+def _told(item):
+    """What the first dialect to know the item makes of it. Plain text is no dialect's own."""
+    for dialect in DIALECTS.values():
+        if (told := dialect.told(item)) is not None:
+            return told
+    return Dialect().spoken(item) if "role" in item else []
+
+
 def story(context):
     """A context in any format as (role, text), ("call", id) and ("result", id, text), in order."""
-    told = []
-    for item in items(context):
-        if item.get("type") == "function_call":
-            told.append(("call", item["call_id"]))
-        elif item.get("type") == "function_call_output":
-            told.append(("result", item["call_id"], _text(item["output"])))
-        elif item.get("role") == "tool":
-            told.append(("result", item["tool_call_id"], _text(item["content"])))
-        elif "role" in item:
-            blocks = _blocks(item.get("content"))
-            told += [
-                ("result", block["tool_use_id"], _text(block.get("content")))
-                for block in blocks
-                if block["type"] == "tool_result"
-            ]
-            if text := _text(blocks):
-                told.append((item["role"], text))
-            told += [("call", block["id"]) for block in blocks if block["type"] == "tool_use"]
-            told += [("call", call["id"]) for call in item.get("tool_calls") or []]
-    return told
+    return [entry for item in items(context) for entry in _told(item)]
 
 
 def said(context):

@@ -1,33 +1,31 @@
-"""The outside test data: a checker of the providers' rules, and recorded conversations."""
+"""The providers' rules as an assertion, and the recorded conversations."""
 
 import json
-import runpy
-from functools import cache
 
 from tests.support.needs import SHARED, require
-from tests.support.talk import FORMATS, items
-
-
-def _shared(name):
-    require(SHARED.is_dir(), "../shared, which holds the outside test data, is absent")
-    return SHARED / name
-
-
-@cache
-def _checker():
-    return runpy.run_path(str(_shared("wirecheck.py")))["problems"]
+from tests.support.talk import items, preamble, story
+from tests.support.wirecheck import problems
 
 
 def assert_valid(format, context, strict=False):
-    """Skips the rest of the test where the checker is absent, so call it last."""
-    problems = _checker()(format, items(context), strict=strict)
-    assert problems == [], problems
+    found = problems(format, items(context), strict=strict, system=preamble(context))
+    assert found == [], found
 
 
 def recorded(format):
     """Each recorded conversation of a format as (id, messages), a system prompt first."""
-    assert format in FORMATS
-    for line in _shared(f"conversations/{format}.jsonl").read_bytes().splitlines():
+    require(SHARED.is_dir(), "../shared, which holds the outside test data, is absent")
+    for line in (SHARED / "conversations" / f"{format}.jsonl").read_bytes().splitlines():
         row = json.loads(line)
         prompt = [{"role": "system", "content": row["system"]}] if "system" in row else []
         yield row["id"], prompt + row["messages"]
+
+
+def without_alias(recording, context_json):
+    """One recording uses a `tool_use` id twice, so its second call comes back under an alias."""
+    if recording != "pydantic-ai-ffbb6b71e7":
+        return context_json
+    first, second, *_ = (
+        entry[1] for entry in story(json.loads(context_json)) if entry[0] == "call"
+    )
+    return context_json.replace(second, first)

@@ -13,7 +13,6 @@ from tests.support.checks import (
     chat,
     every_format,
     exchanges,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import FORMATS, assistant, said, shown, user
 from turnlog import Store, TurnEnded

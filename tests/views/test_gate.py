@@ -7,7 +7,6 @@ from tests.support.checks import (
     assert_both_views,
     assert_story,
     every_format,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import assistant, calls, result, user
 

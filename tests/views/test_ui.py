@@ -11,7 +11,6 @@ from tests.support.checks import (
     every_format,
     held,
     lapse,
-    projections_match_the_log,  # noqa: F401
 )
 from tests.support.talk import assistant, calls, result, user
 from turnlog import AsyncStore, Changes, InvalidInput, Store

@@ -52,6 +52,15 @@ async def _one_reply(lab, database, deltas):
     return {"deltas in one reply": elapsed}
 
 
+async def _one_message(lab, database, blocks):
+    content = [{"type": "text", "text": lab.author.prose(40)} for _ in range(blocks)]
+    with turnlog.Store(database.service) as store:
+        store.append(TASK, user(content[:2]))
+        elapsed, _ = await timed(store.append, TASK, user(content))
+    _expect_events(database, 2)
+    return {"blocks in one message": elapsed}
+
+
 async def _whole_task(lab, database, turns):
     with turnlog.Store(database.service) as store, turnlog.Store(database.admin) as admin:
         write_turns(store, TASK, lab.author.turns(turns))
@@ -101,7 +110,14 @@ async def _adopt(lab, database, conversations):
 
 
 # Each job and its smaller size.
-JOBS = {_one_transaction: 10_000, _one_reply: 500, _whole_task: 300, _import: 200, _adopt: 100}
+JOBS = {
+    _one_transaction: 10_000,
+    _one_reply: 500,
+    _one_message: 1000,
+    _whole_task: 300,
+    _import: 200,
+    _adopt: 100,
+}
 
 
 async def _on_new_database(lab, job, size):
