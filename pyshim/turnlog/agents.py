@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any, Self, cast
@@ -22,8 +21,10 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from turnlog import migrate
-from turnlog.drivers import AsyncSource
+from turnlog.async_drivers import AsyncSource
+from turnlog.codec import decoder
 from turnlog.errors import InvalidInput, SeqMismatch, WrongState
+from turnlog.lanes import InLane
 from turnlog.statement import Statement
 from turnlog.store import AsyncStore
 
@@ -71,33 +72,25 @@ FROM steps
 """
 )
 
-_Loop = asyncio.AbstractEventLoop
-_shared: dict[tuple[_Loop, str], tuple[AsyncStore, AsyncGenerator[None, None]]] = {}
 _migrating = threading.Lock()
+# SQLAlchemy's and asyncpg's settings for their own statement caches, which libpq would refuse.
+_NOT_FOR_LIBPQ = frozenset(
+    [
+        "prepared_statement_cache_size",
+        "prepared_statement_name_func",
+        "statement_cache_size",
+        "max_cached_statement_lifetime",
+        "max_cacheable_statement_size",
+        "prepare_threshold",
+        "async_fallback",
+    ]
+)
 
 
-async def _close_with_loop(key: tuple[_Loop, str]) -> AsyncGenerator[None, None]:
-    # Closing its open generators is the one hook that asyncio runs as a loop shuts down.
-    try:
-        yield
-    finally:
-        if key in _shared:
-            # By then the loop may have cancelled the pool's workers, which close() waits for.
-            with suppress(asyncio.CancelledError):
-                await _shared.pop(key)[0].close()
-
-
-async def _shared_store(dsn: str) -> AsyncStore:
-    """Return the one store that all sessions of this event loop use for a DSN."""
-    key = (asyncio.get_running_loop(), dsn)
-    if key not in _shared:
-        for other in list(_shared):
-            if other[0].is_closed():
-                _shared.pop(other, None)
-        closer = _close_with_loop(key)
-        _shared[key] = (AsyncStore(dsn), closer)
-        await anext(closer)
-    return _shared[key][0]
+@cache
+def _shared_store(dsn: str) -> AsyncStore:
+    """Return the one store that all sessions use for a DSN. Its pools end with their loops."""
+    return AsyncStore(dsn)
 
 
 @cache
@@ -111,7 +104,11 @@ def _libpq_url(url: str | URL) -> str:
     if parsed.get_backend_name() != "postgresql":
         raise InvalidInput(f"turnlog needs PostgreSQL, not {parsed.get_backend_name()}")
     # asyncpg's ssl is libpq's sslmode.
-    query = {"sslmode" if key == "ssl" else key: value for key, value in parsed.query.items()}
+    query = {
+        "sslmode" if key == "ssl" else key: value
+        for key, value in parsed.query.items()
+        if key not in _NOT_FOR_LIBPQ
+    }
     address = parsed.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
     return f"{address}?{urlencode(query, doseq=True, quote_via=quote)}" if query else address
 
@@ -166,7 +163,7 @@ class TurnlogSession(SessionABC):
         last = None if limit is None else min(max(limit, 0), 2**31 - 1)
         async with self._store() as store:
             rows = await self._query(store, _ITEMS, last=last)
-        return [_item(*row) for row in json.loads(b"[%b]" % b",".join(rows))]
+        return [_item(*row) for row in decoder(list[Any])(b"[%b]" % b",".join(rows))]
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of the items or none."""
@@ -176,29 +173,34 @@ class TurnlogSession(SessionABC):
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the latest item and return it. The log keeps it."""
         rows = await await_session_mutation(self._hide("pop_item", _POP))
-        return json.loads(rows[0]) if rows else None
+        return cast(TResponseInputItem, decoder(dict[str, Any])(rows[0])) if rows else None
 
     async def clear_session(self) -> None:
         """Hide every item from the model and the user. The log keeps them."""
         await await_session_mutation(self._hide("clear_session", _CLEAR))
 
+    async def close(self) -> None:
+        """Exists for code that closes its sessions. This one holds no connection of its own."""
+
     async def _append(self, items: list[TResponseInputItem]) -> None:
-        async with self._store() as store:
+        async with self._store(locks=self.session_id) as store:
             await store.append(self.session_id, items, "openai_responses")
 
     async def _hide(self, method: str, template: str) -> list[bytes]:
-        async with self._store() as store:
+        async with self._store(locks=self.session_id) as store:
             if not await store.history(self.session_id, 1):
                 return []
             # In a caller's transaction this takes the task's lock, so no SeqMismatch can abort it.
             await store.append_event(self.session_id, f"trace.agents.{method}")
             while True:
                 with suppress(SeqMismatch):
-                    return await self._query(store, template)
+                    return await self._query(store, template, locks=self.session_id)
 
-    async def _query(self, store: AsyncStore, template: str, **arguments: Any) -> list[bytes]:
+    async def _query(
+        self, store: AsyncStore, template: str, locks: str | None = None, **arguments: Any
+    ) -> list[bytes]:
         arguments |= {"task_id": self.session_id, "tenant": store.tenant}
-        return await store._run(Statement(template, arguments, list))
+        return await store._run(Statement(template, arguments, list, locks))
 
     def _dsn(self) -> str:
         if isinstance(self._source, AsyncStore):
@@ -206,15 +208,15 @@ class TurnlogSession(SessionABC):
         return self._source if isinstance(self._source, str) else _libpq_url(self._source.url)
 
     @asynccontextmanager
-    async def _store(self) -> AsyncIterator[AsyncStore]:
+    async def _store(self, locks: str | None = None) -> AsyncIterator[AsyncStore]:
         if self._dsn_to_upgrade is not None:
             await asyncio.to_thread(_upgrade_once, self._dsn_to_upgrade)
             self._dsn_to_upgrade = None
         source = self._source
         if isinstance(source, AsyncEngine):
-            async with source.connect() as connection:
+            async with InLane(source.pool, locks), source.connect() as connection:
                 await connection.execution_options(isolation_level="AUTOCOMMIT")
                 yield AsyncStore(connection, self._tenant)
         else:
-            store = await _shared_store(source) if isinstance(source, str) else source
+            store = _shared_store(source) if isinstance(source, str) else source
             yield store if self._tenant is None else store.for_tenant(self._tenant)

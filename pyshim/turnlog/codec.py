@@ -3,7 +3,11 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from dataclasses import fields, is_dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -55,16 +59,43 @@ def encode(value: Any, name: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-_decoders: dict[Any, Callable[[bytes], Any]] = {}
+def _integer(digits: str) -> int | Decimal:
+    try:
+        return int(digits)
+    except ValueError:  # more digits than Python will convert, which takes quadratic time
+        return Decimal(digits)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:  # outside the years 1 to 9999
+        early = text.startswith("-") or text.endswith("BC")
+        return (datetime.min if early else datetime.max).replace(tzinfo=UTC)
+
+
+def _decode_slowly(kind: type[T], text: bytes) -> T:
+    """Read what PostgreSQL holds and msgspec refuses: lone surrogates, long integers, odd times."""
+    value = json.loads(text, parse_int=_integer)
+    for field in fields(kind) if is_dataclass(kind) else ():
+        if field.type in (datetime, datetime | None) and value.get(field.name) is not None:
+            value[field.name] = _moment(value[field.name])
+    return msgspec.convert(value, kind)
+
+
+@cache
+def _decoder(kind: Any) -> Callable[[bytes], Any]:
+    decode_quickly = msgspec.json.Decoder(kind, float_hook=float).decode
+
+    def decode(text: bytes) -> Any:
+        try:
+            return decode_quickly(text)
+        except msgspec.DecodeError:
+            return _decode_slowly(kind, text)
+
+    return decode
 
 
 def decoder(kind: type[T]) -> Callable[[bytes], T]:
-    """Return a function from JSON text to `kind`."""
-    if kind not in _decoders:
-        _decoders[kind] = msgspec.json.Decoder(kind, float_hook=float).decode
-    return _decoders[kind]
-
-
-def decode_raw(kind: type[T], text: bytes) -> T:
-    """Decode a row of the log itself, which may hold the lone surrogates that msgspec refuses."""
-    return msgspec.convert(json.loads(text), kind)
+    """Return a function from any JSON text that PostgreSQL can hold to `kind`."""
+    return _decoder(cast(Any, kind))

@@ -1,68 +1,38 @@
-"""Runs a statement on what the caller has: a DSN, a psycopg connection or pool, or SQLAlchemy's."""
+"""Runs a statement on what a `Store` was given. `async_drivers` is its twin for asyncio."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 from psycopg.rows import scalar_row
-from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+from psycopg_pool import ConnectionPool, PoolTimeout
 
+from turnlog import forks
 from turnlog.errors import InvalidInput, Unavailable
+from turnlog.lanes import CONNECTING, InLane
+from turnlog.pools import Pools, connect
 
 if TYPE_CHECKING:
     import sqlalchemy
-    import sqlalchemy.ext.asyncio
     import sqlalchemy.orm
 
 Source: TypeAlias = (
     "str | psycopg.Connection[Any] | ConnectionPool[Any]"
-    " | sqlalchemy.Connection | sqlalchemy.orm.Session"
+    " | sqlalchemy.Connection | sqlalchemy.orm.Session | sqlalchemy.orm.scoped_session[Any]"
 )
-AsyncSource: TypeAlias = (
-    "str | psycopg.AsyncConnection[Any] | AsyncConnectionPool[Any]"
-    " | sqlalchemy.ext.asyncio.AsyncConnection | sqlalchemy.ext.asyncio.AsyncSession"
-)
-
-_CONNECT: dict[str, Any] = {
-    "autocommit": True,
-    "client_encoding": "UTF8",
-    "prepare_threshold": None,
-}
-_POOL: dict[str, Any] = {
-    "kwargs": _CONNECT,
-    "min_size": 1,
-    "max_size": 10,
-    "timeout": 15,
-    "open": False,
-}
-_BACKEND_PID = "SELECT pg_catalog.pg_backend_pid()"
+Values: TypeAlias = list[str | None]
 
 
-def checked_dsn(dsn: str, name: str = "DSN") -> str:
-    """Refuse a malformed DSN without libpq's own message, which quotes it, password and all."""
-    try:
-        conninfo_to_dict(dsn)
-    except (psycopg.ProgrammingError, UnicodeError):
-        raise InvalidInput(
-            f"the {name} is neither a URL (postgresql://user@host/database) nor key=value pairs"
-        ) from None
-    return dsn
-
-
-def _prepare_if_direct(connection: psycopg.BaseConnection[Any], backend: Any) -> None:
-    # A pooler answers with a process id of its own, and may not keep prepared statements.
-    if backend == (connection.info.backend_pid,):
-        connection.prepare_threshold = 0
-
-
-def _was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
-    # Without a round trip: a server that has gone left its last words, and then the end of file.
+def was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
+    """Without a round trip: a server that has gone left its last words, then the end of file."""
     try:
         connection.pgconn.consume_input()
         connection.pgconn.consume_input()
@@ -71,32 +41,35 @@ def _was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
     return False
 
 
-def _is_idle(connection: psycopg.BaseConnection[Any]) -> bool:
-    return connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+def is_idle(connection: psycopg.BaseConnection[Any]) -> bool:
+    """Whether no transaction is open."""
+    return connection.pgconn.transaction_status == TransactionStatus.IDLE
 
 
-def _begin(source: Any) -> Any:
-    if isinstance(source, psycopg.BaseConnection):
-        return source.transaction()  # type: ignore[attr-defined]
-    return source.begin_nested() if source.in_transaction() else source.begin()
+def has_room(pool: Any) -> bool:
+    """Whether a pool is short of its size, so that it lent nothing for want of a server."""
+    return bool(pool.get_stats()["pool_size"] < pool.max_size)
 
 
-def _unavailable(error: Exception) -> Unavailable:
-    return Unavailable(f"cannot connect to PostgreSQL: {error}")
+def exhausted(seconds: float) -> Unavailable:
+    """The error for a pool that lent nothing."""
+    return Unavailable(f"the pool had no free connection within {seconds:g} seconds")
 
 
-def _rows(cursor: psycopg.RawCursor[Any] | psycopg.AsyncRawCursor[Any]) -> list[bytes]:
+def ended() -> InvalidInput:
+    """The error for a store that is used after its `transaction()` block."""
+    return InvalidInput("this store's transaction has ended: use the store that began it")
+
+
+def psycopg_rows(cursor: psycopg.RawCursor[Any] | psycopg.AsyncRawCursor[Any]) -> list[bytes]:
     """The one column of a result, in UTF-8. By way of `str`, JSON takes twice as long to read."""
     result: Any = cursor.pgresult
     rows = [result.get_value(number, 0) for number in range(result.ntuples)]
-    encoding = cursor.connection.info.encoding
-    if encoding in ("utf-8", "ascii"):  # SQL_ASCII converts nothing
+    connection = cursor.connection
+    if connection.pgconn.parameter_status(b"client_encoding") in (b"UTF8", b"SQL_ASCII"):
         return rows
+    encoding = connection.info.encoding
     return [row.decode(encoding).encode() for row in rows]
-
-
-def _sqlalchemy_rows(result: sqlalchemy.ScalarResult[str]) -> list[bytes]:
-    return [row.encode() for row in result.all()]
 
 
 @cache
@@ -106,185 +79,233 @@ def _sqlalchemy_text(sql: str) -> sqlalchemy.TextClause:
     return text(sql)
 
 
-def _sqlalchemy_query(sql: str, values: list[str | None]) -> tuple[Any, dict[str, str | None]]:
+def sqlalchemy_query(sql: str, values: Values) -> tuple[Any, dict[str, str | None]]:
+    """The arguments of SQLAlchemy's `scalars`."""
     return _sqlalchemy_text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
 
 
-class Driver:
-    """A connection or session joins its transaction. A pool's connection commits each statement."""
+def sqlalchemy_transaction(source: Any, raw: sqlalchemy.PoolProxiedConnection) -> Any:
+    """A savepoint in the caller's transaction. Under AUTOCOMMIT only the driver can begin one."""
+    if not getattr(raw.dbapi_connection, "autocommit", False):
+        return source.begin_nested()
+    if begin := getattr(raw.driver_connection, "transaction", None):
+        return begin()
+    raise InvalidInput("on an AUTOCOMMIT connection, transaction() needs psycopg 3 or asyncpg")
 
-    def __init__(self, source: Source, revision_checked: bool = False) -> None:
-        self.dsn = checked_dsn(source) if isinstance(source, str) else None
-        self.revision_checked = revision_checked
-        self.marker = "$"
-        if isinstance(source, str):
-            source = ConnectionPool(source, configure=self._configure, **_POOL)
-            weakref.finalize(self, source.close)
-        self._source: Any = source
-        self.fetch: Callable[[str, list[str | None]], list[bytes]]
-        if isinstance(source, ConnectionPool):
-            self.fetch = self._from_pool
-        elif isinstance(source, psycopg.Connection):
-            self.fetch = lambda sql, values: self._from_connection(source, sql, values)
-        elif hasattr(source, "scalars") and not hasattr(source, "stream_scalars"):
-            self.marker = ":p"
-            self.fetch = lambda sql, values: _sqlalchemy_rows(
-                self._source.scalars(*_sqlalchemy_query(sql, values))
-            )
-        else:
-            raise TypeError(
-                f"Store takes a DSN, a connection, a pool or a session, not {type(source).__name__}"
-            )
 
-    @staticmethod
-    def _configure(connection: psycopg.Connection[Any]) -> None:
-        _prepare_if_direct(connection, connection.execute(_BACKEND_PID).fetchone())
+def _execute(connection: psycopg.Connection[Any], sql: str, values: Values) -> list[bytes]:
+    cursor = psycopg.RawCursor(connection, row_factory=scalar_row).execute(sql, values)
+    if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
+        cursor.fetchone()
+    return psycopg_rows(cursor)
 
-    @staticmethod
-    def _from_connection(
-        connection: psycopg.Connection[Any], sql: str, values: list[str | None]
-    ) -> list[bytes]:
-        cursor = psycopg.RawCursor(connection, row_factory=scalar_row).execute(sql, values)
-        if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
-            cursor.fetchone()
-        return _rows(cursor)
 
-    def connect(self) -> psycopg.Connection[Any]:
-        """Open a connection outside the pool."""
-        if self.dsn is None:
-            raise ValueError("listen=True needs a store that was made from a DSN")
-        try:
-            return psycopg.connect(self.dsn, **_CONNECT)
-        except psycopg.Error as error:
-            raise _unavailable(error) from None
+class BaseDriver:
+    """What a store asks of its driver, blocking or not."""
 
-    def _borrow(self) -> psycopg.Connection[Any]:
-        pool: ConnectionPool[psycopg.Connection[Any]] = self._source
-        if self.dsn is not None and pool.closed:
-            self.connect().close()  # the pool would retry in silence until its timeout
-            pool.open()
-        try:
-            while _was_dropped(connection := pool.getconn()):
-                connection.close()
-                pool.putconn(connection)
-        except PoolTimeout as error:
-            raise _unavailable(error) from None
-        return connection
+    marker = "$"
+    """What a parameter's number follows in the SQL."""
+    dsn: str | None = None
+    reconnects = False
+    revision_checked = False
 
-    def _from_pool(self, sql: str, values: list[str | None]) -> list[bytes]:
-        connection = self._borrow()
-        transactional = not connection.autocommit
-        try:
-            if transactional:
-                connection.autocommit = True
-            return self._from_connection(connection, sql, values)
-        finally:
-            if transactional and _is_idle(connection):
-                connection.autocommit = False
-            self._source.putconn(connection)
+
+class Driver(BaseDriver, ABC):
+    """One kind of source."""
+
+    @abstractmethod
+    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        """Run a statement, which takes the lock of the task `locks`, and return its column."""
+
+    @abstractmethod
+    def begin(self, stack: ExitStack) -> Driver:
+        """Return a driver whose statements are atomic together, until `stack` unwinds."""
 
     @contextmanager
     def transaction(self) -> Iterator[Driver]:
-        """Yield a driver inside a transaction, or inside a savepoint if one is open."""
+        """Yield a driver inside a transaction, or inside a savepoint if the caller commits."""
+        process = os.getpid()
         with ExitStack() as stack:
-            source = self._source
-            if isinstance(source, ConnectionPool):
-                source = self._borrow()
-                stack.callback(self._source.putconn, source)
-            stack.enter_context(_begin(source))
-            yield Driver(source, self.revision_checked)
+            try:
+                inside = self.begin(stack)
+                inside.revision_checked = self.revision_checked
+                yield inside
+            finally:
+                if os.getpid() != process:
+                    forks.inherited.append(stack.pop_all())
 
     def close(self) -> None:
-        """Close the pool, if it is this driver's own."""
-        if self.dsn is not None:
-            self._source.close()
+        """Close what the driver opened itself."""
 
 
-class AsyncDriver:
-    """`Driver`, for asyncio."""
+class _OnConnection(Driver):
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        forks.refuse_inherited(connection)
+        self._connection = connection
 
-    def __init__(self, source: AsyncSource, revision_checked: bool = False) -> None:
-        self.dsn = checked_dsn(source) if isinstance(source, str) else None
-        self.revision_checked = revision_checked
-        self.marker = "$"
-        if isinstance(source, str):
-            source = AsyncConnectionPool(source, configure=self._configure, **_POOL)
-        self._source: Any = source
-        self.fetch: Callable[[str, list[str | None]], Awaitable[list[bytes]]]
-        if isinstance(source, AsyncConnectionPool):
-            self.fetch = self._from_pool
-        elif isinstance(source, psycopg.AsyncConnection):
-            self.fetch = lambda sql, values: self._from_connection(source, sql, values)
-        elif hasattr(source, "stream_scalars"):
-            self.marker = ":p"
-            self.fetch = self._from_sqlalchemy
-        else:
-            raise TypeError(
-                f"AsyncStore takes a DSN or an async connection, pool or session: {type(source)}"
-            )
+    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        forks.refuse_inherited(self._connection)
+        return _execute(self._connection, sql, values)
 
-    @staticmethod
-    async def _configure(connection: psycopg.AsyncConnection[Any]) -> None:
-        _prepare_if_direct(connection, await (await connection.execute(_BACKEND_PID)).fetchone())
+    def begin(self, stack: ExitStack) -> Driver:
+        connection = self._connection
+        forks.refuse_inherited(connection)
+        if is_idle(connection) and not connection.autocommit:
+            connection.execute("SELECT")  # or transaction() would be the outermost, and commit
+        stack.enter_context(connection.transaction())
+        return self
 
-    @staticmethod
-    async def _from_connection(
-        connection: psycopg.AsyncConnection[Any], sql: str, values: list[str | None]
-    ) -> list[bytes]:
-        cursor = psycopg.AsyncRawCursor(connection, row_factory=scalar_row)
-        if (await cursor.execute(sql, values)).pgresult is None:
-            await cursor.fetchone()
-        return _rows(cursor)
 
-    async def _from_sqlalchemy(self, sql: str, values: list[str | None]) -> list[bytes]:
-        return _sqlalchemy_rows(await self._source.scalars(*_sqlalchemy_query(sql, values)))
+class _OnSQLAlchemy(Driver):
+    marker = ":p"
 
-    async def connect(self) -> psycopg.AsyncConnection[Any]:
-        """Open a connection outside the pool."""
-        if self.dsn is None:
-            raise ValueError("listen=True needs a store that was made from a DSN")
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def _raw(self) -> sqlalchemy.PoolProxiedConnection:
+        source = self._source
+        connection = source.connection() if hasattr(source, "get_bind") else source
+        raw: sqlalchemy.PoolProxiedConnection = connection.connection
+        forks.refuse_inherited("turnlog.process", raw.info)
+        return raw
+
+    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        self._raw()
+        return [row.encode() for row in self._source.scalars(*sqlalchemy_query(sql, values)).all()]
+
+    def begin(self, stack: ExitStack) -> Driver:
+        stack.enter_context(sqlalchemy_transaction(self._source, self._raw()))
+        return self
+
+
+class _Pooled(Driver):
+    """Commits each statement, on a connection borrowed for it."""
+
+    reconnects = True
+
+    @abstractmethod
+    def pool(self) -> ConnectionPool[Any]:
+        """Return the pool that this process may use."""
+
+    def borrow(self, pool: ConnectionPool[Any]) -> psycopg.Connection[Any]:
+        connection: psycopg.Connection[Any]
         try:
-            return await psycopg.AsyncConnection.connect(self.dsn, **_CONNECT)
-        except psycopg.Error as error:
-            raise _unavailable(error) from None
-
-    async def _borrow(self) -> psycopg.AsyncConnection[Any]:
-        pool: AsyncConnectionPool[psycopg.AsyncConnection[Any]] = self._source
-        if self.dsn is not None and pool.closed:
-            await (await self.connect()).close()
-            await pool.open()
-        try:
-            while _was_dropped(connection := await pool.getconn()):
-                await connection.close()
-                await pool.putconn(connection)
-        except PoolTimeout as error:
-            raise _unavailable(error) from None
+            while was_dropped(connection := pool.getconn()):
+                connection.close()
+                pool.putconn(connection)
+        except PoolTimeout:
+            raise exhausted(pool.timeout) from None
         return connection
 
-    async def _from_pool(self, sql: str, values: list[str | None]) -> list[bytes]:
-        connection = await self._borrow()
-        transactional = not connection.autocommit
+    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        pool = self.pool()
+        with InLane(pool, locks):
+            connection = self.borrow(pool)
+            transactional = not connection.autocommit
+            try:
+                if transactional:
+                    connection.autocommit = True
+                return _execute(connection, sql, values)
+            finally:
+                if transactional and is_idle(connection):
+                    connection.autocommit = False
+                pool.putconn(connection)
+
+    def begin(self, stack: ExitStack) -> Driver:
+        return stack.enter_context(_PooledTransaction(self))
+
+
+class _OnPool(_Pooled):
+    def __init__(self, pool: ConnectionPool[Any]) -> None:
+        self._pool = pool
+        self.pool()
+
+    def pool(self) -> ConnectionPool[Any]:
+        if not self._pool.closed:  # each child may open a pool that its parent only made
+            forks.refuse_inherited(self._pool)
+        return self._pool
+
+
+class _OnDsn(_Pooled):
+    def __init__(self, dsn: str) -> None:
+        self._pools = Pools(dsn)
+        self.dsn = dsn
+
+    def pool(self) -> ConnectionPool[Any]:
+        return self._pools.current()
+
+    def borrow(self, pool: ConnectionPool[Any]) -> psycopg.Connection[Any]:
+        if pool.closed:
+            self._open(pool)
         try:
-            if transactional:
-                await connection.set_autocommit(True)
-            return await self._from_connection(connection, sql, values)
-        finally:
-            if transactional and _is_idle(connection):
-                await connection.set_autocommit(False)
-            await self._source.putconn(connection)
+            return super().borrow(pool)
+        except Unavailable:
+            if has_room(pool):
+                with InLane(pool, CONNECTING):
+                    self._probe()
+            raise
 
-    @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[AsyncDriver]:
-        """Yield a driver inside a transaction, or inside a savepoint if one is open."""
-        async with AsyncExitStack() as stack:
-            source = self._source
-            if isinstance(source, AsyncConnectionPool):
-                source = await self._borrow()
-                stack.push_async_callback(self._source.putconn, source)
-            await stack.enter_async_context(_begin(source))
-            yield AsyncDriver(source, self.revision_checked)
+    def _open(self, pool: ConnectionPool[Any]) -> None:
+        with InLane(pool, CONNECTING):
+            if pool.closed:
+                self._probe()
+                pool.open()
 
-    async def close(self) -> None:
-        """Close the pool, if it is this driver's own."""
-        if self.dsn is not None:
-            await self._source.close()
+    def _probe(self) -> None:
+        """The pool retries in silence, so only a connection outside it tells what is wrong."""
+        connect(self._pools.dsn).close()
+
+    def close(self) -> None:
+        self._pools.close()
+
+
+class _PooledTransaction(Driver, AbstractContextManager[Driver]):
+    """Borrows at its first statement, so that it too waits in the task's lane empty-handed."""
+
+    def __init__(self, lender: _Pooled) -> None:
+        forks.refuse_inherited(self)
+        self._lender = lender
+        self._stack: ExitStack | None = ExitStack()
+        self._begun: Driver | None = None
+        self._one_at_a_time = threading.Lock()
+
+    def _driver(self) -> Driver:
+        if self._stack is None:
+            raise ended()
+        if self._begun is None:
+            pool = self._lender.pool()
+            connection = self._lender.borrow(pool)
+            self._stack.callback(pool.putconn, connection)
+            self._stack.enter_context(connection.transaction())
+            self._begun = _OnConnection(connection)
+        return self._begun
+
+    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        forks.refuse_inherited(self)
+        with self._one_at_a_time, InLane(self._lender.pool(), None if self._begun else locks):
+            return self._driver().fetch(sql, values, locks)
+
+    def begin(self, stack: ExitStack) -> Driver:
+        forks.refuse_inherited(self)
+        with self._one_at_a_time:
+            self._driver().begin(stack)
+        return self
+
+    def __exit__(self, *outcome: Any) -> bool | None:
+        stack, self._stack = self._stack, None
+        return stack.__exit__(*outcome) if stack else None
+
+
+def driver_for(source: Source) -> Driver:
+    """Choose by what the source is."""
+    if isinstance(source, str):
+        return _OnDsn(source)
+    if isinstance(source, ConnectionPool):
+        return _OnPool(source)
+    if isinstance(source, psycopg.Connection):
+        return _OnConnection(source)
+    if hasattr(source, "scalars") and not hasattr(source, "stream_scalars"):
+        return _OnSQLAlchemy(source)
+    raise TypeError(
+        f"Store takes a DSN, a connection, a pool or a session, not {type(source).__name__}"
+    )

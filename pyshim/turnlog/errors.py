@@ -69,6 +69,12 @@ class TaskErased(TurnlogError):
     sqlstates = ("TL010",)
 
 
+class TaskLocked(TurnlogError):
+    """Another transaction has kept the task's lock for too long. Nothing was written."""
+
+    sqlstates = ("55P03",)
+
+
 class SchemaError(TurnlogError):
     """The schema is missing, or of another revision than this package."""
 
@@ -88,7 +94,7 @@ class Unavailable(TurnlogError, ConnectionError):
 _BY_SQLSTATE = {code: kind for kind in TurnlogError.__subclasses__() for code in kind.sqlstates}
 
 
-def translated(error: Exception) -> TurnlogError | None:
+def translated(error: Exception, task_id: str | None = None) -> TurnlogError | None:
     """Return turnlog's exception for a driver's, if it has one.
 
     Only the primary message is kept, because PostgreSQL's details may quote a payload.
@@ -101,6 +107,9 @@ def translated(error: Exception) -> TurnlogError | None:
     message = cause.diag.message_primary if hasattr(cause, "diag") else cause.__cause__.args[0]  # type: ignore[union-attr]
     if kind is SchemaError and sqlstate != "TL011":
         message = f'the turnlog schema is missing or out of date: run "turnlog migrate" ({message})'
+    elif kind is TaskLocked:
+        task = "a task" if task_id is None else f'task "{task_id}"'
+        message = f"{task} is locked by a transaction that is still open ({message})"
     elif sqlstate == "22P02" and message.endswith(" json"):
         message += ": a str is taken as JSON text, so pass a message as a dict"
     return kind(message)

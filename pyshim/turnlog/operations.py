@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
-from turnlog.codec import decode_raw, decoder
+from turnlog.codec import decoder
 from turnlog.models import (
     Changes,
     Claim,
@@ -26,7 +26,7 @@ from turnlog.models import (
     ToolCall,
     Usage,
 )
-from turnlog.statement import Statement, many, one, query
+from turnlog.statement import Statement, many, one, query, write
 
 if TYPE_CHECKING:
     from turnlog.store import AsyncStore, Store
@@ -89,7 +89,8 @@ def _context(rows: list[bytes], held: Context | None) -> Context:
     if held is not None and trailer.replaces is not None:
         fragment = dict(held.received)
         earlier = fragment[trailer.key]
-        messages = earlier[: len(earlier) - trailer.replaces] + messages
+        changed, messages = messages, earlier[: len(earlier) - trailer.replaces]
+        messages += changed
     context = Context(fragment, **{trailer.key: messages})
     context.received = {**fragment, trailer.key: list(messages)}
     context.seq, context.cursor = trailer.seq, trailer.cursor
@@ -110,7 +111,7 @@ def _changes(rows: list[bytes], cursor: int) -> Changes:
 
 
 def _events(rows: list[bytes]) -> list[Event]:
-    return [decode_raw(Event, row) for row in rows]
+    return list(map(decoder(Event), rows))
 
 
 class Operations:
@@ -119,7 +120,8 @@ class Operations:
     tenant: str | None
 
     def _write(self, function: str, **arguments: Any) -> Statement[Receipt]:
-        return one(Receipt, function, **arguments, tenant=self.tenant)
+        arguments["tenant"] = self.tenant
+        return write(Receipt, function, arguments)
 
     def _window(
         self,
@@ -427,7 +429,7 @@ class Operations:
     ) -> Statement[Snapshot]:
         """Keep the context as it is now, under a name that can never hold another."""
         arguments = self._window(task_id, format, last_turns, max_bytes, step)
-        return one(Snapshot, "snapshot", name=name, **arguments)
+        return write(Snapshot, "snapshot", {"name": name, **arguments})
 
     @operation
     def load_snapshot(self, task_id: str, name: str | None = None) -> Statement[Snapshot]:
@@ -516,17 +518,17 @@ class Operations:
     @operation
     def rebuild(self, task_id: str) -> Statement[int]:
         """Replace a task's projections with a replay of its log. Returns its transcript rows."""
-        return one(int, "rebuild", task_id=task_id)
+        return write(int, "rebuild", {"task_id": task_id})
 
     @operation
     def erase(self, task_id: str, *, max_rows: int | None = None) -> Statement[bool]:
         """Delete a task but for a tombstone. With `max_rows`, call again until it returns True."""
-        return one(bool, "erase", task_id=task_id, max_rows=max_rows)
+        return write(bool, "erase", {"task_id": task_id, "max_rows": max_rows})
 
     @operation
     def redact(self, task_id: str, seq: int) -> Statement[int]:
         """Hide an event and remove its text from the whole task. Returns the events scrubbed."""
-        return one(int, "redact", task_id=task_id, seq=seq)
+        return write(int, "redact", {"task_id": task_id, "seq": seq})
 
     @operation
     def prune(

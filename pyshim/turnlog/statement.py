@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from turnlog.bundle import REVISION
 from turnlog.codec import decoder, encode
 from turnlog.errors import InvalidInput
+from turnlog.limits import within_limits
 
 T = TypeVar("T")
 
@@ -34,25 +35,31 @@ _ALWAYS_SENT = frozenset(["task_id", "new_task_id", "event_type", "worker", "seq
 def _as_text(name: str, value: Any) -> str | None:
     if value is None:
         return None
-    if _SQL_TYPES.get(name) == "json":
-        return encode(value, name)
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, float) and _SQL_TYPES.get(name) == "interval":
-        return f"{value:f}"
-    if isinstance(value, datetime):
-        return value.astimezone().isoformat()
-    text = str(value)
+    sql_type = _SQL_TYPES.get(name)
+    if sql_type == "json":
+        return within_limits(encode(value, name), name)
+    if type(value) is not str:
+        value = _spelled(value, sql_type)
+    text: str = value
     if not text.isprintable() and ("\0" in text or text.encode(errors="replace").decode() != text):
         raise InvalidInput(f"{name} holds a NUL or half a surrogate pair")
     return text
 
 
+def _spelled(value: Any, sql_type: str | None) -> str:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, float) and sql_type == "interval":
+        return f"{value:f}"
+    return value.astimezone().isoformat() if isinstance(value, datetime) else str(value)
+
+
 @cache
 def _sql(template: str, names: tuple[str, ...], marker: str, check_revision: bool) -> str:
-    # Every value travels as text, which all drivers send alike.
+    # Every value travels as text. Under SQLAlchemy, asyncpg must be told so.
+    parameter = "${}" if marker == "$" else f"CAST({marker}{{}} AS text)"
     arguments = ", ".join(
-        f"{name} => CAST(CAST({marker}{number} AS text) AS {_SQL_TYPES.get(name, 'text')})"
+        f"{name} => CAST({parameter.format(number)} AS {_SQL_TYPES.get(name, 'text')})"
         for number, name in enumerate(names, 1)
     )
     return template.format(arguments) + (
@@ -67,15 +74,17 @@ class Statement(Generic[T]):
     template: str
     arguments: dict[str, Any]
     read: Callable[[list[bytes]], T]
+    locks: str | None = None
+    """The task whose lock it may have to wait for."""
 
     def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str | None]]:
         """Return the SQL and its values. An argument that is None keeps its default."""
-        given = {
-            name: _as_text(name, value)
-            for name, value in self.arguments.items()
-            if value is not None or name in _ALWAYS_SENT
-        }
-        return _sql(self.template, tuple(given), marker, check_revision), list(given.values())
+        names, values = [], []
+        for name, value in self.arguments.items():
+            if value is not None or name in _ALWAYS_SENT:
+                names.append(name)
+                values.append(_as_text(name, value))
+        return _sql(self.template, tuple(names), marker, check_revision), values
 
 
 def query(
@@ -87,9 +96,23 @@ def query(
     )
 
 
+@cache
+def _one_row(kind: Any, function: str) -> tuple[str, Callable[[list[bytes]], Any]]:
+    decode = decoder(kind)
+    return f"SELECT CAST(to_json(turnlog.{function}({{}})) AS text)", lambda rows: decode(rows[0])
+
+
 def one(kind: type[T], function: str, **arguments: Any) -> Statement[T]:
-    """Call a function that returns one row."""
-    return query(function, arguments, lambda rows: decoder(kind)(rows[0]))
+    """Call a function that returns one row, and waits for no task's lock."""
+    template, read = _one_row(cast(Any, kind), function)
+    return Statement(template, arguments, read)
+
+
+def write(kind: type[T], function: str, arguments: dict[str, Any]) -> Statement[T]:
+    """Call a function that locks the task it writes to, and returns one row."""
+    template, read = _one_row(cast(Any, kind), function)
+    task_id = arguments["task_id"]
+    return Statement(template, arguments, read, None if task_id is None else str(task_id))
 
 
 def many(kind: type[T], function: str, **arguments: Any) -> Statement[list[T]]:

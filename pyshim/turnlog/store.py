@@ -1,14 +1,14 @@
 """`Store` and `AsyncStore`: the same operations on a blocking and on an asyncio driver."""
 
-import asyncio
 import copy
-import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from typing import Self, TypeVar
 
-from turnlog.drivers import AsyncDriver, AsyncSource, Driver, Source
+from turnlog.async_drivers import AsyncSource, HeedingCancellation, async_driver_for
+from turnlog.drivers import Source, driver_for
 from turnlog.errors import translated
+from turnlog.following import AsyncPause, Outages, Pause
 from turnlog.models import Changes
 from turnlog.operations import Operations
 from turnlog.statement import Statement
@@ -28,16 +28,16 @@ class Store(_Base):
     """Appends events and reads views. Given a connection or session, it joins that transaction."""
 
     def __init__(self, source: Source, tenant: str | None = None) -> None:
-        self._driver = Driver(source)
+        self._driver = driver_for(source)
         self.tenant = tenant
 
     def _run(self, statement: Statement[T]) -> T:
         driver = self._driver
         sql, values = statement.bind(driver.marker, not driver.revision_checked)
         try:
-            rows = driver.fetch(sql, values)
+            rows = driver.fetch(sql, values, statement.locks)
         except Exception as error:
-            if ours := translated(error):
+            if ours := translated(error, statement.locks):
                 raise ours from None
             raise
         driver.revision_checked = True
@@ -55,19 +55,17 @@ class Store(_Base):
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> Iterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        with ExitStack() as stack:
-            listener = stack.enter_context(self._driver.connect()) if listen else None
-            if listener:
-                listener.execute("LISTEN turnlog")
+        outages = Outages(self._driver)
+        with closing(Pause(self._driver, task_id, poll, listen)) as pause:
             while True:
-                changes = self.changes(task_id, cursor)
-                if changes.redraw or changes.remove:
+                changes = None
+                with outages:
+                    pause.listen()
+                    changes = self.changes(task_id, cursor)
+                if changes and (changes.redraw or changes.remove):
                     cursor = changes.cursor
                     yield changes
-                if listener:
-                    any(notice.payload == task_id for notice in listener.notifies(timeout=poll))
-                else:
-                    time.sleep(poll)
+                pause.wait()
 
     def close(self) -> None:
         """Close the connections that the store opened itself."""
@@ -84,16 +82,17 @@ class AsyncStore(_Base):
     """`Store` for asyncio: await each method."""
 
     def __init__(self, source: AsyncSource, tenant: str | None = None) -> None:
-        self._driver = AsyncDriver(source)
+        self._driver = async_driver_for(source)
         self.tenant = tenant
 
     async def _run(self, statement: Statement[T]) -> T:
         driver = self._driver
         sql, values = statement.bind(driver.marker, not driver.revision_checked)
         try:
-            rows = await driver.fetch(sql, values)
+            with HeedingCancellation():
+                rows = await driver.fetch(sql, values, statement.locks)
         except Exception as error:
-            if ours := translated(error):
+            if ours := translated(error, statement.locks):
                 raise ours from None
             raise
         driver.revision_checked = True
@@ -111,24 +110,18 @@ class AsyncStore(_Base):
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> AsyncIterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        async with AsyncExitStack() as stack:
-            listener = (
-                await stack.enter_async_context(await self._driver.connect()) if listen else None
-            )
-            if listener:
-                await listener.execute("LISTEN turnlog")
+        outages = Outages(self._driver)
+        async with aclosing(AsyncPause(self._driver, task_id, poll, listen)) as pause:
             while True:
-                changes = await self.changes(task_id, cursor)
-                if changes.redraw or changes.remove:
+                changes = None
+                with outages, HeedingCancellation():
+                    await pause.listen()
+                    changes = await self.changes(task_id, cursor)
+                if changes and (changes.redraw or changes.remove):
                     cursor = changes.cursor
                     yield changes
-                if listener:
-                    async with aclosing(listener.notifies(timeout=poll)) as notices:
-                        async for notice in notices:
-                            if notice.payload == task_id:
-                                break
-                else:
-                    await asyncio.sleep(poll)
+                with HeedingCancellation():
+                    await pause.wait()
 
     async def close(self) -> None:
         """Close the connections that the store opened itself."""

@@ -11,7 +11,7 @@ import psycopg
 
 from turnlog import InvalidInput, Store, Unavailable
 from turnlog.cli.terminal import note
-from turnlog.drivers import checked_dsn
+from turnlog.pools import checked_dsn
 
 _DSN, _TENANT = "turnlog.dsn", "turnlog.tenant"
 

@@ -1,0 +1,164 @@
+"""The connections that turnlog opens from a DSN: a pool for each process and event loop."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed
+
+from turnlog import forks
+from turnlog.errors import InvalidInput, Unavailable
+
+_CONNECT: dict[str, Any] = {
+    "autocommit": True,
+    "client_encoding": "UTF8",
+    "prepare_threshold": None,
+}
+_POOL: dict[str, Any] = {
+    "kwargs": _CONNECT,
+    "min_size": 1,
+    "max_size": 10,
+    "timeout": 15,
+    "reconnect_timeout": 1,  # then start over, or the pauses would grow with the outage
+    "open": False,
+}
+_BACKEND_PID = "SELECT pg_catalog.pg_backend_pid()"
+
+
+def checked_dsn(dsn: str, name: str = "DSN") -> str:
+    """Refuse a malformed DSN without libpq's own message, which quotes it, password and all."""
+    try:
+        conninfo_to_dict(dsn)
+    except (psycopg.ProgrammingError, UnicodeError):
+        raise InvalidInput(
+            f"the {name} is neither a URL (postgresql://user@host/database) nor key=value pairs"
+        ) from None
+    return dsn
+
+
+def connect(dsn: str) -> psycopg.Connection[Any]:
+    """Open a connection outside any pool."""
+    try:
+        connection = psycopg.connect(dsn, **_CONNECT)
+    except psycopg.Error as error:
+        raise Unavailable(f"cannot connect to PostgreSQL: {error}") from None
+    forks.ours.add(connection)
+    return connection
+
+
+async def connect_async(dsn: str) -> psycopg.AsyncConnection[Any]:
+    """`connect`, for asyncio."""
+    try:
+        connection = await psycopg.AsyncConnection.connect(dsn, **_CONNECT)
+    except psycopg.Error as error:
+        raise Unavailable(f"cannot connect to PostgreSQL: {error}") from None
+    forks.ours.add(connection)
+    return connection
+
+
+def _adopt(connection: psycopg.BaseConnection[Any], backend: Any) -> None:
+    forks.ours.add(connection)
+    # A pooler answers with a process id of its own, and may not keep prepared statements.
+    if backend == (connection.pgconn.backend_pid,):
+        connection.prepare_threshold = 0
+
+
+def _configure(connection: psycopg.Connection[Any]) -> None:
+    _adopt(connection, connection.execute(_BACKEND_PID).fetchone())
+
+
+async def _configure_async(connection: psycopg.AsyncConnection[Any]) -> None:
+    _adopt(connection, await (await connection.execute(_BACKEND_PID)).fetchone())
+
+
+def _try_again(pool: ConnectionPool[Any]) -> None:
+    if pool.get_stats()["requests_waiting"]:
+        pool.check()
+
+
+async def _try_again_async(pool: AsyncConnectionPool[Any]) -> None:
+    if pool.get_stats()["requests_waiting"]:
+        await pool.check()
+
+
+class _Pool(ConnectionPool[psycopg.Connection[Any]]):
+    def __del__(self) -> None:
+        """Do nothing: in a child, stopping the parent's threads could wait on their locks."""
+
+
+def _close_in_this_process(pools: dict[int, _Pool]) -> None:
+    if pool := pools.pop(os.getpid(), None):
+        pool.close()
+
+
+class Pools:
+    """One DSN's pools, one for each process."""
+
+    def __init__(self, dsn: str) -> None:
+        self.dsn = checked_dsn(dsn)
+        self._by_process: dict[int, _Pool] = {}
+        self.close = weakref.finalize(self, _close_in_this_process, self._by_process)
+
+    def current(self) -> ConnectionPool[Any]:
+        """Return this process's pool, which its first borrower opens."""
+        return self._by_process.get(os.getpid()) or self._add()
+
+    def _add(self) -> _Pool:
+        if not self.close.alive:
+            raise PoolClosed("the store is closed")
+        pool = _Pool(self.dsn, configure=_configure, reconnect_failed=_try_again, **_POOL)
+        return self._by_process.setdefault(os.getpid(), pool)
+
+
+_Place = tuple[int, asyncio.AbstractEventLoop]
+
+
+async def _close_with_loop(pool: AsyncConnectionPool[Any]) -> AsyncGenerator[None, None]:
+    # Closing its open generators is the one hook that asyncio runs as a loop shuts down.
+    process = os.getpid()
+    try:
+        yield
+    finally:
+        if os.getpid() == process:
+            # By then the loop may have cancelled the pool's workers, which close() waits for.
+            with suppress(asyncio.CancelledError):
+                await pool.close()
+
+
+class AsyncPools:
+    """One DSN's pools, one for each event loop, and closed with it."""
+
+    def __init__(self, dsn: str) -> None:
+        self.dsn = checked_dsn(dsn)
+        self._closed = False
+        self._pools: dict[_Place, tuple[AsyncConnectionPool[Any], AsyncGenerator[None, None]]] = {}
+
+    async def current(self) -> AsyncConnectionPool[Any]:
+        """Return the running loop's pool, which its first borrower opens."""
+        here = (os.getpid(), asyncio.get_running_loop())
+        if here not in self._pools:
+            await self._add(here)
+        return self._pools[here][0]
+
+    async def _add(self, here: _Place) -> None:
+        if self._closed:
+            raise PoolClosed("the store is closed")
+        for ended in [place for place in list(self._pools) if place[1].is_closed()]:
+            self._pools.pop(ended, None)
+        pool = AsyncConnectionPool(
+            self.dsn, configure=_configure_async, reconnect_failed=_try_again_async, **_POOL
+        )
+        await anext(closer := _close_with_loop(pool))
+        self._pools[here] = (pool, closer)
+
+    async def close(self) -> None:
+        """Close the running loop's pool, and open no more."""
+        self._closed = True
+        if opened := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):
+            await opened[0].close()
+            await opened[1].aclose()
