@@ -20,7 +20,6 @@ from turnlog.drivers import (
     ended,
     exhausted,
     has_room,
-    is_idle,
     psycopg_rows,
     sqlalchemy_query,
     sqlalchemy_transaction,
@@ -28,7 +27,7 @@ from turnlog.drivers import (
 )
 from turnlog.errors import Unavailable
 from turnlog.lanes import CONNECTING, InLane
-from turnlog.pools import AsyncPools, connect_async
+from turnlog.pools import AsyncPools, connect_async, is_idle
 
 if TYPE_CHECKING:
     import sqlalchemy

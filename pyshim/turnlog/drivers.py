@@ -11,14 +11,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
-from psycopg.pq import TransactionStatus
 from psycopg.rows import scalar_row
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from turnlog import forks
 from turnlog.errors import InvalidInput, Unavailable
 from turnlog.lanes import CONNECTING, InLane
-from turnlog.pools import Pools, connect
+from turnlog.pools import Pools, connect, is_idle
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -39,11 +38,6 @@ def was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
     except psycopg.OperationalError:
         return True
     return False
-
-
-def is_idle(connection: psycopg.BaseConnection[Any]) -> bool:
-    """Whether no transaction is open."""
-    return connection.pgconn.transaction_status == TransactionStatus.IDLE
 
 
 def has_room(pool: Any) -> bool:

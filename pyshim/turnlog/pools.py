@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed
 
 from turnlog import forks
@@ -61,6 +62,11 @@ async def connect_async(dsn: str) -> psycopg.AsyncConnection[Any]:
     return connection
 
 
+def is_idle(connection: psycopg.BaseConnection[Any]) -> bool:
+    """Whether no transaction is open."""
+    return connection.pgconn.transaction_status == TransactionStatus.IDLE
+
+
 def _adopt(connection: psycopg.BaseConnection[Any], backend: Any) -> None:
     forks.ours.add(connection)
     # A pooler answers with a process id of its own, and may not keep prepared statements.
@@ -86,9 +92,66 @@ async def _try_again_async(pool: AsyncConnectionPool[Any]) -> None:
         await pool.check()
 
 
+def _can_be_spare(pool: "_Pool | _AsyncPool", connection: psycopg.BaseConnection[Any]) -> bool:
+    if pool.spare or pool.closed or not is_idle(connection):
+        return False
+    return not pool.get_stats()["requests_waiting"]
+
+
 class _Pool(ConnectionPool[psycopg.Connection[Any]]):
+    """Lends the connection that was last returned, if it can.
+
+    psycopg_pool lends the one that has rested longest, whose backend is the slowest to answer.
+    """
+
+    def __init__(self, dsn: str) -> None:
+        super().__init__(dsn, configure=_configure, reconnect_failed=_try_again, **_POOL)
+        self.spare: list[psycopg.Connection[Any]] = []
+
+    def getconn(self, timeout: float | None = None) -> psycopg.Connection[Any]:
+        try:
+            return self.spare.pop()
+        except IndexError:
+            pass
+        return super().getconn(timeout)
+
+    def putconn(self, conn: psycopg.Connection[Any]) -> None:
+        if _can_be_spare(self, conn):
+            self.spare.append(conn)
+        else:
+            super().putconn(conn)
+
+    def close(self, timeout: float = 5.0) -> None:
+        super().close(timeout)
+        while self.spare:
+            self.spare.pop().close()
+
     def __del__(self) -> None:
         """Do nothing: in a child, stopping the parent's threads could wait on their locks."""
+
+
+class _AsyncPool(AsyncConnectionPool[psycopg.AsyncConnection[Any]]):
+    """`_Pool`, for asyncio."""
+
+    def __init__(self, dsn: str) -> None:
+        super().__init__(
+            dsn, configure=_configure_async, reconnect_failed=_try_again_async, **_POOL
+        )
+        self.spare: list[psycopg.AsyncConnection[Any]] = []
+
+    async def getconn(self, timeout: float | None = None) -> psycopg.AsyncConnection[Any]:
+        return self.spare.pop() if self.spare else await super().getconn(timeout)
+
+    async def putconn(self, conn: psycopg.AsyncConnection[Any]) -> None:
+        if _can_be_spare(self, conn):
+            self.spare.append(conn)
+        else:
+            await super().putconn(conn)
+
+    async def close(self, timeout: float = 5.0) -> None:
+        while self.spare:
+            await super().putconn(self.spare.pop())
+        await super().close(timeout)
 
 
 def _close_in_this_process(pools: dict[int, _Pool]) -> None:
@@ -111,8 +174,7 @@ class Pools:
     def _add(self) -> _Pool:
         if not self.close.alive:
             raise PoolClosed("the store is closed")
-        pool = _Pool(self.dsn, configure=_configure, reconnect_failed=_try_again, **_POOL)
-        return self._by_process.setdefault(os.getpid(), pool)
+        return self._by_process.setdefault(os.getpid(), _Pool(self.dsn))
 
 
 _Place = tuple[int, asyncio.AbstractEventLoop]
@@ -150,9 +212,7 @@ class AsyncPools:
             raise PoolClosed("the store is closed")
         for ended in [place for place in list(self._pools) if place[1].is_closed()]:
             self._pools.pop(ended, None)
-        pool = AsyncConnectionPool(
-            self.dsn, configure=_configure_async, reconnect_failed=_try_again_async, **_POOL
-        )
+        pool = _AsyncPool(self.dsn)
         await anext(closer := _close_with_loop(pool))
         self._pools[here] = (pool, closer)
 

@@ -176,46 +176,46 @@ def waiting_for_locks(server):
         return connection.execute(query).fetchone()[0]
 
 
-def hold(server, task):
-    """A connection that holds the task's lock, so that each writer needs another."""
+def hold(server, *tasks):
+    """A connection that holds the tasks' locks, so that the writer of each needs another."""
     holder = psycopg.connect(dsn_of(server))
-    turnlog.Store(holder).append_event(task, "trace.held")
+    for task in tasks:
+        turnlog.Store(holder).append_event(task, "trace.held")
     return holder
 
 
 @pytest.mark.parametrize("how", ["fast", "killed"])
 def test_a_pooled_store_carries_on_after_a_restart(server, how):
-    task = f"sync-{how}"
+    tasks = [f"sync-{how}-{number}" for number in range(POOLED)]
     with turnlog.Store(dsn_of(server, "turnlog_service")) as store:
-        store.messages(task)
-        with ThreadPoolExecutor(POOLED) as threads, hold(server, task):
-            for _ in range(POOLED):
+        store.tasks()
+        with ThreadPoolExecutor(POOLED) as threads, hold(server, *tasks):
+            for task in tasks:
                 threads.submit(store.append, task, user("Before"))
             wait_until(lambda: waiting_for_locks(server) == POOLED)
         restart(server, how)
-        for _ in range(POOLED):
+        for task in tasks:
             store.append(task, user("After"))
-        assert shown(store, task) == [("user", "Before")] * POOLED + [("user", "After")] * POOLED
+            assert shown(store, task) == [("user", "Before"), ("user", "After")]
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("how", ["fast", "killed"])
 async def test_a_pooled_async_store_carries_on_after_a_restart(server, how):
-    task = f"async-{how}"
+    tasks = [f"async-{how}-{number}" for number in range(POOLED)]
     async with turnlog.AsyncStore(dsn_of(server, "turnlog_service")) as store:
-        await store.messages(task)
+        await store.tasks()
         async with anyio.create_task_group() as writers:
-            with hold(server, task):
-                for _ in range(POOLED):
+            with hold(server, *tasks):
+                for task in tasks:
                     writers.start_soon(store.append, task, user("Before"))
                 await anyio.to_thread.run_sync(
                     wait_until, lambda: waiting_for_locks(server) == POOLED
                 )
         restart(server, how)
-        for _ in range(POOLED):
+        for task in tasks:
             await store.append(task, user("After"))
-        texts = [message.content for message in await store.messages(task)]
-        assert texts == ["Before"] * POOLED + ["After"] * POOLED
+            assert [m.content for m in await store.messages(task)] == ["Before", "After"]
 
 
 def test_a_write_cut_off_by_a_crash_raises_and_its_retry_lands_once(server):

@@ -1,119 +1,22 @@
 """Store and AsyncStore behave alike on everything that they can be made from."""
 
-import inspect
-from contextlib import AsyncExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
 import sqlalchemy as sa
-from psycopg.conninfo import conninfo_to_dict
-from psycopg.rows import dict_row
-from psycopg_pool import AsyncConnectionPool, ConnectionPool
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
 
 import turnlog
+from tests.shim.sources import COMMITTING, JOINING, done, every_source, url
 from tests.support.checks import chat, held
 from tests.support.talk import assistant, calls, result, shown, user
 from turnlog import AsyncStore, Receipt, Store, tables
+from turnlog.agents import TurnlogSession
 
 pytestmark = pytest.mark.anyio
 
-COMMITTING = ["dsn", "pool", "async dsn", "async pool"]
-JOINING = [
-    "psycopg",
-    "sqlalchemy connection",
-    "sqlalchemy session",
-    "async psycopg",
-    "async sqlalchemy connection",
-    "async sqlalchemy session",
-    "async sqlalchemy connection on asyncpg",
-    "async sqlalchemy session on asyncpg",
-]
-every_source = pytest.mark.parametrize("kind", COMMITTING + JOINING)
 AWKWARD = "é 😀 ' \" \\ %s %(x)s $1 :p1 {} ?"
-
-
-async def done(outcome):
-    return await outcome if inspect.isawaitable(outcome) else outcome
-
-
-def url(dsn, driver):
-    parts = conninfo_to_dict(dsn)
-    return sa.URL.create(
-        f"postgresql+{driver}",
-        username=parts.pop("user"),
-        password=parts.pop("password", None),
-        database=parts.pop("dbname"),
-        query=parts,
-    )
-
-
-def open_source(stack, kind, dsn):
-    if kind == "dsn":
-        return dsn
-    if kind == "pool":
-        return stack.enter_context(ConnectionPool(dsn, min_size=1, open=False))
-    if kind == "psycopg":
-        return stack.enter_context(psycopg.connect(dsn, row_factory=dict_row))
-    engine = sa.create_engine(url(dsn, "psycopg"), poolclass=sa.NullPool)
-    return stack.enter_context(Session(engine) if "session" in kind else engine.connect())
-
-
-async def open_async_source(stack, kind, dsn):
-    if kind == "async dsn":
-        return dsn
-    if kind == "async pool":
-        source = AsyncConnectionPool(dsn, min_size=1, open=False)
-    elif kind == "async psycopg":
-        source = await psycopg.AsyncConnection.connect(dsn, row_factory=dict_row)
-    else:
-        driver = "asyncpg" if "asyncpg" in kind else "psycopg"
-        engine = create_async_engine(url(dsn, driver), poolclass=sa.NullPool)
-        source = AsyncSession(engine) if "session" in kind else engine.connect()
-    return await stack.enter_async_context(source)
-
-
-@dataclass
-class Caller:
-    """An application with a store, whose every call is awaited, blocking or not."""
-
-    kind: str
-    source: object
-    store: object
-
-    def __getattr__(self, method):
-        return lambda *args, **kwargs: done(getattr(self.store, method)(*args, **kwargs))
-
-    async def execute(self, statement):
-        await done(
-            self.source.execute(sa.text(statement) if "sqlalchemy" in self.kind else statement)
-        )
-
-    async def end(self, how):
-        if self.kind in JOINING:
-            await done(getattr(self.source, how)())
-
-
-@pytest.fixture
-async def connect(kind):
-    async with AsyncExitStack() as stack:
-
-        async def connect(dsn):
-            if kind.startswith("async"):
-                source = await open_async_source(stack, kind, dsn)
-                return Caller(kind, source, await stack.enter_async_context(AsyncStore(source)))
-            source = open_source(stack, kind, dsn)
-            return Caller(kind, source, stack.enter_context(Store(source)))
-
-        yield connect
-
-
-@pytest.fixture
-async def caller(connect, dsn_as):
-    return await connect(dsn_as("turnlog_admin"))
 
 
 @every_source
@@ -260,24 +163,6 @@ def test_the_caller_s_tables_join_against_the_views(connection):
     assert list(map(dict, rows)) == [asdict(message) | keys for message in store.messages("t")]
 
 
-@every_source
-async def test_writes_in_a_transaction_commit_together_or_not_at_all(kind, connect, dsn_as, store):
-    caller = await connect(dsn_as("turnlog_service"))
-
-    async def write(*texts):
-        async with AsyncExitStack() as stack:
-            enter = stack.enter_async_context if kind.startswith("async") else stack.enter_context
-            inside = await done(enter(caller.store.transaction()))
-            for text in texts:
-                await done(inside.append("t", user(text), turn_id=text[0]))
-
-    with pytest.raises(turnlog.KeyConflict):
-        await write("lost", "a first", "a conflict")
-    await write("one", "two")
-    await caller.end("commit")
-    assert shown(store, "t") == [("user", "one"), ("user", "two")]
-
-
 @pytest.mark.parametrize("kind", [Store, AsyncStore])
 def test_a_malformed_dsn_is_refused_without_quoting_its_password(kind):
     with pytest.raises(turnlog.InvalidInput, match="neither a URL") as refusal:
@@ -304,3 +189,11 @@ async def test_a_connection_in_pipeline_mode_works(dsn, db):
         assert Store(db).append("t", user("q")).seq == 1
     async with await psycopg.AsyncConnection.connect(dsn) as connection, connection.pipeline():
         assert await AsyncStore(connection).context("t") == {"messages": [user("q")]}
+
+
+async def test_a_session_takes_a_url_with_asyncpg_s_settings_and_can_be_closed(dsn):
+    address = url(dsn, "asyncpg").update_query_string("prepared_statement_cache_size=0")
+    session, other = (TurnlogSession.from_url("t", url=address) for _ in range(2))
+    await session.add_items([user("Hi")])
+    await session.close()
+    assert await other.get_items() == [user("Hi")]
