@@ -180,25 +180,13 @@ class Pools:
 _Place = tuple[int, asyncio.AbstractEventLoop]
 
 
-async def _close_with_loop(pool: AsyncConnectionPool[Any]) -> AsyncGenerator[None, None]:
-    # Closing its open generators is the one hook that asyncio runs as a loop shuts down.
-    process = os.getpid()
-    try:
-        yield
-    finally:
-        if os.getpid() == process:
-            # By then the loop may have cancelled the pool's workers, which close() waits for.
-            with suppress(asyncio.CancelledError):
-                await pool.close()
-
-
 class AsyncPools:
     """One DSN's pools, one for each event loop, and closed with it."""
 
     def __init__(self, dsn: str) -> None:
         self.dsn = checked_dsn(dsn)
         self._closed = False
-        self._pools: dict[_Place, tuple[AsyncConnectionPool[Any], AsyncGenerator[None, None]]] = {}
+        self._pools: dict[_Place, tuple[_AsyncPool, AsyncGenerator[None, None]]] = {}
 
     async def current(self) -> AsyncConnectionPool[Any]:
         """Return the running loop's pool, which its first borrower opens."""
@@ -210,15 +198,29 @@ class AsyncPools:
     async def _add(self, here: _Place) -> None:
         if self._closed:
             raise PoolClosed("the store is closed")
-        for ended in [place for place in list(self._pools) if place[1].is_closed()]:
-            self._pools.pop(ended, None)
+        for place in list(self._pools):
+            if place[1].is_closed():
+                self._pools.pop(place, None)
         pool = _AsyncPool(self.dsn)
-        await anext(closer := _close_with_loop(pool))
+        closer = self._close_with_loop(here, pool)
         self._pools[here] = (pool, closer)
+        await anext(closer)
+
+    async def _close_with_loop(self, place: _Place, pool: _AsyncPool) -> AsyncGenerator[None, None]:
+        # Closing its open generators is the one hook that asyncio runs as a loop shuts down.
+        try:
+            yield
+        finally:
+            self._pools.pop(place, None)
+            if place[0] == os.getpid():
+                # By then the loop may have cancelled the pool's workers, which close() waits for.
+                with suppress(asyncio.CancelledError):
+                    await pool.close()
 
     async def close(self) -> None:
         """Close the running loop's pool, and open no more."""
         self._closed = True
         if opened := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):
-            await opened[0].close()
-            await opened[1].aclose()
+            pool, closer = opened
+            await pool.close()
+            await closer.aclose()
