@@ -62,6 +62,7 @@ async def assert_all_name_the_lock(writers):
         assert 'task "locked" is locked' in str(outcome)
 
 
+@pytest.mark.slow
 @pytest.mark.not_on_citus("the writer waits on a worker")
 @pytest.mark.parametrize("kind", COMMITTING)
 async def test_writers_of_a_locked_task_fail_and_others_go_on(
@@ -81,6 +82,7 @@ async def test_writers_of_a_locked_task_fail_and_others_go_on(
     assert (await caller.append("locked", user("second"))).seq == 2
 
 
+@pytest.mark.slow
 @pytest.mark.not_on_citus("the writer waits on a worker")
 async def test_sessions_of_a_locked_task_leave_their_engine_to_others(impatient_dsn, holder, db):
     engine = create_async_engine(url(impatient_dsn, "psycopg"), pool_size=2, max_overflow=0)
@@ -93,6 +95,7 @@ async def test_sessions_of_a_locked_task_leave_their_engine_to_others(impatient_
     await engine.dispose()
 
 
+@pytest.mark.slow
 @pytest.mark.not_on_citus("the writer waits on a worker")
 @pytest.mark.parametrize("kind", COMMITTING)
 async def test_the_lock_s_holder_writes_on_while_others_wait_for_it(caller, store, start):
