@@ -45,14 +45,6 @@ BEGIN
 END
 $$;
 
--- Whoever migrates, the new code belongs to the tables' owner: it runs with its owner's rights.
-DO $$
-BEGIN
-    PERFORM set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
-    WHERE oid = 'turnlog.trace_events'::regclass AND pg_get_userbyid(relowner) <> current_user;
-END
-$$;
-
 -- turnlog's triggers, policies and checks that call functions go. A DBA's triggers sleep through the data moves.
 DO $$
 DECLARE

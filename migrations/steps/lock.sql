@@ -15,7 +15,6 @@ BEGIN
         PERFORM set_config('citus.multi_shard_modify_mode', 'sequential', true);
     END IF;
     PERFORM set_config('turnlog_upgrade.distributed', distributed::text, true),
-            set_config('turnlog_upgrade.role', current_setting('role'), true),
             set_config('client_min_messages', 'warning', true);
 END
 $$;

@@ -22,7 +22,6 @@ DO $$
 DECLARE
     views text[] := current_setting('turnlog_upgrade.views');
 BEGIN
-    PERFORM set_config('role', current_setting('turnlog_upgrade.role'), true);
     FOR n IN 1 .. coalesce(array_length(views, 1), 0) LOOP
         BEGIN
             EXECUTE format('CREATE OR REPLACE VIEW %s %s', views[n][1], views[n][2]);

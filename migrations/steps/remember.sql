@@ -19,6 +19,8 @@ BEGIN
     PERFORM set_config('turnlog_upgrade.tables', tables::text, true),
             set_config('turnlog_upgrade.functions', functions::text, true),
             set_config('turnlog_upgrade.relations', relations::text, true);
+    PERFORM set_config('turnlog_upgrade.existing', array_agg(objid)::text, true)
+    FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'turnlog'::regnamespace;
 
     PERFORM set_config('turnlog_upgrade.triggers', coalesce(json_agg(t), '[]')::text, true) FROM (
         SELECT tgrelid::regclass AS relation, tgname AS name, tgenabled AS enabled

@@ -13,6 +13,7 @@ from tests.support.command import invoke, runner
 from tests.support.every_event import contents, fill, rows_of
 from tests.support.needs import CHECKOUT
 from tests.support.talk import assistant, said, shown, user
+from tests.upgrade.old import connect, old_database
 
 needs_citus = pytest.mark.skipif(not CITUS_DSN, reason="TURNLOG_TEST_CITUS names no cluster")
 
@@ -99,6 +100,17 @@ def test_conversations_older_than_citus_survive_two_runs_and_leave_no_copy_behin
 
 
 @needs_citus
+def test_a_database_that_has_citus_but_is_not_distributed_is_upgraded_as_it_is(cluster):
+    with old_database(cluster, distributed=False) as name, connect(cluster.dsn(name, OWNER)) as db:
+        db.execute("CREATE VIEW mine AS SELECT count(*) FROM turnlog.list_messages('long')")
+        runner(cluster.dsn(name, OWNER))("migrate")
+        assert db.execute("TABLE mine").fetchall() == [(80,)]
+        assert db.execute("SELECT FROM pg_dist_partition").fetchall() == []
+        runner(cluster.dsn(name, OWNER))("distribute")
+        assert db.execute("TABLE mine").fetchall() == [(80,)]
+
+
+@needs_citus
 def test_tasks_spread_over_the_workers_and_status_counts_their_bytes(cluster, db, store, admin):
     empty = admin.status()
     for number in range(40):
@@ -144,8 +156,8 @@ def test_a_query_that_citus_sends_whole_to_a_worker_gets_no_default_tenant(db, s
     db.execute("SET turnlog.tenant = 'acme'")
     pushed = f"""SELECT to_json(r)::text FROM turnlog.task_heads h, turnlog.{source} r
                  WHERE h.task_id = 'of '"""
-    got = outcome(db, pushed)
-    assert isinstance(got, str) or sorted(row for (row,) in got) == rows_of(db, source)
+    with pytest.raises(psycopg.InternalError, match="distributed query from a query on a shard"):
+        db.execute(pushed)
 
 
 @needs_citus

@@ -50,7 +50,7 @@ def load(db):
 
 
 @contextmanager
-def old_database(cluster):
+def old_database(cluster, distributed=bool(CITUS_DSN)):
     """The name of a filled 0001 database. On Citus, the released script has distributed it."""
     with cluster.database() as name:
         with connect(cluster.dsn(name, OWNER)) as db:
@@ -61,7 +61,7 @@ def old_database(cluster):
                 for statement in revisions.statements(baseline):
                     db.execute(statement)
             load(db)
-            if CITUS_DSN:
+            if distributed:
                 db.execute(released_files("sql").extractfile("sql/citus.sql").read())
         yield name
 

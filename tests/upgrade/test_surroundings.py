@@ -19,7 +19,6 @@ from tests.support.talk import user
 from tests.upgrade.old import connect, old_database, upgrade_by_script
 from turnlog import migrate, revisions
 
-ONE_SERVER = pytest.mark.not_on_citus("needs a DBA's DDL that Citus does not take from an owner")
 VIEWS = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue", "status")
 
 
@@ -95,7 +94,6 @@ def test_views_that_call_public_functions_are_bound_to_the_new_ones(db, dsn, pg_
     assert [rows(db, query) for query in queries] == before
 
 
-@ONE_SERVER
 def test_a_function_may_gain_an_argument_under_a_view_and_a_grant(db, dsn, project, reporter):
     db.execute("CREATE VIEW ids AS SELECT * FROM turnlog.task_ids(max_rows => 2)")
     db.execute(f"GRANT EXECUTE ON FUNCTION turnlog.task_ids TO {reporter} WITH GRANT OPTION")
@@ -112,7 +110,7 @@ def test_a_function_may_gain_an_argument_under_a_view_and_a_grant(db, dsn, proje
     assert rows(db, may) == [(True,)]
 
 
-@ONE_SERVER
+@pytest.mark.not_on_citus("grants the functions that the views call on one server")
 def test_a_dbas_own_role_still_reads_and_gains_nothing(cluster, dbname, db, dsn, reporter):
     db.execute(f"""
         GRANT USAGE ON SCHEMA turnlog TO {reporter};
@@ -132,7 +130,6 @@ def test_a_dbas_own_role_still_reads_and_gains_nothing(cluster, dbname, db, dsn,
     assert rows(db, may) == [(True,)]
 
 
-@ONE_SERVER
 def test_another_owners_view_needs_a_login_with_both_roles(pg_bin, db, dsn, superuser_dsn):
     with connect(superuser_dsn) as dba:
         dba.execute("CREATE VIEW theirs AS SELECT count(*) FROM turnlog.history('long')")
@@ -147,7 +144,7 @@ def test_another_owners_view_needs_a_login_with_both_roles(pg_bin, db, dsn, supe
     assert rows(db, owners) == [(OWNER,)]
 
 
-@ONE_SERVER
+@pytest.mark.not_on_citus("makes a publication")
 def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_data_moves(db, dsn, project):
     db.execute("""
         CREATE INDEX mine_by_time ON turnlog.trace_events (created_at);
@@ -176,7 +173,7 @@ def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_data_moves(d
     assert len(rows(db, mine)) == 7
 
 
-@ONE_SERVER
+@pytest.mark.not_on_citus("notify is left off there")
 @pytest.mark.parametrize(("switch", "state"), [("ENABLE", "O"), ("DISABLE", "D")])
 def test_notify_stays_as_it_was(db, dsn, switch, state):
     db.execute(f"ALTER TABLE turnlog.trace_events {switch} TRIGGER notify")
@@ -184,7 +181,6 @@ def test_notify_stays_as_it_was(db, dsn, switch, state):
     assert rows(db, "SELECT tgenabled FROM pg_trigger WHERE tgname = 'notify'") == [(state,)]
 
 
-@ONE_SERVER
 @pytest.mark.parametrize(
     "dependent",
     [
