@@ -323,6 +323,7 @@ def test_the_script_refuses_a_database_at_another_revision(pg_bin, dsn):
         upgrade_by_script(pg_bin, dsn)
 
 
+@pytest.mark.tampers
 def test_there_is_no_way_back_but_to_base(dsn):
     migrate.upgrade(dsn)
     with pytest.raises(turnlog.SchemaError, match="cannot be undone"):
