@@ -55,8 +55,7 @@ def main(sections, peers, size, rounds, chart):
         usages = [[each.name, each.usage] for each in contenders(lab)]
         print_table("Contenders", ["", "used as"], usages)
         asyncio.run(run_sections(lab, sections or SECTIONS))
-    partial = size != 1 or len(kinds) < len(PEERS)
-    lab.report.print_verdicts("The targets are for full size and every peer." if partial else "")
+    lab.report.print_ratios()
     if chart:
         if not lab.report.charted:
             raise click.UsageError("none of the sections that ran is in the chart")

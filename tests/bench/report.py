@@ -1,9 +1,6 @@
-"""Markdown tables on standard output, and the verdict on each target."""
+"""Markdown tables on standard output, and the ratios that sum them up."""
 
-import operator
 from dataclasses import dataclass, field
-
-COMPARISONS = {"at least": operator.ge, "at most": operator.le, "over": operator.gt}
 
 
 def figure(value):
@@ -24,17 +21,17 @@ def print_table(title, header, rows, note=""):
 
 @dataclass
 class Report:
-    verdicts: list = field(default_factory=list)
+    ratios: list = field(default_factory=list)
     charted: dict = field(default_factory=dict)
     """By title, each contender's milliseconds."""
 
-    def judge(self, what, ours, against, ratio, meaning, comparison, target):
-        verdict = "met" if COMPARISONS[comparison](ratio, target) else "**missed**"
-        self.verdicts.append(
-            [what, ours, against, f"{ratio:.2f}x {meaning}", f"{comparison} {target:g}x", verdict]
+    def compare(self, what, ours, rival, theirs, unit="ms", speedup=False):
+        """Records turnlog's figure as a multiple of another, or with `speedup` the inverse."""
+        ratio = f"{theirs / ours:.2f}x as fast" if speedup else f"{ours / theirs:.2f}x"
+        self.ratios.append(
+            [what, f"{figure(ours)} {unit}", f"{rival}, {figure(theirs)} {unit}", ratio]
         )
 
-    def print_verdicts(self, note):
-        if self.verdicts:
-            header = ["", "turnlog", "against", "ratio", "target", "result"]
-            print_table("Targets", header, self.verdicts, note)
+    def print_ratios(self):
+        if self.ratios:
+            print_table("Ratios", ["", "turnlog", "against", "ratio"], self.ratios)

@@ -1,5 +1,6 @@
 """The benchmark still runs. Its figures are never asserted."""
 
+import re
 import statistics
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from tests.support.needs import CHECKOUT
 
 
 @pytest.mark.not_on_citus("starts servers of its own")
-def test_the_benchmark_judges_turnlog_against_the_bare_table():
-    sections = ["held", "append", "scaling"]
+def test_the_benchmark_gives_a_ratio_for_each_measure():
+    sections = ["held-short", "append", "response", "step", "large", "translated", "streamed"]
+    sections += ["scaling"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.bench", *sections, *options],
@@ -21,10 +23,13 @@ def test_the_benchmark_judges_turnlog_against_the_bare_table():
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    verdicts = done.stdout.partition("### Targets")[2].splitlines()
-    for row in ("| append one message |", "| append a turn in one call |", "| claim, when large |"):
-        [verdict] = [line for line in verdicts if line.startswith(row)]
-        assert verdict.endswith(("| met |", "| **missed** |"))
+    ratios = done.stdout.partition("### Ratios")[2].splitlines()
+    for row in (
+        *("| agent turn at", "| append one message", "| append a whole anthropic response"),
+        *("| one step", "| cold read of", "| 1 turns of anthropic as openai_chat"),
+        *("| 1 turns with 15% failed", "| claim, when large"),
+    ):
+        assert re.search(r"\| \d+\.\d\dx", next(line for line in ratios if line.startswith(row)))
 
 
 def test_generated_turns_are_repeatable_distinct_and_of_the_stated_size():

@@ -1,12 +1,16 @@
 """The parts of the benchmark, by the names that select them."""
 
-from tests.bench.sections import clients, interfaces, linear, rivals, scaling, shapes
+from tests.bench.sections import clients, interfaces, linear, rivals, scaling, shapes, steps
 
 SECTIONS = {
     "turn": rivals.turn,
+    "held-short": rivals.held_short,
     "held": rivals.held,
     "context": rivals.context,
     "append": rivals.append,
+    "response": steps.whole_response,
+    "step": steps.long_turn,
+    "large": steps.large_results,
     "disk": rivals.disk,
     "clients": clients.run,
     "scaling": scaling.run,
@@ -15,5 +19,7 @@ SECTIONS = {
     "command": interfaces.command,
     "recorded": interfaces.on_recorded,
     "formats": shapes.formats,
+    "translated": shapes.translated,
+    "citus": shapes.on_citus,
     "streamed": shapes.streamed,
 }

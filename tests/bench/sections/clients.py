@@ -6,7 +6,7 @@ import subprocess
 import uuid
 
 from tests.bench.contenders import floor
-from tests.bench.report import figure, print_table
+from tests.bench.report import print_table
 from tests.bench.text import MESSAGES_A_TURN
 from tests.bench.timing import expect, medians
 
@@ -71,5 +71,4 @@ async def run(lab):
     print_table(f"{CLIENTS} clients", ["", *rates], [["appends a second", *rates.values()]], note)
     bare = rates.pop(FLOOR)
     for way, rate in rates.items():
-        what, against = f"appends a second, {CLIENTS} clients, {way}", f"{FLOOR}, {figure(bare)}"
-        lab.report.judge(what, rate, against, rate / bare, "the floor", "at least", 0.4)
+        lab.report.compare(f"appends from {CLIENTS} clients, {way}", rate, FLOOR, bare, "a second")

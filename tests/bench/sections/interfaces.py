@@ -94,3 +94,5 @@ async def on_recorded(lab):
         count = sum(len(messages) for _, messages in conversations)
         title = f"{len(conversations)} recorded {format} conversations, {count:,} messages"
         print_table(title, ["ms for all", "append", "cold context"], _rows(columns))
+        ours, *_, floor = columns[1].values()
+        lab.report.compare(f"read the recorded {format} conversations", ours, Floor.name, floor)

@@ -14,8 +14,6 @@ from tests.bench.timing import expect, medians, timed
 from tests.support.talk import assistant, items, user
 from tests.support.xagent import Xagent
 
-# Quadratic work would take 100 times as long, and a buffered input several times the memory.
-LINEAR, CONSTANT = 15, 1.2
 TASK = "task"
 IMPORTED_TURNS = 5
 INSERT = "INSERT INTO turnlog.trace_events (task_id, event_type, data) VALUES (%s, 'message', %s)"
@@ -131,12 +129,11 @@ async def run(lab):
         size = lab.size(stated)
         small, large = [await _on_new_database(lab, job, each) for each in (size, 10 * size)]
         for name in small:
-            unit, target = ("MB", CONSTANT) if name.endswith("memory") else ("ms", LINEAR)
+            unit = "MB" if name.endswith("memory") else "ms"
             before, after = (f"{figure(each[name])} {unit}" for each in (small, large))
             ratio = large[name] / small[name]
             rows.append([name, f"{size:,}", before, after, ratio])
-            what, against = f"{10 * size:,} {name}", f"{size:,}, {before}"
-            lab.report.judge(what, after, against, ratio, "as much", "at most", target)
+            lab.report.compare(f"{10 * size:,} {name}", large[name], f"{size:,}", small[name], unit)
     note = (
         f"Each on a new, unanalysed database. An imported or adopted conversation has "
         f"{IMPORTED_TURNS} turns, and a command's time includes its start-up."

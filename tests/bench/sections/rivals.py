@@ -1,9 +1,10 @@
 """turnlog beside the bare table and the other conversation stores."""
 
 from tests.bench import workloads
+from tests.bench.contenders.base import Contender
 from tests.bench.contenders.floor import Floor
 from tests.bench.contenders.ours import Turnlog
-from tests.bench.report import figure, print_table
+from tests.bench.report import print_table
 
 # Every table, TOAST table and index that did not come with PostgreSQL.
 DATABASE_BYTES = "SELECT sum(pg_relation_size(oid))::bigint FROM pg_class WHERE oid >= 16384"
@@ -18,19 +19,12 @@ class Race:
         self.peers = dict(self.figures)
         self.ours, self.floor = self.peers.pop(Turnlog.name), self.peers.pop(Floor.name)
 
-    def _judge(self, rival, *verdict):
-        against = f"{rival}, {figure(self.figures[rival])} {self.unit}"
-        self.report.judge(self.title, f"{figure(self.ours)} {self.unit}", against, *verdict)
+    def against(self, rival, speedup=False):
+        self.report.compare(self.title, self.ours, rival, self.figures[rival], self.unit, speedup)
 
-    def beat(self, rival, comparison, target):
-        self._judge(rival, self.figures[rival] / self.ours, "as fast", comparison, target)
-
-    def beat_peers(self, comparison, target):
-        if self.peers:
-            self.beat(min(self.peers, key=self.peers.get), comparison, target)
-
-    def stay_near_floor(self, target):
-        self._judge(Floor.name, self.ours / self.floor, "the floor", "at most", target)
+    def against_fastest(self, peers):
+        if peers:
+            self.against(min(peers, key=self.figures.get), speedup=True)
 
     def chart(self):
         self.report.charted[self.title] = self.figures
@@ -53,17 +47,27 @@ def _print(title, races, note=""):
 async def turn(lab):
     turns = lab.size(100)
     race = await _race(lab, f"agent turn at {turns:,} turns", workloads.agent_turn, turns)
-    race.beat_peers("at least", 4)
+    race.against_fastest(race.peers)
+    race.against(Floor.name, speedup=True)
     race.chart()
     _print("Agent turn", [race], "Load the whole context, then commit four messages one by one.")
+
+
+async def held_short(lab):
+    turns = lab.size(100)
+    title = f"agent turn at {turns:,} turns, holding the previous context"
+    race = await _race(lab, title, workloads.agent_turn, turns, holding=True)
+    race.against_fastest([peer.name for peer in lab.peers if peer.resume is Contender.resume])
+    race.against(Floor.name, speedup=True)
+    _print("Agent turn of a worker that stays", [race], "The ratio is to peers that must reload.")
 
 
 async def held(lab):
     turns = lab.size(1000)
     title = f"agent turn at {turns:,} turns, holding the previous context"
     race = await _race(lab, title, workloads.agent_turn, turns, holding=True)
-    race.beat_peers("at least", 4)
-    race.beat(Floor.name, "over", 1)
+    race.against_fastest(race.peers)
+    race.against(Floor.name, speedup=True)
     race.chart()
     note = "\n".join(f"- {each.name}: {each.holding}." for each in contenders(lab))
     _print("Agent turn of a worker that stays", [race], note)
@@ -71,22 +75,22 @@ async def held(lab):
 
 async def context(lab):
     races = []
-    for stated, target in ((10, 3), (100, 3), (1000, 2)):
+    for stated in (10, 100, 1000):
         turns = lab.size(stated)
         title = f"cold context at {turns:,} turns"
         races.append(await _race(lab, title, workloads.cold_context, turns))
-        races[-1].beat_peers("at least", target)
+        races[-1].against_fastest(races[-1].peers)
     races[1].chart()
     _print("Cold context", races, "The client holds nothing. The server's cache is warm.")
 
 
 async def append(lab):
     one = await _race(lab, "append one message", workloads.append, together=False)
-    one.stay_near_floor(1.8)
-    one.beat_peers("over", 1)
+    one.against(Floor.name)
+    one.against_fastest(one.peers)
     one.chart()
     whole = await _race(lab, "append a turn in one call", workloads.append, together=True)
-    whole.stay_near_floor(2.5)
+    whole.against(Floor.name)
     note = (
         f"On conversations of 1 to {workloads.SHORT_TURNS} turns. "
         "One message is the mean of a turn's four."
@@ -115,7 +119,7 @@ async def _bytes_a_turn(lab, opened, conversations, turns):
 async def disk(lab):
     conversations, turns = lab.size(50), 10
     race = await _race(lab, "on disk a turn", _bytes_a_turn, conversations, turns, unit="bytes")
-    race.stay_near_floor(1.7)
+    race.against(Floor.name)
     note = (
         f"Growth of tables, TOAST and indexes, after a plain VACUUM, from {conversations} "
         f"interleaved conversations of {turns} turns, written a message at a time under UUIDs."

@@ -6,7 +6,7 @@ from functools import partial
 
 import turnlog
 from tests.bench.bulk import copy_task, write_turns
-from tests.bench.report import figure, print_table
+from tests.bench.report import print_table
 from tests.bench.text import MESSAGES_A_TURN
 from tests.bench.timing import expect, medians, timed
 from tests.support.talk import items, user
@@ -113,6 +113,4 @@ async def run(lab):
     )
     print_table("Scaling", header, rows, note)
     for name, base, *grown in rows:
-        ours, against = f"{figure(max(grown))} ms", f"small, {figure(base)} ms"
-        ratio = max(grown) / base
-        lab.report.judge(f"{name}, when large", ours, against, ratio, "the time", "at most", 1.3)
+        lab.report.compare(f"{name}, when large", max(grown), "small", base)

@@ -1,33 +1,54 @@
 """What a conversation's format and history cost."""
 
+import itertools
+from dataclasses import replace
+
 import turnlog
 from tests.bench import workloads
 from tests.bench.contenders.ours import Turnlog
 from tests.bench.report import print_table
-from tests.bench.text import MESSAGES_A_TURN
+from tests.bench.text import MESSAGES_A_TURN, flatten
 from tests.bench.timing import expect, medians, timed
+from tests.support.cluster import CITUS_DSN, citus_cluster
 from tests.support.talk import FORMATS, items, said
 
 DELTA_CHARACTERS = 20
 
 
 async def formats(lab):
-    turns = lab.size(100)
     async with lab.opened([Turnlog(format) for format in FORMATS]) as opened:
         appends = await workloads.append(lab, opened, together=False)
-        conversation = await workloads.Conversation.seeded(opened, lab.author.turns(turns))
+    rows = [[each.format, appends[each]] for each in opened]
+    print_table("Formats", ["ms", "append one message"], rows)
+
+
+async def translated(lab, where=""):
+    turns = lab.author.turns(lab.size(100))
+    with lab.database() as database, turnlog.Store(database.service) as store:
+        for format in FORMATS:
+            store.append(format, flatten(turns, format), format)
+        database.settle()
 
         async def sample(pair, _):
-            contender, wanted = pair
-            elapsed, context = await timed(contender.store.context, conversation.id, wanted)
-            expect(f"{wanted} messages", len(items(context)), turns * MESSAGES_A_TURN)
+            elapsed, context = await timed(store.context, *pair)
+            expect(f"messages of {pair}", len(items(context)), len(turns) * MESSAGES_A_TURN)
             return elapsed
 
-        pairs = [(contender, wanted) for contender in opened for wanted in FORMATS]
-        reads = await medians(pairs, lab.rounds(20), sample)
-    header = ["ms; stored as", "append one message", *(f"context as {each}" for each in FORMATS)]
-    rows = [[each.format, appends[each], *(reads[each, to] for to in FORMATS)] for each in opened]
-    print_table("Formats", header, rows, f"A cold context at {turns} turns.")
+        reads = await medians(list(itertools.product(FORMATS, FORMATS)), lab.rounds(20), sample)
+    header = ["ms; stored as", *(f"context as {each}" for each in FORMATS)]
+    rows = [[stored, *(reads[stored, to] for to in FORMATS)] for stored in FORMATS]
+    print_table(f"Translation{where}", header, rows, f"A cold context at {len(turns)} turns.")
+    for stored, to in itertools.permutations(FORMATS, 2):
+        what = f"{len(turns)} turns of {stored} as {to}{where}"
+        lab.report.compare(what, reads[stored, to], f"stored as {to}", reads[to, to])
+
+
+async def on_citus(lab):
+    if not CITUS_DSN:
+        print("\nTranslation was not timed on Citus: TURNLOG_TEST_CITUS names no cluster.")
+        return
+    with citus_cluster(CITUS_DSN) as cluster:
+        await translated(replace(lab, cluster=cluster), " on Citus")
 
 
 def _plain(store, task, turn, _):
@@ -93,3 +114,8 @@ async def streamed(lab):
         "through the reply, and a failure leaves the tool call unanswered. Nothing is pruned."
     )
     print_table("Streamed, cancelled and failed turns", header, rows, note)
+    plain, *others = HISTORIES
+    for history, what in zip(others, ("streamed", "with 15% failed or cancelled"), strict=True):
+        lab.report.compare(
+            f"{len(turns)} turns {what}", columns[1][history], plain, columns[1][plain]
+        )

@@ -1,0 +1,149 @@
+"""What a worker's calls cost in one long turn, and with the SDK's whole response."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import psycopg
+
+import turnlog
+from tests.bench.report import print_table
+from tests.bench.timing import expect, medians, timed
+from tests.support import talk
+from tests.support.talk import FORMATS, items, story
+
+FORMAT = "openai_chat"
+WIDE, SHORT_STEPS, LARGE_BYTES, STEPS_A_BATCH = 12, 20, 50_000, 100
+WARM_UP_ROUNDS = 8
+
+
+def _step(turn, output=None):
+    call = talk.calls(FORMAT, turn.call_id, name=turn.tool, arguments=json.dumps(turn.arguments))
+    return [*call, talk.result(FORMAT, turn.call_id, output or turn.result)]
+
+
+def _irregular():
+    """A wide parallel call, then one that is never answered."""
+    ids = [f"wide_{n}" for n in range(WIDE)]
+    answers = [talk.result(FORMAT, id, "Done.") for id in ids]
+    return [*talk.calls(FORMAT, *ids), *answers, *talk.calls(FORMAT, "open")]
+
+
+def _write_turn(store, task, steps, irregular):
+    store.append(task, [talk.user("Fix the build."), *(_irregular() if irregular else [])], FORMAT)
+    for start in range(0, len(steps), STEPS_A_BATCH):
+        batch = steps[start : start + STEPS_A_BATCH]
+        store.append(task, [message for step in batch for message in step], FORMAT)
+
+
+async def long_turn(lab):
+    lengths = {"short": SHORT_STEPS, "long": lab.size(2000, SHORT_STEPS)}
+    news = [_step(turn) for turn in lab.author.turns(WARM_UP_ROUNDS + lab.rounds(40))]
+    # A turn grows by at most a fifth while it is timed, so the short one needs several tasks.
+    uses = {name: length // 5 for name, length in lengths.items()}
+    with lab.database() as database, turnlog.Store(database.service) as store:
+        held = {}
+        for name, length in lengths.items():
+            steps = [_step(turn) for turn in lab.author.turns(length)]
+            for number in range(math.ceil(len(news) / uses[name])):
+                _write_turn(store, f"{name} {number}", steps, irregular=True)
+                held[f"{name} {number}"] = store.context(f"{name} {number}", FORMAT)
+        database.settle()
+
+        def step(task, messages):
+            for message in messages:
+                store.append(task, message, FORMAT)
+            return store.context(task, FORMAT, held=held[task])
+
+        async def sample(name, number):
+            task = f"{name} {number // uses[name]}"
+            elapsed, held[task] = await timed(step, task, news[number])
+            expect("the step", items(held[task])[-2:], news[number])
+            return elapsed
+
+        await medians(lengths, WARM_UP_ROUNDS, sample)
+        rounds = len(news) - WARM_UP_ROUNDS
+        figures = await medians(lengths, rounds, lambda name, n: sample(name, n + WARM_UP_ROUNDS))
+        expect("a held context is a cold one", held["long 0"] == store.context("long 0"), True)
+    rows = [[f"{lengths[name]:,} steps", figures[name]] for name in lengths]
+    note = f"Two appends and a held read. The turn has a {WIDE}-way parallel call and an open one."
+    print_table("One step", ["in a turn of", "ms"], rows, note)
+    what = f"one step in a turn of {lengths['long']:,}"
+    lab.report.compare(what, figures["long"], f"of {SHORT_STEPS}", figures["short"])
+
+
+def _peak_private_megabytes(connection):
+    """The backend's peak memory, less the shared buffers and libraries that it has touched."""
+    status = Path(f"/proc/{connection.info.backend_pid}/status").read_text()
+    sizes = {name: int(size) for name, size in re.findall(r"(\w+):\s*(\d+) kB", status)}
+    return (sizes["VmHWM"] - sizes["RssShmem"] - sizes["RssFile"]) / 1024
+
+
+async def large_results(lab):
+    count = lab.size(2000)
+    outputs = [lab.author.prose(LARGE_BYTES) for _ in range(min(count, 20))]
+    turns = lab.author.turns(count, shrink=10)
+    steps = [_step(turn, outputs[n % len(outputs)]) for n, turn in enumerate(turns)]
+    extra_results = {"regular": 0, "one wide call and one open": WIDE + 1}
+    peaks = dict.fromkeys(extra_results, 0)
+    with lab.database() as database:
+        with turnlog.Store(database.service) as store:
+            for task, extra in extra_results.items():
+                _write_turn(store, task, steps, irregular=extra > 0)
+        database.settle()
+
+        async def sample(task, _):
+            with psycopg.connect(database.service, autocommit=True) as connection:
+                elapsed, context = await timed(turnlog.Store(connection).context, task, FORMAT)
+                peaks[task] = max(peaks[task], _peak_private_megabytes(connection))
+            results = sum(entry[0] == "result" for entry in story(context))
+            expect("results", results, count + extra_results[task])
+            return elapsed
+
+        times = await medians(extra_results, lab.rounds(3), sample)
+    title = f"cold read of {count:,} results of {LARGE_BYTES // 1000} KB"
+    rows = [[task, times[task], peaks[task]] for task in extra_results]
+    note = "Each on a new connection. Memory is that backend's peak, without shared buffers."
+    print_table(f"A {title}", ["", "ms", "server MB"], rows, note)
+    regular, irregular = extra_results
+    for figures, unit in ((times, "ms"), (peaks, "MB")):
+        what = f"{title}, {irregular}"
+        lab.report.compare(what, figures[irregular], regular, figures[regular], unit)
+
+
+async def _plain_reply(store, task, turn, format):
+    store.append(task, talk.user(turn.question), format)
+    return await timed(store.append, task, talk.assistant(turn.reply), format)
+
+
+async def _claimed_response(store, task, turn, format):
+    store.submit(task, talk.user(turn.question), format=format)
+    claim = store.claim("worker", task_id=task)
+    reply = talk.response(format, turn.reply, id=turn.call_id, fresh=200, cached=9000, output=150)
+    outcome = await timed(store.append, task, reply, format, attempt=claim.attempt)
+    store.complete(task, claim.turn_id, claim.attempt)
+    return outcome
+
+
+async def whole_response(lab):
+    ways = {"plain message": _plain_reply, "whole response in a claimed turn": _claimed_response}
+    cases = [(way, format) for way in ways for format in FORMATS]
+    turns = lab.author.turns(WARM_UP_ROUNDS + lab.rounds(100))
+    with lab.database() as database, turnlog.Store(database.service) as store:
+
+        async def sample(case, number):
+            way, format = case
+            task = f"{way} {format} {number // 10}"
+            elapsed, _ = await ways[way](store, task, turns[number], format)
+            expect("the reply", store.messages(task, last=1)[0].content, turns[number].reply)
+            return elapsed
+
+        await medians(cases, WARM_UP_ROUNDS, sample)
+        rounds = len(turns) - WARM_UP_ROUNDS
+        figures = await medians(cases, rounds, lambda case, n: sample(case, n + WARM_UP_ROUNDS))
+    rows = [[format, *(figures[way, format] for way in ways)] for format in FORMATS]
+    note = "The response has usage, and is appended with `attempt`."
+    print_table("Appending a reply", ["ms", *ways], rows, note)
+    for format, plain, whole in rows:
+        lab.report.compare(f"append a whole {format} response", whole, "plain message", plain)
