@@ -8,7 +8,7 @@ PYTEST_ARGS ?= -n auto
 demo: $(VENV)/.has-core
 	$(VENV)/bin/turnlog demo
 
-# One case of each test that is not slow, in the areas that start no process of their own.
+# One case of each test that is not slow, in the areas closest to the SQL.
 quick: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest --quick $(PYTEST_ARGS) $(addprefix tests/,log context views admin shim)
 

@@ -13,6 +13,10 @@ from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
 
 ROW = "task_id = 't' AND seq = 2"
+PROJECTIONS = """
+SELECT c.relname FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid
+WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'r'
+  AND a.attname = 'task_id' AND c.relname <> 'trace_events'"""
 TAMPERINGS = {
     "text": (f"UPDATE transcript SET content = 'x' WHERE {ROW}", "differs", ["content"]),
     "status": (f"UPDATE transcript SET status = 'retracted' WHERE {ROW}", "differs", ["status"]),
@@ -94,7 +98,7 @@ def test_verify_finds_tampering_and_rebuild_mends_it(
 
 def test_the_log_alone_gives_back_every_row_and_the_live_claim(db, admin, eventful):
     before = everything(admin)
-    for table in ("transcript", "wire_ids", "task_heads"):
+    for (table,) in db.execute(PROJECTIONS).fetchall():
         db.execute(sql.SQL("DELETE FROM turnlog.{}").format(sql.Identifier(table)))
     assert {(found.task_id, found.problem) for found in admin.verify()} == {
         ("t", "missing"),

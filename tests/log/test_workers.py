@@ -24,7 +24,6 @@ def test_one_of_eight_workers_gets_a_task(dsn, store):
     assert [claim.turn_id for claim in claims if claim] == ["0"]
 
 
-@pytest.mark.slow
 def test_eight_workers_get_eight_different_tasks(dsn, store):
     for task in "abcdefgh":
         store.submit(task, user("q"))
@@ -60,6 +59,7 @@ def test_of_a_completion_and_a_cancel_that_race_one_wins(dsn, store):
         assert store.messages(task)[0].delivery_status == winner
 
 
+@pytest.mark.slow
 def test_eight_workers_with_lapsing_leases_answer_a_thousand_turns_once_each_in_order(dsn, db):
     tasks, turns = [f"task{n}" for n in range(40)], range(25)
     store = Store(db)

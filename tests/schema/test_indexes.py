@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from tests.support.every_event import relations
 from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
 
@@ -64,9 +65,9 @@ def hot_statements(connection, task):
 
 @pytest.mark.parametrize("statistics", ["none", "none, uneven indexes", "of empty tables", "fresh"])
 def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, statistics):
+    tables = ", ".join(f"turnlog.{name}" for name in relations(db, "rp"))
     if statistics == "of empty tables":
-        db.execute("VACUUM ANALYZE turnlog.trace_events, turnlog.transcript")
-        db.execute("VACUUM ANALYZE turnlog.task_heads, turnlog.wire_ids")
+        db.execute(f"VACUUM ANALYZE {tables}")
     elif statistics == "none, uneven indexes":
         # The log's primary key still fits one page, and so looks cheaper than its wider indexes.
         for number in range(330):
@@ -79,8 +80,7 @@ def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, stati
         for number in range(TURNS):
             store.submit(f"queued {number}", user("waiting"))
         if statistics == "fresh":
-            db.execute("ANALYZE turnlog.trace_events, turnlog.transcript")
-            db.execute("ANALYZE turnlog.task_heads, turnlog.wire_ids")
+            db.execute(f"ANALYZE {tables}")
 
         rows_read = {}
         for name, statement in hot_statements(connection, "long"):
