@@ -539,9 +539,8 @@ class Operations:
         max_rows: int | None = None,
     ) -> Statement[int]:
         """Reclaim a batch of completed deltas, and of traces if given an age. Returns how many."""
-        return one(
-            int, "prune", task_id=task_id, traces_older_than=traces_older_than, max_rows=max_rows
-        )
+        arguments = {"traces_older_than": traces_older_than, "max_rows": max_rows}
+        return write(int, "prune", {"task_id": task_id, **arguments})
 
     @operation
     def status(self) -> Statement[Status]:
