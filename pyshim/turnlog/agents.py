@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import cache
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 from agents import TResponseInputItem
@@ -23,54 +23,16 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from turnlog import migrate
 from turnlog.async_drivers import AsyncSource
 from turnlog.codec import decoder
-from turnlog.errors import InvalidInput, SeqMismatch, WrongState
+from turnlog.errors import InvalidInput, WrongState
 from turnlog.lanes import InLane
 from turnlog.statement import Statement
 from turnlog.store import AsyncStore
 
+T = TypeVar("T")
+
 _ITEMS = """
 SELECT CAST(json_build_array(h.seq, h.format, h.data) AS text) FROM turnlog.history({0}) AS h
 """
-# A pop or a clear is one statement, so it is atomic on a pool too. It reads the items and the last
-# seq from one snapshot, and expected_seq refuses it if anything has been appended since.
-# On Citus each call has a snapshot of its own, so the seq is read first: the items depend on it.
-_SEEN = """
-WITH seen AS MATERIALIZED (
-    SELECT coalesce(max(e.seq), 0) AS seq
-    FROM turnlog.history({0}, last => 1) AS h,
-         turnlog.list_events({0}, after_seq => h.seq - 1) AS e)"""
-_POP = (
-    _SEEN
-    + """
-SELECT CAST(item.data AS text)
-FROM seen, turnlog.history({0}, last => least(seen.seq, 1)) AS item,
-     turnlog.append_event({0}, event_type => 'retracted',
-         data => json_build_object('seq', item.seq),
-         expected_seq => seen.seq)
-"""
-)
-# Turn 0 cannot be rewound, so its items are retracted. One rewind covers the other turns.
-# The earliest of them is found in the whole log, since its opener may have been popped.
-_CLEAR = (
-    _SEEN
-    + """,
-items AS (SELECT h.seq, h.turn_id FROM seen, turnlog.history({0}, last => seen.seq) AS h),
-steps AS (
-    SELECT 'retracted' AS type, json_build_object('seq', seq) AS data, seq
-    FROM items WHERE turn_id = '~0'
-    UNION ALL
-    (SELECT 'rewound', json_build_object('turn_id', e.turn_id), e.seq
-     FROM turnlog.list_events({0}) AS e
-     WHERE e.event_type = 'message'
-       AND e.turn_id IN (SELECT turn_id FROM items WHERE turn_id <> '~0')
-     ORDER BY e.seq LIMIT 1)
-    ORDER BY type, seq
-)
-SELECT CAST(to_json(turnlog.append_event({0}, event_type => type, data => data,
-    expected_seq => CASE WHEN row_number() OVER () = 1 THEN (SELECT seq FROM seen) END)) AS text)
-FROM steps
-"""
-)
 
 _migrating = threading.Lock()
 # SQLAlchemy's and asyncpg's settings for their own statement caches, which libpq would refuse.
@@ -168,33 +130,25 @@ class TurnlogSession(SessionABC):
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of the items or none."""
         if items:
-            await await_session_mutation(self._append(items))
+            await await_session_mutation(
+                self._write(lambda store: store.append(self.session_id, items, "openai_responses"))
+            )
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the latest item and return it. The log keeps it."""
-        rows = await await_session_mutation(self._hide("pop_item", _POP))
-        return cast(TResponseInputItem, decoder(dict[str, Any])(rows[0])) if rows else None
+        popped = await await_session_mutation(self._write(lambda store: store.pop(self.session_id)))
+        return None if popped is None else cast(TResponseInputItem, popped.data)
 
     async def clear_session(self) -> None:
         """Hide every item from the model and the user. The log keeps them."""
-        await await_session_mutation(self._hide("clear_session", _CLEAR))
+        await await_session_mutation(self._write(lambda store: store.clear(self.session_id)))
 
     async def close(self) -> None:
         """Exists for code that closes its sessions. This one holds no connection of its own."""
 
-    async def _append(self, items: list[TResponseInputItem]) -> None:
+    async def _write(self, call: Callable[[AsyncStore], Awaitable[T]]) -> T:
         async with self._store(locks=self.session_id) as store:
-            await store.append(self.session_id, items, "openai_responses")
-
-    async def _hide(self, method: str, template: str) -> list[bytes]:
-        async with self._store(locks=self.session_id) as store:
-            if not await store.history(self.session_id, 1):
-                return []
-            # In a caller's transaction this takes the task's lock, so no SeqMismatch can abort it.
-            await store.append_event(self.session_id, f"trace.agents.{method}")
-            while True:
-                with suppress(SeqMismatch):
-                    return await self._query(store, template, locks=self.session_id)
+            return await call(store)
 
     async def _query(
         self, store: AsyncStore, template: str, locks: str | None = None, **arguments: Any

@@ -121,6 +121,7 @@ class QueueEntry:
     claims: int
     pending_since: datetime | None
     lease_until: datetime | None
+    since: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,10 +182,12 @@ class Status:
 class Context(dict[str, Any]):
     """A request fragment, for `**context`. Pass it back as `held` to be sent only what changed."""
 
-    __slots__ = ("cursor", "received", "seq")
+    __slots__ = ("awaits_reply", "cursor", "received", "seq")
 
     seq: int
     """The last event that it reflects."""
+    awaits_reply: bool
+    """False if it ends in a finished reply, so that the model has nothing to answer."""
     cursor: str | None
     received: dict[str, Any]
     """The fragment with a list of its own, so that a caller may add to or cut the other."""

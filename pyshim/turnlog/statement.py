@@ -18,7 +18,7 @@ _SQL_TYPES = {
     for sql_type, names in {
         "json": "messages message data meta",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
-        " max_attempts",
+        " max_attempts through_seq at_seq",
         "bigint": "after before after_seq",
         "interval": "lease traces_older_than",
         "timestamptz": "created_at before_at",
@@ -29,12 +29,23 @@ _SQL_TYPES = {
 
 
 # These have no default to keep, so None is sent as NULL, for the database to judge.
-_ALWAYS_SENT = frozenset(["task_id", "new_task_id", "event_type", "worker", "seq", "name"])
+_ALWAYS_SENT = frozenset(
+    ["task_id", "new_task_id", "event_type", "worker", "seq", "name", "through_turn"]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Json:
+    """A value to send as JSON, whatever the argument's name. Here a `str` is a JSON string."""
+
+    value: Any
 
 
 def _as_text(name: str, value: Any) -> str | None:
     if value is None:
         return None
+    if type(value) is Json:
+        return within_limits(encode([value.value], name)[1:-1], name)
     sql_type = _SQL_TYPES.get(name)
     if sql_type == "json":
         return within_limits(encode(value, name), name)
@@ -59,8 +70,8 @@ def _sql(template: str, names: tuple[str, ...], marker: str, check_revision: boo
     # Every value travels as text. Under SQLAlchemy, asyncpg must be told so.
     parameter = "${}" if marker == "$" else f"CAST({marker}{{}} AS text)"
     arguments = ", ".join(
-        f"{name} => CAST({parameter.format(number)} AS {_SQL_TYPES.get(name, 'text')})"
-        for number, name in enumerate(names, 1)
+        f"{name} => CAST({parameter.format(number)} AS {sql_type or _SQL_TYPES.get(name, 'text')})"
+        for number, (name, _, sql_type) in enumerate((name.partition(":") for name in names), 1)
     )
     return template.format(arguments) + (
         f" WHERE turnlog.require_revision('{REVISION}')" if check_revision else ""
@@ -82,17 +93,23 @@ class Statement(Generic[T]):
         names, values = [], []
         for name, value in self.arguments.items():
             if value is not None or name in _ALWAYS_SENT:
-                names.append(name)
+                names.append(f"{name}:json" if type(value) is Json else name)
                 values.append(_as_text(name, value))
         return _sql(self.template, tuple(names), marker, check_revision), values
 
 
 def query(
-    function: str, arguments: dict[str, Any], read: Callable[[list[bytes]], T]
+    function: str,
+    arguments: dict[str, Any],
+    read: Callable[[list[bytes]], T],
+    locks: str | None = None,
 ) -> Statement[T]:
     """Call a function and read its rows, each as JSON."""
     return Statement(
-        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r", arguments, read
+        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r",
+        arguments,
+        read,
+        locks,
     )
 
 

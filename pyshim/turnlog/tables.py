@@ -15,7 +15,7 @@ _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
     Integer(): "seq last_seq part_no result_seq attempt claims",
     Boolean(): "gated summarised streamed",
     JSON(): "attachments interactions details usage",
-    DateTime(timezone=True): "created_at updated_at pending_since lease_until",
+    DateTime(timezone=True): "created_at updated_at pending_since lease_until since",
 }
 _TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
 
@@ -43,5 +43,5 @@ usage = _view("usage", "task_id seq", "turn_id model input_tokens output_tokens 
 queue = _view(
     "queue",
     "task_id position",
-    "turn_id delivery_status worker attempt claims pending_since lease_until",
+    "turn_id delivery_status worker attempt claims pending_since lease_until since",
 )

@@ -10,30 +10,32 @@ TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
     -- A view calls these with its reader's rights. None reads a table.
-    turnlog.current_tenant, turnlog.is_visible, turnlog.is_summarised, turnlog.join_deltas
+    turnlog.current_tenant, turnlog.is_visible, turnlog.join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
 TO turnlog_service, turnlog_admin;
 GRANT INSERT (
-    task_id, event_id, turn_id, event_type, format, data, meta, attempt, created_at, tenant, expected_seq, delivery)
+    task_id, event_id, turn_id, event_type, format, data, meta, attempt, created_at, tenant, expected_seq, delivery,
+    seen)
 ON turnlog.trace_events TO turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.append, turnlog.append_event, turnlog.retract, turnlog.rewind, turnlog.compact, turnlog.fork,
     turnlog.submit, turnlog.claim, turnlog.renew, turnlog.dispatch, turnlog.suspend, turnlog.requeue,
-    turnlog.complete, turnlog.fail, turnlog.cancel,
+    turnlog.complete, turnlog.fail, turnlog.cancel, turnlog.fail_json, turnlog.compact_json,
+    turnlog.pop, turnlog.clear, turnlog.export,
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     -- For the views, as above.
-    turnlog.is_live, turnlog.reasoning_text, turnlog.usage_of, turnlog.token_count
+    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.token_count
 TO turnlog_service, turnlog_admin;
 
-GRANT SELECT ON turnlog.status TO turnlog_admin;
+GRANT SELECT ON turnlog.status, turnlog.all_queue TO turnlog_admin;
 GRANT SELECT, INSERT, UPDATE, DELETE ON turnlog.allowed_types, turnlog.placeholders TO turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.verify, turnlog.rebuild, turnlog.erase, turnlog.redact, turnlog.prune, turnlog.task_ids,
-    -- For the check on placeholders.
-    turnlog.is_blank, turnlog.whitespace
+    -- For the check on placeholders, and for status.
+    turnlog.is_blank, turnlog.whitespace, turnlog.projections
 TO turnlog_admin;
 
 -- The views and functions run with the owner's rights and filter by tenant themselves. These cover direct reads.

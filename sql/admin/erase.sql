@@ -20,16 +20,7 @@ BEGIN
         ORDER BY l.seq LIMIT budget) AS batch);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     budget := budget - deleted;
-    DELETE FROM turnlog.transcript t WHERE t.task_id = task_id AND t.position <= (SELECT max(position) FROM (
-        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task_id
-        ORDER BY r.position LIMIT budget) AS batch);
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    budget := budget - deleted;
-    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task_id AND w.key <= (SELECT max(key) FROM (
-        SELECT r.key FROM turnlog.wire_ids r WHERE r.task_id = task_id
-        ORDER BY r.key LIMIT budget) AS batch);
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    RETURN deleted < budget;
+    RETURN turnlog.delete_projections(task_id, budget) < budget;
 END
 $$;
 

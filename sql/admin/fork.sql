@@ -1,4 +1,5 @@
--- An event as the fork holds it: without retry keys, claims or fences. NULL if the fork does not need it.
+-- A fork has no claims, so it keeps of a claim's move only what it did to the turn or its stream.
+-- NULL if the fork does not need it.
 CREATE FUNCTION turnlog.forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -9,33 +10,54 @@ BEGIN
         e.event_type := CASE WHEN e.ending IS NULL THEN 'stream_settled' ELSE 'turn_' || e.ending END;
         e.data := CASE WHEN e.ending IS NULL THEN '{}' ELSE e.data END;
     END IF;
-    SELECT new_task, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
-    INTO e.task_id, e.copied,
-         e.event_id, e.attempt, e.expected_seq, e.delivery, e.due_at, e.batch, e.digest, e.opener_seq;
+    e.task_id := new_task;
     RETURN e;
 END
 $$;
 
--- The copies keep their seq and their stamps, so the fork's context is the original's, byte for byte.
+-- The events whose payload no view shows: hidden messages and failures, and deltas that are hidden or replaced.
+CREATE FUNCTION turnlog.unseen_events(task text) RETURNS int4multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    hidden int[] := ARRAY(SELECT r.seq FROM turnlog.repairs r WHERE r.task_id = task AND turnlog.hides(r.reason));
+BEGIN
+    hidden := hidden || ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        JOIN turnlog.transcript t ON t.task_id = e.task_id AND t.position = e.row_position
+        WHERE e.task_id = task AND e.event_type = 'delta' AND NOT turnlog.is_visible(t.status));
+    RETURN (SELECT range_agg(int4range(seq, seq + 1)) FROM unnest(hidden || turnlog.prunable(task, NULL, NULL)) AS seq);
+END
+$$;
+
+-- The copies have no retry keys or fences. They keep their seq and their other stamps, so the fork's
+-- context is the original's, byte for byte. What is unseen there keeps only its place, with no payload.
 CREATE FUNCTION turnlog.copy_events(source turnlog.task_heads, new_task text, through int) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    rewinds int[] := turnlog.first_rewinds(source.task_id);
-    summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.through <= copy_events.through);
+    task text := source.task_id;
+    summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.last_turn <= copy_events.through);
+    unseen int4multirange := turnlog.unseen_events(task);
     e turnlog.trace_events;
 BEGIN
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = source.task_id AND l.event_type NOT LIKE 'trace.%' AND l.event_type <> 'snapshot'
-        ORDER BY l.seq
+        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type <> 'snapshot' ORDER BY l.seq
     LOOP
         CONTINUE WHEN NOT CASE e.event_type
             WHEN 'task_described' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
-            ELSE e.turn_no <= through AND rewinds[e.turn_no] IS NULL END;
-        e := turnlog.forked_event(e, new_task);
+            ELSE e.turn_no <= through AND NOT turnlog.is_rewound(e.turn_no, source.hidden) END;
+        e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
         CONTINUE WHEN e.seq IS NULL;
-        INSERT INTO turnlog.trace_events VALUES (e.*);
+        INSERT INTO turnlog.trace_events (
+            task_id, seq, turn_id, event_type, format, data, meta, created_at, tenant, turn_no, nonce, role, message_type,
+            answers, reused, row_position, row_status, ending, target_seq, text_range, last_turn, copied, scrubbed,
+            step, continues, reused_items, covers, seen, wire, plain, signed)
+        VALUES (
+            e.task_id, e.seq, e.turn_id, e.event_type, e.format, e.data, e.meta, e.created_at, e.tenant, e.turn_no,
+            e.nonce, e.role, e.message_type, e.answers, e.reused, e.row_position, e.row_status, e.ending, e.target_seq,
+            e.text_range, e.last_turn, true, e.scrubbed, e.step, e.continues, e.reused_items, e.covers, e.seen,
+            e.wire, e.plain, e.signed);
     END LOOP;
 END
 $$;
@@ -44,7 +66,8 @@ CREATE FUNCTION turnlog.fork(task_id text, new_task_id text, through_turn text D
 RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    turn turnlog.transcript;
+    turn turnlog.turns;
+    source turnlog.task_heads;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     PERFORM turnlog.check_id('task_id', task_id), turnlog.check_id('new_task_id', new_task_id);
@@ -54,11 +77,11 @@ BEGIN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', task_id));
     ELSIF turnlog.last_seq(new_task_id) = 0 THEN
         turn := CASE WHEN through_turn IS NOT NULL THEN turnlog.required_turn(task_id, through_turn) END;
-        IF turn.status = 'rewound' THEN
+        source := turnlog.read_head(task_id, tenant);
+        IF turnlog.is_rewound(turn.turn_no, source.hidden) THEN
             PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was rewound', through_turn, task_id));
         END IF;
-        PERFORM turnlog.copy_events(
-            turnlog.read_head(task_id, tenant), new_task_id, coalesce(turn.turn_no, turnlog.last_turn_no(task_id)));
+        PERFORM turnlog.copy_events(source, new_task_id, (turnlog.turn_at(task_id, turn.turn_no)).turn_no);
         IF turnlog.last_seq(new_task_id) > 0 THEN
             PERFORM turnlog.rebuild(new_task_id);
         END IF;

@@ -10,7 +10,7 @@ BEGIN
         WHERE e.task_id = task AND e.scrubbed IS NULL AND CASE
             WHEN e.event_type <> 'delta' THEN e.event_type LIKE 'trace.%' AND e.created_at < traces_before
             WHEN e.row_position IS NULL THEN e.target_seq IS NULL OR e.target_seq = ANY (superseded)
-            ELSE (SELECT t.message_seq IS NOT NULL OR t.status IN ('discarded', 'rewound') FROM turnlog.transcript t
+            ELSE (SELECT t.message_seq IS NOT NULL OR t.status = 'discarded' FROM turnlog.transcript t
                   WHERE t.task_id = task AND t.position = e.row_position) END
         ORDER BY e.seq DESC LIMIT max_rows);
 END
@@ -34,7 +34,7 @@ BEGIN
         WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (1, last)
           AND coalesce(e.event_id, e.row_status) IS NULL AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
         IF NOT FOUND THEN
-            PERFORM turnlog.scrub(task, ARRAY[at_seq]);
+            PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_digest => true);
         END IF;
     END LOOP;
     RETURN cardinality(seqs);

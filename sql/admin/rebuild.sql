@@ -12,27 +12,81 @@ BEGIN
 END
 $$;
 
+-- Deletes up to so many rows of a task's projections, but for its head, and returns how many that was.
+CREATE FUNCTION turnlog.delete_projections(task text, max_rows bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    deleted bigint;
+    total bigint := 0;
+BEGIN
+    DELETE FROM turnlog.transcript t WHERE t.task_id = task AND t.position = ANY (ARRAY(
+        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task LIMIT max_rows));
+    GET DIAGNOSTICS total = ROW_COUNT;
+    DELETE FROM turnlog.turns t WHERE t.task_id = task AND t.turn_no = ANY (ARRAY(
+        SELECT r.turn_no FROM turnlog.turns r WHERE r.task_id = task LIMIT max_rows - total));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    total := total + deleted;
+    DELETE FROM turnlog.calls c WHERE c.task_id = task AND (c.seq, c.nth) <= (SELECT * FROM (
+        SELECT r.seq, r.nth FROM turnlog.calls r WHERE r.task_id = task ORDER BY 1, 2 LIMIT max_rows - total
+    ) AS batch ORDER BY 1 DESC, 2 DESC LIMIT 1);
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    total := total + deleted;
+    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task AND (w.key, w.seq) <= (SELECT * FROM (
+        SELECT r.key, r.seq FROM turnlog.wire_ids r WHERE r.task_id = task ORDER BY 1, 2 LIMIT max_rows - total
+    ) AS batch ORDER BY 1 DESC, 2 DESC LIMIT 1);
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    total := total + deleted;
+    DELETE FROM turnlog.repairs p WHERE p.task_id = task AND (p.step, p.seq, p.reason) <= (SELECT * FROM (
+        SELECT r.step, r.seq, r.reason FROM turnlog.repairs r WHERE r.task_id = task
+        ORDER BY 1, 2, 3 LIMIT max_rows - total
+    ) AS batch ORDER BY 1 DESC, 2 DESC, 3 DESC LIMIT 1);
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN total + deleted;
+END
+$$;
+
+-- Projects a task's whole log, and returns the transcript's rows.
+CREATE FUNCTION turnlog.project_again(task text) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    reading record;
+    line turnlog.lines;
+    replayed record;
+    written int := 0;
+BEGIN
+    FOR reading IN SELECT * FROM turnlog.outdated_readings(task) LOOP
+        UPDATE turnlog.trace_events e SET wire = reading.wire, plain = reading.plain, signed = reading.signed
+        WHERE e.task_id = task AND e.seq = reading.seq;
+    END LOOP;
+    PERFORM turnlog.add_turn(t) FROM turnlog.replayed_turns(task) t;
+    FOR line IN SELECT * FROM turnlog.replayed_lines(task) LOOP
+        written := written + turnlog.add_line(line)::int;
+    END LOOP;
+    FOR replayed IN SELECT * FROM turnlog.replayed_rows(task) LOOP
+        IF (replayed.call).seq IS NOT NULL THEN
+            INSERT INTO turnlog.calls VALUES ((replayed.call).*);
+        ELSIF (replayed.item).seq IS NOT NULL THEN
+            INSERT INTO turnlog.wire_ids VALUES ((replayed.item).*);
+        ELSE
+            INSERT INTO turnlog.repairs VALUES ((replayed.repair).*);
+        END IF;
+    END LOOP;
+    RETURN written;
+END
+$$;
+
 CREATE FUNCTION turnlog.rebuild(task_id text) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     task ALIAS FOR task_id;
-    line turnlog.transcript;
-    entry turnlog.wire_ids;
     written int := 0;
 BEGIN
     PERFORM turnlog.check_id('task_id', task);
     INSERT INTO turnlog.task_heads (task_id, tenant) VALUES (task, '') ON CONFLICT DO NOTHING;
     PERFORM turnlog.lock_task(task, NULL);
-    DELETE FROM turnlog.transcript t WHERE t.task_id = task;
-    DELETE FROM turnlog.wire_ids w WHERE w.task_id = task;
+    PERFORM turnlog.delete_projections(task, NULL);
     IF (turnlog.event_at(task, turnlog.last_seq(task))).event_type <> 'erased' THEN
-        FOR line IN SELECT * FROM turnlog.replayed_transcript(task) LOOP
-            INSERT INTO turnlog.transcript VALUES (line.*);
-            written := written + 1;
-        END LOOP;
-        FOR entry IN SELECT * FROM turnlog.replayed_ids(task) LOOP
-            INSERT INTO turnlog.wire_ids VALUES (entry.*);
-        END LOOP;
+        written := turnlog.project_again(task);
     END IF;
     PERFORM turnlog.rebuild_head(task);
     RETURN written;

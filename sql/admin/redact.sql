@@ -1,22 +1,33 @@
--- Where else the text of a redacted event may be: its turn's deltas, but for those that another partial reply is made
--- of, and every later snapshot and summary that could have seen it.
-CREATE FUNCTION turnlog.copies_of(redaction turnlog.trace_events, target turnlog.trace_events) RETURNS int[]
+-- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
+-- is made of. Any message's: in an adopted turn's source rows, in a trace that quotes it whole, and in every summary
+-- and snapshot that was saved after the first of these.
+CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    since int := least(target.seq, (turnlog.row_at(redaction.task_id, redaction.row_position)).seq);
-    spoken boolean := target.role = 'assistant' OR target.event_type = 'delta';
+    task text := target.task_id;
+    line turnlog.lines := turnlog.line_of(target);
+    message turnlog.trace_events := turnlog.event_at(task, coalesce(line.message_seq, target.seq));
+    quoted text := to_json(nullif((turnlog.reading_of(message)).text, ''));
+    spoken boolean := message.role = 'assistant' OR target.event_type = 'delta';
     kept bigint[] := ARRAY(
         SELECT t.position FROM turnlog.transcript t
-        WHERE t.task_id = redaction.task_id AND t.turn_no = redaction.turn_no
-          AND t.message_seq IS NULL AND turnlog.is_visible(t.status));
-BEGIN
-    RETURN ARRAY(
+        WHERE t.task_id = task AND t.position <@ turnlog.whole_turns(target.turn_no, target.turn_no)
+          AND t.message_seq IS NULL AND turnlog.is_visible(t.status) AND t.position IS DISTINCT FROM line.position);
+    copies int[] := ARRAY[target.seq, message.seq] || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = redaction.task_id AND (
-            spoken AND e.event_type = 'delta' AND e.turn_no = redaction.turn_no
-               AND (e.row_position = ANY (kept)) IS NOT TRUE
-            OR redaction.shape IS NOT NULL AND e.seq > since
-               AND (e.event_type = 'snapshot' OR e.event_type = 'compacted' AND e.last_turn >= redaction.turn_no)));
+        WHERE e.task_id = task AND CASE
+            WHEN e.event_type = 'delta' THEN spoken AND e.turn_no = target.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
+            WHEN e.event_type LIKE 'trace.%' AND coalesce(message.step, line.position) IS NOT NULL
+                THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = target.turn_id
+                     OR strpos(e.data::text, quoted) > 0 END);
+    since int := (SELECT min(e.seq) FROM turnlog.trace_events e
+                  WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
+BEGIN
+    IF coalesce(message.step, line.position) IS NULL AND target.event_type <> 'compacted' THEN
+        RETURN copies; -- no context has held it
+    END IF;
+    RETURN copies || ARRAY(SELECT e.seq FROM turnlog.trace_events e
+                           WHERE e.task_id = task AND e.seq > since AND e.event_type IN ('snapshot', 'compacted'));
 END
 $$;
 
@@ -26,7 +37,8 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog.event_at(task_id, seq);
-    redaction turnlog.trace_events;
+    copies int[];
+    ends_summary boolean;
     repeated_in int;
     scrubbed int;
 BEGIN
@@ -40,10 +52,14 @@ BEGIN
     END IF;
     SELECT s.superseded_by INTO repeated_in FROM turnlog.reasoning_streams s
     WHERE s.task_id = task_id AND s.seq = target.target_seq;
-    INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, target_seq, tenant)
-    VALUES (task_id, 'redacted', json_build_object('seq', seq), seq, head.tenant) RETURNING e.* INTO redaction;
-    scrubbed := turnlog.scrub(task_id, ARRAY[seq, redaction.target_seq] || turnlog.copies_of(redaction, target));
-    IF target.event_type = 'task_described' THEN
+    copies := turnlog.copies_of(target);
+    ends_summary := EXISTS (SELECT FROM turnlog.trace_events e
+                            WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
+    INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
+    VALUES (task_id, 'redacted', json_build_object('seq', seq), seq,
+            CASE WHEN ends_summary THEN turnlog.every_position() END, head.tenant);
+    scrubbed := turnlog.scrub(task_id, copies, keep_digest => false);
+    IF ends_summary OR target.event_type = 'task_described' THEN
         PERFORM turnlog.rebuild_head(task_id);
     END IF;
     RETURN scrubbed + CASE WHEN repeated_in IS NULL THEN 0 ELSE turnlog.redact(task_id, repeated_in) END;

@@ -1,101 +1,147 @@
 -- What the projections should hold, from the log alone. These write nothing, so they also run on a standby.
 
--- By turn number, the rewind that hid it.
-CREATE FUNCTION turnlog.first_rewinds(task text) RETURNS int[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    rewind record;
-    rewinds int[] := '{}';
-BEGIN
-    FOR rewind IN SELECT e.seq, e.turn_no, e.last_turn FROM turnlog.trace_events e
-                  WHERE e.task_id = task AND e.event_type = 'rewound' ORDER BY e.seq LOOP
-        FOR turn_no IN rewind.turn_no..rewind.last_turn LOOP
-            rewinds[turn_no] := coalesce(rewinds[turn_no], rewind.seq);
-        END LOOP;
-    END LOOP;
-    RETURN rewinds;
-END
-$$;
+CREATE FUNCTION turnlog.projections() RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN ARRAY['turnlog.transcript', 'turnlog.turns', 'turnlog.calls', 'turnlog.wire_ids', 'turnlog.repairs',
+             'turnlog.task_heads'];
 
 -- What a message event says. NULL for any other event, and for a scrubbed one.
 CREATE FUNCTION turnlog.reading_of(e turnlog.trace_events) RETURNS turnlog.reading
 LANGUAGE sql STABLE
 RETURN CASE WHEN (e).event_type = 'message' AND (e).scrubbed IS NULL
-            THEN turnlog.read_message((e).format, (e).data, (e).wire, (e).meta) END;
+            THEN turnlog.read_message((e).format, (e).data, (e).meta) END;
 
--- Row by row: the events that bear on it, in order. A rewind is the last thing to change a row.
-CREATE FUNCTION turnlog.replayed_transcript(task text) RETURNS SETOF turnlog.transcript
+-- A task's turns. The fold is over an array with a place for each turn's number.
+CREATE FUNCTION turnlog.replayed_turns(task text) RETURNS SETOF turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    rewinds int[] := turnlog.first_rewinds(task);
+    turns turnlog.turns[];
+    e turnlog.trace_events;
+    hidden int8multirange := '{}';
+    queued int[] := '{}';
+    turn_no int;
+BEGIN
+    turns[0] := turnlog.turn_zero(task);
+    FOR e IN
+        SELECT l.* FROM turnlog.trace_events l
+        WHERE l.task_id = task AND (l.role = 'user' OR num_nonnulls(l.delivery, l.ending, l.covers) > 0) ORDER BY l.seq
+    LOOP
+        IF e.role = 'user' THEN
+            turns[e.turn_no] := turnlog.opened_turn(e, hidden);
+            queued := CASE WHEN e.delivery IS NULL THEN queued ELSE queued || e.turn_no END;
+        ELSIF e.event_type = 'rewound' THEN
+            hidden := hidden + e.covers;
+            FOREACH turn_no IN ARRAY queued LOOP
+                CONTINUE WHEN turn_no < e.turn_no;
+                turns[turn_no] := turnlog.moved_turn(turns[turn_no], e);
+                queued := array_remove(queued, turn_no);
+            END LOOP;
+        ELSIF coalesce(e.delivery, e.ending) IS NOT NULL THEN
+            turns[e.turn_no] := turnlog.moved_turn(turns[e.turn_no], e);
+            queued := CASE WHEN e.ending IS NULL THEN queued ELSE array_remove(queued, e.turn_no) END;
+        END IF;
+    END LOOP;
+    RETURN QUERY SELECT t.* FROM unnest(turns) t WHERE t.turn_no IS NOT NULL;
+END
+$$;
+
+-- Row by row: the events that bear on it, in order. An opener then shows its turn's state.
+CREATE FUNCTION turnlog.replayed_lines(task text) RETURNS SETOF turnlog.lines
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    states turnlog.turns[];
+    turn turnlog.turns;
     story record;
     at_seq int;
     e turnlog.trace_events;
-    line turnlog.transcript;
+    line turnlog.lines;
 BEGIN
+    FOR turn IN SELECT * FROM turnlog.replayed_turns(task) LOOP
+        states[turn.turn_no] := turn;
+    END LOOP;
     FOR story IN
-        SELECT p.at, min(l.turn_no) AS turn_no, array_agg(l.seq ORDER BY l.seq) AS seqs
-        FROM turnlog.trace_events l
-        CROSS JOIN unnest(turnlog.touched_rows(l.turn_no, l.seq, l.row_position, l.delivery, l.ending)) AS p (at)
-        WHERE l.task_id = task AND coalesce(l.row_status, l.delivery, l.ending) IS NOT NULL GROUP BY p.at
+        SELECT p.at, array_agg(l.seq ORDER BY l.seq) AS seqs FROM turnlog.trace_events l
+        CROSS JOIN unnest(turnlog.touched_rows(l.role, l.turn_no, l.seq, l.row_position, l.ending)) AS p (at)
+        WHERE l.task_id = task AND (l.event_type <> 'delta' OR l.row_status IS NOT NULL) GROUP BY p.at
     LOOP
         line := NULL;
-        FOREACH at_seq IN ARRAY array_remove(story.seqs || rewinds[story.turn_no], NULL) LOOP
+        FOREACH at_seq IN ARRAY story.seqs LOOP
             e := turnlog.event_at(task, at_seq);
-            line := turnlog.next_row(line, story.at, e, turnlog.reading_of(e));
+            line := turnlog.next_line(line, story.at, e, turnlog.reading_of(e));
         END LOOP;
+        CONTINUE WHEN line.position IS NULL;
+        IF line.kind = 'opener' THEN
+            turn := states[turnlog.turn_of(line.position)];
+            line.delivery_status := turn.delivery_status;
+            line.ending := turn.ending;
+        END IF;
         RETURN NEXT line;
     END LOOP;
 END
 $$;
 
--- A row for each id, and one with no key for each result.
-CREATE FUNCTION turnlog.id_mentions(task text) RETURNS SETOF turnlog.wire_ids
-LANGUAGE plpgsql STABLE AS $$
+-- One row for each event that is in a step or hides a stream, with what it adds to the other projections.
+CREATE FUNCTION turnlog.replayed_steps(task text) RETURNS TABLE (
+    seq int, calls turnlog.calls[], answers turnlog.answer[], items turnlog.wire_ids[], repairs turnlog.repairs[],
+    mends turnlog.repairs[]
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    rewinds int[] := turnlog.first_rewinds(task);
-    at_seq int;
     e turnlog.trace_events;
-    part turnlog.part;
-    part_no int;
-    entry turnlog.wire_ids;
+    said turnlog.reading;
 BEGIN
-    FOR at_seq IN
-        SELECT l.seq FROM turnlog.events_and_hiders l
-        WHERE l.task_id = task AND l.event_type = 'message' AND l.hidden_at IS NULL
-    LOOP
-        e := turnlog.event_at(task, at_seq);
-        CONTINUE WHEN rewinds[e.turn_no] IS NOT NULL;
-        part_no := 0;
-        FOREACH part IN ARRAY (turnlog.reading_of(e)).parts LOOP
-            part_no := part_no + 1;
-            IF part.kind = 'call' THEN
-                RETURN NEXT turnlog.id_row(e, part, part_no, true);
-            ELSIF e.answers[part_no] IS NOT NULL AND part.variant IS DISTINCT FROM 'interim' THEN
-                SELECT e.answers[part_no], e.seq, part.is_error INTO entry.ref, entry.result_seq, entry.is_error;
-                RETURN NEXT entry;
-            END IF;
-            IF part.item_id IS NOT NULL THEN
-                RETURN NEXT turnlog.id_row(e, part, part_no, false);
-            END IF;
-        END LOOP;
+    FOR e IN SELECT l.* FROM turnlog.trace_events l
+             WHERE l.task_id = task AND (l.step IS NOT NULL OR l.row_status = 'discarded') ORDER BY l.seq LOOP
+        said := turnlog.reading_of(e);
+        said.parts := coalesce(said.parts, '{}');
+        seq := e.seq;
+        calls := turnlog.calls_of(e, said);
+        answers := turnlog.answers_of(e.answers, said.parts);
+        items := turnlog.ids_of(e, said.parts);
+        repairs := turnlog.repairs_of(e, said);
+        mends := turnlog.mended_by(e);
+        RETURN NEXT;
     END LOOP;
 END
 $$;
 
--- The rows of wire_ids, each call with its result folded in.
-CREATE FUNCTION turnlog.replayed_ids(task text) RETURNS SETOF turnlog.wire_ids
-LANGUAGE plpgsql STABLE AS $$
+-- The rows of calls, wire_ids and repairs. Each row of the result has one of them.
+CREATE FUNCTION turnlog.replayed_rows(task text)
+RETURNS TABLE (call turnlog.calls, item turnlog.wire_ids, repair turnlog.repairs)
+LANGUAGE plpgsql STABLE SET enable_nestloop = off AS $$
 BEGIN
-    RETURN QUERY SELECT * FROM (
-        SELECT m.task_id, m.key, m.ref, m.turn_no, max(m.result_seq) OVER same_call, bool_or(m.is_error) OVER same_call,
-               m.repeats, m.name, m.format
-        FROM turnlog.id_mentions(task) m
-        WINDOW same_call AS (PARTITION BY m.ref, m.name IS NULL AND m.key IS NOT NULL)) AS ids
-    WHERE ids.key IS NOT NULL;
+    RETURN QUERY
+    WITH events AS MATERIALIZED (
+        SELECT * FROM turnlog.replayed_steps(task)
+    ), added AS (
+        SELECT DISTINCT ON (r.step, r.seq, r.reason) r.* FROM (SELECT (unnest(e.repairs)).* FROM events e) r
+        ORDER BY r.step, r.seq, r.reason, r.since
+    ), mended AS (
+        SELECT m.step, m.reason, max(m.since) AS since FROM (SELECT (unnest(e.mends)).* FROM events e) m GROUP BY 1, 2
+    ), standing AS (
+        SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog.hides(a.reason))
+    )
+    SELECT turnlog.answered(c.call, a.seq, (a.answer).is_error), NULL::turnlog.wire_ids, NULL::turnlog.repairs
+    FROM (SELECT unnest(s.calls) AS call FROM standing s) c
+    LEFT JOIN (SELECT s.seq, unnest(s.answers) AS answer FROM standing s) a
+        ON (a.answer).ref = turnlog.call_ref((c.call).seq, (c.call).nth)
+    UNION ALL
+    SELECT DISTINCT NULL::turnlog.calls, unnest(s.items), NULL::turnlog.repairs FROM standing s
+    UNION ALL
+    SELECT NULL, NULL, ROW(a.*)::turnlog.repairs FROM added a LEFT JOIN mended m USING (step, reason)
+    WHERE (m.since > a.since) IS NOT TRUE;
 END
 $$;
 
+CREATE FUNCTION turnlog.answered(call turnlog.calls, result_seq int, is_error boolean) RETURNS turnlog.calls
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    call.result_seq := result_seq;
+    call.is_error := is_error;
+    RETURN call;
+END
+$$;
+
+-- A task's head. NULL if it has no events.
 CREATE FUNCTION turnlog.replayed_head(task text) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -103,11 +149,37 @@ DECLARE
     e turnlog.trace_events;
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l WHERE l.task_id = task ORDER BY l.seq LOOP
-        IF head.task_id IS NULL THEN
-            head := turnlog.new_head(task, e.tenant, false);
-        END IF;
+        head := turnlog.next_head(
+            CASE WHEN head.task_id IS NULL THEN turnlog.new_head(task, e.tenant, false) ELSE head END, e);
+    END LOOP;
+    IF NOT head.erased THEN
+        head.ready_at := turnlog.due_at(task);
+    END IF;
+    RETURN CASE WHEN head.task_id IS NOT NULL THEN head END;
+END
+$$;
+
+-- A task's head as it was at some event, as far as a context needs it. What it has ever held stays as it is today.
+CREATE FUNCTION turnlog.head_at(today turnlog.task_heads, at_seq int) RETURNS turnlog.task_heads
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := today.task_id;
+    head turnlog.task_heads := today;
+    last_claim int;
+    e turnlog.trace_events;
+BEGIN
+    SELECT max(l.seq) FILTER (WHERE l.event_type = 'delivery_claimed'),
+           (array_agg(l.format ORDER BY l.seq DESC) FILTER (WHERE l.role = 'assistant'))[1], NULL, '{}', NULL, NULL
+    INTO last_claim, head.reply_format, head.live_turn, head.hidden, head.summaries, head.summaries_seq
+    FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq <= at_seq;
+    FOR e IN
+        SELECT l.* FROM turnlog.trace_events l
+        WHERE l.task_id = task AND l.seq <= at_seq
+          AND (l.covers IS NOT NULL OR l.seq >= last_claim AND l.delivery IS NOT NULL OR today.summaries_seq IS NOT NULL)
+        ORDER BY l.seq
+    LOOP
         head := turnlog.next_head(head, e);
     END LOOP;
-    RETURN CASE WHEN head.task_id IS NOT NULL THEN turnlog.scheduled(head) END;
+    RETURN head;
 END
 $$;

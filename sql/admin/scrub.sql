@@ -1,23 +1,39 @@
--- Removes payloads and keeps the events. Their stamps still replay, and their digests still answer retries.
-CREATE FUNCTION turnlog.scrub(task text, seqs int[]) RETURNS int
+-- An event without its payload. Its stamps still replay, and it keeps what it cost and whether it made a row.
+-- A digest lets a retry be compared with it, and would let anyone test a guess at the text.
+CREATE FUNCTION turnlog.scrubbed(e turnlog.trace_events, keep_digest boolean) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    paid record := turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta);
+BEGIN
+    IF e.role <> 'user' THEN
+        e.row_position := (turnlog.line_of(e)).position;
+    END IF;
+    e.digest := CASE WHEN keep_digest AND e.event_id IS NOT NULL
+                     THEN turnlog.digest(e.event_type, e.format, e.data, e.meta) END;
+    e.data := '{}';
+    e.meta := CASE WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
+    e.wire := NULL;
+    e.scrubbed := true;
+    RETURN e;
+END
+$$;
+
+-- Scrubs these events, and returns how many of them still had a payload.
+CREATE FUNCTION turnlog.scrub(task text, seqs int[], keep_digest boolean) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     at_seq int;
     e turnlog.trace_events;
-    paid record;
     removed int := 0;
 BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
         e := turnlog.event_at(task, at_seq);
-        CONTINUE WHEN e.seq IS NULL OR e.scrubbed;
-        e.digest := CASE WHEN coalesce(e.event_id, e.ending, e.name) IS NOT NULL OR e.role = 'user'
-                         THEN turnlog.digest(e) END;
-        paid := turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta);
-        e.meta := CASE WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
+        CONTINUE WHEN e.seq IS NULL OR e.scrubbed AND (keep_digest OR e.digest IS NULL);
+        removed := removed + (e.scrubbed IS NULL)::int;
+        e := turnlog.scrubbed(e, keep_digest);
         UPDATE turnlog.trace_events l
-        SET data = '{}', meta = e.meta, wire = NULL, marks = NULL, text_hash = NULL, digest = e.digest, scrubbed = true
+        SET (data, meta, wire, digest, row_position, scrubbed) = (e.data, e.meta, e.wire, e.digest, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
-        removed := removed + 1;
     END LOOP;
     RETURN removed;
 END

@@ -10,8 +10,7 @@ FROM turnlog.every_queue_entry q;
 CREATE OR REPLACE VIEW turnlog.status AS
 SELECT (SELECT max(version_num) FROM turnlog.alembic_version) AS revision, b.*,
        pg_total_relation_size('turnlog.trace_events') AS log_bytes,
-       pg_total_relation_size('turnlog.transcript') + pg_total_relation_size('turnlog.wire_ids')
-           + pg_total_relation_size('turnlog.task_heads') AS projection_bytes
+       (SELECT sum(pg_total_relation_size(name))::bigint FROM unnest(turnlog.projections()) AS name) AS projection_bytes
 FROM turnlog.backlog b;
 
 COMMENT ON VIEW turnlog.status IS

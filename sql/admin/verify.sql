@@ -10,37 +10,85 @@ BEGIN
 END
 $$;
 
+-- What a message's reader makes of it, as the log has it and as it would be now. Only where the two differ.
+CREATE FUNCTION turnlog.outdated_readings(task text)
+RETURNS TABLE (seq int, stored json, wire text, plain boolean, signed boolean)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    e turnlog.trace_events;
+    said turnlog.reading;
+BEGIN
+    FOR e IN SELECT l.* FROM turnlog.trace_events l WHERE l.task_id = task AND l.role IS NOT NULL AND l.scrubbed IS NULL
+    LOOP
+        said := turnlog.reading_of(e);
+        IF (e.wire, e.plain, e.signed) IS DISTINCT FROM (said.wire, said.plain, said.signed) THEN
+            RETURN QUERY SELECT e.seq, json_build_object('wire', e.wire, 'plain', e.plain, 'signed', e.signed),
+                                said.wire, said.plain, said.signed;
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- A row of a projection, as verify compares it.
+CREATE TYPE turnlog.keyed_row AS (projection text, key text, fields text);
+
+CREATE FUNCTION turnlog.keyed(line turnlog.lines) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('transcript', (line).position, to_json(line))::turnlog.keyed_row;
+
+CREATE FUNCTION turnlog.keyed(turn turnlog.turns) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('turns', (turn).turn_no, to_json(turn))::turnlog.keyed_row;
+
+CREATE FUNCTION turnlog.keyed(call turnlog.calls) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('calls', (call).seq || '/' || (call).nth, to_json(call))::turnlog.keyed_row;
+
+CREATE FUNCTION turnlog.keyed(item turnlog.wire_ids) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('wire_ids', (item).seq || '/' || (item).key, to_json(item))::turnlog.keyed_row;
+
+CREATE FUNCTION turnlog.keyed(repair turnlog.repairs) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('repairs', (repair).seq || '/' || (repair).reason || '/' || (repair).step, to_json(repair))::turnlog.keyed_row;
+
+CREATE FUNCTION turnlog.stored_rows(task text) RETURNS SETOF turnlog.keyed_row
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT k.* FROM turnlog.lines t, turnlog.keyed(ROW(t.*)::turnlog.lines) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.turns t, turnlog.keyed(ROW(t.*)::turnlog.turns) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.calls t, turnlog.keyed(ROW(t.*)::turnlog.calls) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.wire_ids t, turnlog.keyed(ROW(t.*)::turnlog.wire_ids) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.repairs t, turnlog.keyed(ROW(t.*)::turnlog.repairs) k WHERE t.task_id = task;
+END
+$$;
+
 -- Every row of one task's projections, as stored and as replayed.
 CREATE FUNCTION turnlog.both_versions(task text) RETURNS TABLE (projection text, key text, stored text, replayed text)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     head turnlog.task_heads;
     expected turnlog.task_heads := turnlog.replayed_head(task);
-    line turnlog.transcript;
-    entry turnlog.wire_ids;
 BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
     SELECT head.locked_by, head.locked_at, head.rebuilt_at
     INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
     RETURN QUERY SELECT 'task_heads', task, CASE WHEN head.task_id IS NOT NULL THEN to_json(head)::text END,
                         CASE WHEN expected.task_id IS NOT NULL THEN to_json(expected)::text END;
-    projection := 'transcript';
-    FOR line IN SELECT t.* FROM turnlog.transcript t WHERE t.task_id = task LOOP
-        key := line.position;
-        stored := to_json(line);
-        RETURN NEXT;
-    END LOOP;
-    projection := 'wire_ids';
-    FOR entry IN SELECT w.* FROM turnlog.wire_ids w WHERE w.task_id = task LOOP
-        key := entry.key || '/' || entry.ref;
-        stored := to_json(entry);
-        RETURN NEXT;
-    END LOOP;
+    RETURN QUERY SELECT k.projection, k.key, k.fields, NULL FROM turnlog.stored_rows(task) k;
     IF expected.erased IS FALSE THEN
-        RETURN QUERY SELECT 'transcript', t.position::text, NULL, to_json(t)::text
-        FROM turnlog.replayed_transcript(task) t;
-        RETURN QUERY SELECT 'wire_ids', w.key || '/' || w.ref, NULL, to_json(w)::text
-        FROM turnlog.replayed_ids(task) w;
+        RETURN QUERY
+        SELECT (k).projection, (k).key, NULL::text, (k).fields FROM (
+            SELECT turnlog.keyed(t) FROM turnlog.replayed_lines(task) t
+            UNION ALL SELECT turnlog.keyed(t) FROM turnlog.replayed_turns(task) t
+            UNION ALL SELECT unnest(ARRAY[turnlog.keyed(r.call), turnlog.keyed(r.item), turnlog.keyed(r.repair)])
+                      FROM turnlog.replayed_rows(task) r) AS replayed_rows (k)
+        WHERE (k).key IS NOT NULL
+        UNION ALL
+        SELECT 'trace_events', o.seq::text, o.stored::text,
+               json_build_object('wire', o.wire, 'plain', o.plain, 'signed', o.signed)::text
+        FROM turnlog.outdated_readings(task) o;
     ELSIF expected.erased THEN
         RETURN QUERY SELECT 'trace_events', min(e.seq)::text, '{}', NULL
         FROM turnlog.trace_events e WHERE e.task_id = task AND e.event_type <> 'erased' HAVING count(*) > 0;
@@ -78,10 +126,10 @@ BEGIN
                    turnlog.differing_columns(max(v.stored), max(v.replayed)) AS columns
             FROM turnlog.both_versions(task) v
             GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed))
-        -- A task's place in the queue is worked out from its transcript, so it can only be judged once that is sound.
+        -- A task's place in the queue is worked out from its turns, so it can only be judged once those are sound.
         SELECT task, d.* FROM found d
-        WHERE NOT (d.projection = 'task_heads' AND d.problem = 'differs' AND d.columns <@ '{live_turn,ready_at}'
-                   AND EXISTS (SELECT FROM found t WHERE t.projection = 'transcript'))
+        WHERE NOT (d.projection = 'task_heads' AND d.problem = 'differs' AND d.columns = '{ready_at}'
+                   AND EXISTS (SELECT FROM found t WHERE t.projection = 'turns'))
         ORDER BY d.projection, d.key;
     END LOOP;
 END

@@ -32,26 +32,30 @@ CREATE FUNCTION turnlog.brackets(source text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', ''));
 
-CREATE FUNCTION turnlog.nests_too_deep(source text) RETURNS boolean
+CREATE FUNCTION turnlog.nests_too_deep(source text, max_depth int DEFAULT 200) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    max_depth CONSTANT int := 200;
+    before text;
 BEGIN
     IF source IS NULL OR turnlog.brackets(source) <= max_depth THEN
         RETURN false;
     END IF;
-    source := replace(replace(source, '\\', ''), '\"', '');
-    source := translate(regexp_replace(source, '(?:"[^"]*"|[^][{}"])+', '', 'g'), '{}', '[]');
-    -- Only the brackets are left, and each pass takes off the innermost level.
-    FOR pass IN 1..max_depth LOOP
-        source := replace(source, '[]', '');
-        EXIT WHEN source = '';
+    SELECT string_agg(piece, '') INTO source
+    FROM string_to_table(replace(replace(source, '\\', ''), '\"', ''), '"') WITH ORDINALITY AS pieces (piece, n)
+    WHERE n % 2 = 1; -- outside the strings
+    source := translate(source, E'[]{},: 0123456789.-+eEtrufalsn\n\r\t', '[][]');
+    -- Only the brackets are left. Filling in each valley keeps the depth, and leaves one peak.
+    WHILE source IS DISTINCT FROM before AND strpos(source, repeat('[', max_depth + 1)) = 0 LOOP
+        before := source;
+        FOR power IN REVERSE 7..0 LOOP
+            source := replace(source, repeat(']', 1 << power) || repeat('[', 1 << power), '');
+        END LOOP;
     END LOOP;
-    RETURN source <> '';
+    RETURN strpos(source, repeat('[', max_depth + 1)) > 0;
 END
 $$;
 
--- Sets and removes top-level keys. The others keep their order and their text.
+-- Sets and removes top-level keys. The others keep their order and their text. Of a repeated key, the last value wins.
 CREATE FUNCTION turnlog.with_keys(original json, changes text, removed text[] DEFAULT '{}') RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -59,11 +63,12 @@ BEGIN
         RETURN changes;
     END IF;
     RETURN (
-        SELECT '{' || coalesce(string_agg(to_json(key)::text || ':' || coalesce(n.value, o.value)::text, ','
-                                          ORDER BY o.ordinality, n.ordinality), '') || '}'
-        FROM json_each(original) WITH ORDINALITY o
-        FULL JOIN json_each(changes::json) WITH ORDINALITY n USING (key)
-        WHERE key <> ALL (removed));
+        SELECT '{' || coalesce(string_agg(to_json(key)::text || ':' || latest::text, ',' ORDER BY place), '') || '}'
+        FROM (SELECT key, min(n) AS place, (array_agg(value))[count(*)] AS latest
+              FROM (SELECT *, row_number() OVER () AS n
+                    FROM (SELECT * FROM json_each(original) UNION ALL SELECT * FROM json_each(changes::json)) AS both_sides
+                    ORDER BY key, n) AS fields
+              WHERE key <> ALL (removed) GROUP BY key) AS merged);
 END
 $$;
 
@@ -75,6 +80,11 @@ EXCEPTION WHEN invalid_text_representation THEN
     RETURN false;
 END
 $$;
+
+-- Whether the text is LIKE any of these: a cheap way to rule out keys that would take parsing to find.
+CREATE FUNCTION turnlog.mentions(source json, patterns text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN source::text COLLATE "C" LIKE ANY (patterns);
 
 CREATE FUNCTION turnlog.null_keys(source json) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$

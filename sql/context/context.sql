@@ -1,19 +1,77 @@
+-- A request fragment from its preamble, if any, and its items joined by commas.
+CREATE FUNCTION turnlog.fragment(list_key text, preamble_key text, preamble text, items text) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"', list_key, '":[', items, ']}');
+
+-- All that an answer has beside its items, as JSON.
+CREATE FUNCTION turnlog.trailer(rules turnlog.format_traits, now turnlog.cursor, ending turnlog.ending, replaces int)
+RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    now.resume := ending.resume;
+    now.items := ending.items;
+    RETURN concat(
+        '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (ending.awaits_reply IS NOT FALSE)::text,
+        ',"system":' || ending.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
+        CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(to_json(now)::text)::text END, '}');
+END
+$$;
+
+-- The context as rows, which reach a client sooner than one large value. Each holds one or more messages, joined by
+-- commas. The last has no turn_no, and holds the trailer.
+CREATE FUNCTION turnlog.context_rows(
+    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
+    step int DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL
+) RETURNS TABLE (turn_no int, messages text)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq);
+    task text := f.task_id;
+    whole int8multirange := f.shown;
+    now turnlog.cursor := turnlog.cursor_of(f, head.rebuilt_at);
+    held turnlog.cursor;
+BEGIN
+    IF cursor IS NOT NULL THEN
+        held := turnlog.still_held(f, cursor, now);
+        IF held.resume IS NOT NULL THEN
+            f.shown := f.shown - turnlog.positions(0, held.resume);
+            f.at_start := false;
+        END IF;
+    END IF;
+    -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
+    RETURN QUERY
+    SELECT turnlog.turn_of(coalesce(m.step, p.step)),
+           coalesce(m.text, p.messages, turnlog.trailer(f.rules, now, p.ending, held.items))
+    FROM turnlog.pieces(f, whole) p
+    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
+                       WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until
+                       ORDER BY s.step, s.seq) m ON true
+    WHERE m.step IS NOT NULL OR p.stored_until IS NULL;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.context_rows IS
+    'What context and context_since are built on, as rows. The fastest way to read a long context.';
+
 CREATE FUNCTION turnlog.context_since(
-    task_id text, cursor text DEFAULT NULL, format text DEFAULT NULL,
-    last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL, step int DEFAULT NULL, tenant text DEFAULT NULL,
-    OUT context json, OUT replaces int, OUT next_cursor text, OUT seq int
-) LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    task_id text, cursor text DEFAULT NULL, format text DEFAULT NULL, last_turns int DEFAULT NULL,
+    max_bytes int DEFAULT NULL, step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
+    OUT context json, OUT replaces int, OUT next_cursor text, OUT seq int, OUT awaits_reply boolean
+) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     list text;
     rest json;
 BEGIN
     SELECT string_agg(r.messages, ',') FILTER (WHERE r.turn_no IS NOT NULL),
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
-    INTO list, rest FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, cursor, tenant) r;
-    context := concat('{', '"system":' || (rest -> 'system')::text || ',', rest -> 'key', ':[', list, ']}');
+    INTO list, rest FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq) r;
+    context := turnlog.fragment(rest ->> 'key', rest ->> 'system_key', (rest -> 'system')::text, list);
     replaces := rest ->> 'replaces';
     next_cursor := rest ->> 'cursor';
     seq := rest ->> 'seq';
+    awaits_reply := rest ->> 'awaits_reply';
 END
 $$;
 
@@ -23,10 +81,10 @@ COMMENT ON FUNCTION turnlog.context_since IS
 
 CREATE FUNCTION turnlog.context(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, tenant text DEFAULT NULL
+    step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL
 ) RETURNS json
 LANGUAGE sql STABLE
-RETURN (turnlog.context_since(task_id, NULL, format, last_turns, max_bytes, step, tenant)).context;
+RETURN (turnlog.context_since(task_id, NULL, format, last_turns, max_bytes, step, tenant, at_seq)).context;
 
 COMMENT ON FUNCTION turnlog.context IS
     'What the model gets: {"messages": ...}, {"input": ...} or {"system": ..., "messages": ...}. '

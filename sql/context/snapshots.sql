@@ -56,7 +56,11 @@ BEGIN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task_id, 512)));
     END IF;
     PERFORM turnlog.lock_task(task_id, tenant);
-    format := coalesce(format, turnlog.stored_format(task_id));
+    format := coalesce(format, turnlog.usual_format(turnlog.read_head(task_id, tenant)));
+    IF (SELECT sum(octet_length(r.messages)) > turnlog.max_payload()
+        FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, NULL, tenant) r) THEN
+        PERFORM turnlog.refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
+    END IF;
     PERFORM turnlog.append_event(task_id, 'snapshot',
         json_build_object('name', name, 'format', format,
                           'context', turnlog.context(task_id, format, last_turns, max_bytes, step, tenant)::text),

@@ -8,6 +8,7 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input',
             'a "lease" must be a positive number of seconds, or a text such as "5 minutes"');
     END IF;
+    PERFORM turnlog.check_time('the end of a lease', clock_timestamp() + least(lease, '10000 years'));
     RETURN clock_timestamp() + lease;
 END
 $$;
@@ -29,12 +30,12 @@ END
 $$;
 
 -- Turns are claimed in order, so this is the live claim if there is one, and else the first pending turn.
-CREATE FUNCTION turnlog.first_due(task text) RETURNS turnlog.transcript
+CREATE FUNCTION turnlog.first_due(task text) RETURNS turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turn turnlog.transcript;
+    turn turnlog.turns;
 BEGIN
-    SELECT q.* INTO turn FROM turnlog.every_queued_turn q
+    SELECT q.* INTO turn FROM turnlog.queued_turns q
     WHERE q.task_id = task AND q.due_at IS NOT NULL ORDER BY q.turn_no LIMIT 1;
     RETURN turn;
 END
@@ -44,23 +45,28 @@ $$;
 CREATE FUNCTION turnlog.admit_claim(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    turn turnlog.transcript := turnlog.first_due(e.task_id);
+    turn turnlog.turns := turnlog.first_due(e.task_id);
 BEGIN
     e.due_at := turnlog.checked_terms(e.data);
     IF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
         PERFORM turnlog.refuse('wrong_state',
             format('task %s has a live claim, or this is not its first pending turn', e.task_id));
     END IF;
-    e.turn_no := turn.turn_no;
-    e.turn_id := turn.turn_id;
     e.attempt := e.seq;
     e.delivery := 'claimed';
-    RETURN turnlog.settle_stream(e, 'interrupted', 'discarded');
+    RETURN turnlog.settle_stream(turnlog.in_turn(e, turn), turn.turn_no, 'interrupted', 'discarded');
+END
+$$;
+
+CREATE FUNCTION turnlog.lacks_question(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (turnlog.line_at(turn.task_id, turnlog.position_of(turn.turn_no))).status = 'retracted';
 END
 $$;
 
 -- Anyone may record that a lease is over. Its holder may give it up early.
-CREATE FUNCTION turnlog.admit_expiry(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_expiry(e turnlog.trace_events, turn turnlog.turns) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     IF e.attempt <> coalesce(turn.attempt, 0) THEN
@@ -71,7 +77,7 @@ BEGIN
             format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
     ELSIF turn.delivery_status = 'dispatched' THEN
         e.delivery := 'outcome_unknown';
-    ELSIF turn.status = 'retracted' THEN
+    ELSIF turnlog.lacks_question(turn) THEN
         RETURN turnlog.end_turn(e, turn, 'cancelled');
     ELSIF turn.lapses + 1 >= turnlog.max_attempts((turnlog.event_at(e.task_id, turn.attempt)).data) THEN
         RETURN turnlog.end_turn(e, turn, 'failed');
@@ -79,11 +85,12 @@ BEGIN
         e.delivery := 'pending';
         e.due_at := least(turn.due_at, clock_timestamp());
     END IF;
-    RETURN turnlog.settle_stream(e, 'streaming', 'interrupted');
+    RETURN turnlog.settle_stream(e, e.turn_no, 'streaming', 'interrupted');
 END
 $$;
 
-CREATE FUNCTION turnlog.admit_requeue(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_requeue(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     IF turn.ending IS NOT NULL THEN
@@ -95,11 +102,12 @@ BEGIN
     ELSIF turnlog.is_live(turn.delivery_status) THEN
         PERFORM turnlog.refuse('wrong_state',
             format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
-    ELSIF turn.status = 'retracted' THEN
+    ELSIF turnlog.lacks_question(turn) THEN
         RETURN turnlog.end_turn(e, turn, 'cancelled');
     ELSIF EXISTS (
-        SELECT FROM turnlog.transcript t
-        WHERE t.task_id = e.task_id AND t.position > turn.position AND t.claims > 0 AND t.status <> 'rewound'
+        SELECT FROM turnlog.turns t
+        WHERE t.task_id = e.task_id AND t.turn_no > turn.turn_no AND t.claims > 0
+          AND NOT turnlog.is_rewound(t.turn_no, hidden)
     ) THEN
         PERFORM turnlog.refuse('wrong_state',
             format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
@@ -111,7 +119,8 @@ END
 $$;
 
 -- Returns NULL for a move that has been made already.
-CREATE FUNCTION turnlog.admit_move(e turnlog.trace_events, turn turnlog.transcript) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_move(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     IF turn.delivery_status IS NULL THEN
@@ -119,14 +128,14 @@ BEGIN
     ELSIF e.event_type = 'delivery_expired' THEN
         RETURN turnlog.admit_expiry(e, turn);
     ELSIF e.event_type = 'delivery_requeued' THEN
-        RETURN turnlog.admit_requeue(e, turn);
+        RETURN turnlog.admit_requeue(e, turn, hidden);
     ELSIF e.event_type = 'delivery_suspended' AND turn.delivery_status = 'waiting' AND e.attempt = turn.attempt THEN
         RETURN NULL;
     END IF;
-    PERFORM turnlog.require_writer(turn, e.attempt);
+    PERFORM turnlog.require_writer(turn, e.attempt, hidden);
     IF e.event_type = 'delivery_suspended' THEN
         e.delivery := 'waiting';
-        RETURN turnlog.settle_stream(e, 'streaming', 'interrupted');
+        RETURN turnlog.settle_stream(e, e.turn_no, 'streaming', 'interrupted');
     ELSIF e.event_type = 'delivery_renewed' THEN
         e.delivery := turn.delivery_status;
         e.due_at := turnlog.lease_end(CASE WHEN turnlog.readable(e.data) ->> 'lease' IS NULL

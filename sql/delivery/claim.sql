@@ -32,7 +32,7 @@ CREATE FUNCTION turnlog.claim_task(task text, due timestamptz, terms json) RETUR
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
-    turn turnlog.transcript;
+    turn turnlog.turns;
 BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
     IF (head.ready_at <= due) IS NOT TRUE THEN

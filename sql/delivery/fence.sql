@@ -2,7 +2,7 @@ CREATE FUNCTION turnlog.is_live(delivery_status text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN delivery_status IN ('claimed', 'dispatched');
 
-CREATE FUNCTION turnlog.refuse_attempt(turn turnlog.transcript, attempt int) RETURNS void
+CREATE FUNCTION turnlog.refuse_attempt(turn turnlog.turns, attempt int) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM turnlog.refuse('stale_attempt', format('turn %s of task %s %s', turn.turn_id, turn.task_id, CASE
@@ -13,20 +13,25 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.refuse_ended(turn turnlog.transcript) RETURNS void
+CREATE FUNCTION turnlog.refuse_ended(turn turnlog.turns) RETURNS void
 LANGUAGE sql STABLE
-RETURN turnlog.refuse('turn_ended',
-    format('turn %s of task %s has ended: %s', (turn).turn_id, (turn).task_id, (turn).ending));
+RETURN turnlog.refuse('turn_ended', format(
+    'turn %s of task %s has ended: %s', (turn).turn_id, (turn).task_id, coalesce((turn).ending, 'it was rewound')));
 
 -- A worker may write to a turn that has not ended. If the turn was submitted, it must hold the lease.
-CREATE FUNCTION turnlog.require_writer(turn turnlog.transcript, attempt int) RETURNS void
+CREATE FUNCTION turnlog.is_closed_to(attempt int, holder int, delivery_status text, due_at timestamptz, ending text)
+RETURNS boolean
+LANGUAGE sql
+RETURN ending IS NOT NULL OR attempt IS DISTINCT FROM holder
+    OR delivery_status IS NOT NULL AND NOT (turnlog.is_live(delivery_status) AND due_at > clock_timestamp());
+
+CREATE FUNCTION turnlog.require_writer(turn turnlog.turns, attempt int, hidden int8multirange) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF turn.ending IS NOT NULL AND (attempt IS NULL OR attempt = turn.attempt OR turn.ending = 'cancelled') THEN
+    IF turnlog.is_rewound(turn.turn_no, hidden)
+       OR turn.ending IS NOT NULL AND (attempt IS NULL OR attempt = turn.attempt OR turn.ending = 'cancelled') THEN
         PERFORM turnlog.refuse_ended(turn);
-    ELSIF attempt IS DISTINCT FROM turn.attempt
-          OR turn.delivery_status IS NOT NULL
-             AND NOT (turnlog.is_live(turn.delivery_status) AND turn.due_at > clock_timestamp()) THEN
+    ELSIF turnlog.is_closed_to(attempt, turn.attempt, turn.delivery_status, turn.due_at, turn.ending) THEN
         PERFORM turnlog.refuse_attempt(turn, attempt);
     END IF;
 END

@@ -1,7 +1,7 @@
 -- Each of these appends one event, and holds no rule of its own.
 
 CREATE FUNCTION turnlog.submit(
-    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT 'openai_chat',
+    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT NULL,
     event_id text DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
@@ -53,13 +53,23 @@ RETURN turnlog.append_event(task_id, 'turn_completed', '{}', turn_id, attempt =>
 
 COMMENT ON FUNCTION turnlog.complete IS 'Ends the turn well.';
 
-CREATE FUNCTION turnlog.fail(
-    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, step text DEFAULT NULL, reason text DEFAULT NULL,
+-- A text argument cannot hold a NUL or half a surrogate pair, and a JSON string can.
+CREATE FUNCTION turnlog.fail_json(
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, step json DEFAULT NULL, reason json DEFAULT NULL,
     detail json DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'turn_failed', json_build_object('step', step, 'reason', reason, 'detail', detail),
     turn_id, attempt => attempt, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.fail_json IS 'fail, with step and reason as JSON strings, which can hold any character.';
+
+CREATE FUNCTION turnlog.fail(
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, step text DEFAULT NULL, reason text DEFAULT NULL,
+    detail json DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.fail_json(task_id, turn_id, attempt, to_json(step), to_json(reason), detail, tenant);
 
 COMMENT ON FUNCTION turnlog.fail IS
     'Ends the turn. The user gets a fixed notice, the model step and reason, neither the detail.';

@@ -1,13 +1,19 @@
-CREATE VIEW turnlog.every_queued_turn AS
-SELECT t.* FROM turnlog.transcript t WHERE t.delivery_status IS NOT NULL AND t.ending IS NULL;
+CREATE VIEW turnlog.queued_turns AS
+SELECT t.* FROM turnlog.turns t WHERE t.delivery_status IS NOT NULL AND t.ending IS NULL;
 
--- position is computed, so that ordering by it cannot lead a plan through all of a task's transcript.
 CREATE VIEW turnlog.every_queue_entry AS
 SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_status, q.worker, q.attempt,
        coalesce(q.claims, 0) AS claims,
        CASE WHEN q.delivery_status = 'pending' THEN q.due_at END AS pending_since,
-       CASE WHEN turnlog.is_live(q.delivery_status) THEN q.due_at END AS lease_until, q.tenant
-FROM turnlog.every_queued_turn q JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased;
+       CASE WHEN turnlog.is_live(q.delivery_status) THEN q.due_at END AS lease_until, h.tenant,
+       (SELECT e.created_at FROM turnlog.trace_events e
+        WHERE e.task_id = q.task_id AND e.seq = coalesce(q.moved_seq, q.seq)) AS since
+FROM turnlog.queued_turns q JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased;
+
+CREATE OR REPLACE VIEW turnlog.all_queue AS
+SELECT * FROM turnlog.every_queue_entry;
+
+COMMENT ON VIEW turnlog.all_queue IS 'turnlog.queue of every tenant, for turnlog_admin.';
 
 CREATE OR REPLACE VIEW turnlog.queue WITH (security_barrier) AS
 SELECT * FROM turnlog.every_queue_entry WHERE tenant = turnlog.current_tenant();

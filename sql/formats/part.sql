@@ -1,66 +1,62 @@
--- A reader turns a provider's message into parts, and a writer does the reverse. Parts are never stored.
+-- A format's reader turns its messages into parts, and its writer does the reverse. Parts are never stored.
 
 CREATE TYPE turnlog.media AS (
-    type       text, -- image, file or audio
-    url        text, -- inline bytes are a data: URL
-    file_id    text,
-    provider   text, -- whose file_id it is
-    name       text,
-    text       text  -- a plain-text document
+    type     text, -- image, file or audio
+    url      text, -- inline bytes are a data: URL
+    file_id  text,
+    provider text, -- whose file_id it is
+    name     text,
+    text     text  -- a plain-text document
 );
 
 CREATE TYPE turnlog.part AS (
     role     text,    -- system, user, assistant or tool
     kind     text,    -- text, media, call, result, reasoning, hosted_call, hosted_result, opaque, or void (never sent)
-    mark     text,    -- a letter of the event's shape, below
-    raw      json,    -- the block as stored, if it can be sent
+    raw      json,    -- the block as stored, if its own format can send that
     text     text,    -- the words; a call's arguments
-    id       text,    -- of the call
+    output   json,    -- a result's text, as a JSON string, so that translating it need not decode it
+    id       text,    -- of the call. NULL where the format has none, and a result is then paired by name
     name     text,    -- of the tool
-    variant  text,    -- the sort of tool, unless a plain function; "interim" for a result that leaves its call open
+    variant  text,    -- the sort of tool, unless a plain function
     media    turnlog.media[],
     is_error boolean,
-    item_id  text,    -- on an item's first part
+    item_id  text,    -- what a request may hold only once
+    caller   text,    -- call: the id of the hosted call that made it
+    pending  boolean, -- a call that may stay unanswered, a result that leaves its call open, or unfinished text
+    signed   boolean, -- reasoning that is signed over everything before it
+    doubtful boolean, -- whether it can be sent depends on its neighbours
+    changed  boolean, -- it cannot be sent as stored
 
-    -- Set while a turn is rendered.
-    seq      int,
-    ord      int,     -- place in log order, with a gap wherever something is hidden
-    item     int,     -- which stored item it comes from, if that is in the wanted format
-    siblings int,     -- how many parts that item has
+    -- Set while a step is rendered.
+    ord      int,     -- its place in the step, in log order
     message  bigint,  -- parts that make one message share this
-    attaches boolean, -- a call stored as an item of its own, which belongs to the message before it
-    ref      bigint,  -- a call, and the results that answer it
-    renamed  boolean, -- the call needs an alias
-    changed  boolean
+    native   boolean, -- it is stored in the format being written
+    turn_no  int,
+    ref      bigint,  -- a call_ref: of a call, and of the results that answer it
+    original json,    -- on the first part of a native message: that message as stored,
+    siblings int      -- and how many parts it has
 );
 
--- An event's shape is the marks of its parts. A turn whose shapes spell a regular exchange is replayed unparsed.
---   U user    S instructions    c call    r result
---   A assistant    a assistant, with no item id    w assistant, ending in whitespace
---   t reasoning    T reasoning that needs the item after it    K reasoning signed over everything before it
---   ? may need repair    ! needs repair
-CREATE FUNCTION turnlog.is_regular(shape text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN shape COLLATE "C" ~ ('^(?:[US]|[tK]*[aw]|[tTK]*(?:A|c' || repeat('(?:c', 7) || repeat('r)?', 7) || 'r))*$');
-
 CREATE FUNCTION turnlog.new_part(
-    role text, kind text, mark text, raw json DEFAULT NULL, words text DEFAULT NULL, id text DEFAULT NULL,
-    name text DEFAULT NULL, variant text DEFAULT NULL, media turnlog.media[] DEFAULT NULL,
-    is_error boolean DEFAULT NULL, item_id text DEFAULT NULL
+    role text, kind text, raw json DEFAULT NULL, words text DEFAULT NULL, output json DEFAULT NULL,
+    id text DEFAULT NULL, name text DEFAULT NULL, variant text DEFAULT NULL, media turnlog.media[] DEFAULT NULL,
+    is_error boolean DEFAULT NULL, item_id text DEFAULT NULL, caller text DEFAULT NULL, pending boolean DEFAULT NULL,
+    signed boolean DEFAULT NULL, doubtful boolean DEFAULT NULL, changed boolean DEFAULT NULL,
+    message bigint DEFAULT NULL
 ) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
-RETURN ROW(role, kind, mark, raw, words, id, name, variant, media, is_error, item_id,
-           NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
+RETURN ROW(role, kind, raw, words, output, id, name, variant, media, is_error, item_id, caller, pending, signed,
+           doubtful, changed, NULL, message, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
+
+CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.new_part(role, 'void', changed => true);
 
 CREATE FUNCTION turnlog.new_media(
     type text, url text, file_id text, provider text, name text DEFAULT NULL, words text DEFAULT NULL
 ) RETURNS turnlog.media[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY[ROW(type, url, file_id, provider, name, words)::turnlog.media];
-
-CREATE FUNCTION turnlog.role_mark(role text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN CASE role WHEN 'assistant' THEN 'A' WHEN 'system' THEN 'S' ELSE 'U' END;
 
 -- A result that is neither a string nor such a list is a return value that nobody serialised. It is sent as JSON text.
 CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
@@ -74,46 +70,36 @@ RETURN substring(left(url, 200) FROM '^data:([^;,]+)');
 
 -- Neighbouring blocks of a reply are one text, split by citations. Any others are separate lines.
 CREATE FUNCTION turnlog.joined_text(parts turnlog.part[]) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
-    joined text;
+    pieces text[];
     separator text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind = 'text' AND part.text <> '' THEN
-            joined := concat(joined, CASE WHEN joined IS NOT NULL THEN separator END, part.text);
+            pieces := pieces || concat(separator, part.text);
             separator := CASE WHEN part.role = 'assistant' THEN '' ELSE E'\n' END;
-        ELSE
+        ELSIF pieces IS NOT NULL THEN
             separator := E'\n';
         END IF;
     END LOOP;
-    RETURN joined;
-END
-$$;
-
--- Lets a repair that has nothing to do return before it starts a query.
-CREATE FUNCTION turnlog.has_any(parts turnlog.part[], kind_or_role text) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    part turnlog.part;
-BEGIN
-    FOREACH part IN ARRAY parts LOOP
-        IF kind_or_role IN (part.kind, part.role) THEN
-            RETURN true;
-        END IF;
-    END LOOP;
-    RETURN false;
+    RETURN array_to_string(pieces, '');
 END
 $$;
 
 CREATE FUNCTION turnlog.all_media(parts turnlog.part[]) RETURNS turnlog.media[]
 LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    found_media turnlog.media[];
 BEGIN
-    IF NOT turnlog.has_any(parts, 'media') THEN
-        RETURN NULL;
-    END IF;
-    RETURN ARRAY(SELECT unnest(p.media) FROM unnest(parts) p WHERE p.kind = 'media');
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind = 'media' THEN
+            found_media := found_media || part.media[1];
+        END IF;
+    END LOOP;
+    RETURN found_media;
 END
 $$;
 
@@ -121,3 +107,22 @@ $$;
 CREATE FUNCTION turnlog.no_text() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN '(no text)';
+
+-- Reasoning and what a provider's own tool did are nothing without their id. Any other item can be sent without it.
+CREATE FUNCTION turnlog.without_item_id(part turnlog.part) RETURNS turnlog.part
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    part.kind := CASE WHEN part.kind IN ('reasoning', 'hosted_call', 'opaque') THEN 'void' ELSE part.kind END;
+    part.item_id := NULL;
+    part.changed := true;
+    RETURN part;
+END
+$$;
+
+CREATE FUNCTION turnlog.marked_changed(part turnlog.part) RETURNS turnlog.part
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    part.changed := true;
+    RETURN part;
+END
+$$;

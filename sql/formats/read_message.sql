@@ -1,13 +1,47 @@
--- What admission and the projection need to know of one message event.
+-- What admission and projection need to know of one message event. All of it can be computed again.
 CREATE TYPE turnlog.reading AS (
-    parts        turnlog.part[],
     role         text,
-    shape        text,
-    has_ids      boolean,
-    text         text, -- NULL if the message makes no transcript row
+    text         text,    -- sanitised. NULL if the message makes no transcript row
+    plain        boolean,
+    flawed       boolean, -- even its own format may not be able to take it as stored
+    wire         text,
+    parts        turnlog.part[],
+    has_calls    boolean,
+    has_results  boolean,
+    has_item_ids boolean,
+    signed       boolean,
+    pauses       boolean, -- a tool of the provider's own is still running
+    stranded     boolean, -- it ends in reasoning, which needs the output that comes next
+    marks        int[],
     attachments  json,
     interactions json
 );
+
+-- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
+CREATE FUNCTION turnlog.plain_role(message json, content json) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE CASE WHEN json_typeof(content) = 'string' AND octet_length(message::text) - octet_length(content::text) < 50
+                 THEN translate(replace(message::text, content::text, ''), E' \n\t\r', '') END
+    WHEN '{"role":"user","content":}' THEN 'user'
+    WHEN '{"role":"assistant","content":}' THEN 'assistant'
+    WHEN '{"content":,"role":"user"}' THEN 'user'
+    WHEN '{"content":,"role":"assistant"}' THEN 'assistant'
+END;
+
+-- The items of a stored message: its wire if it has one, else its data.
+CREATE FUNCTION turnlog.items_of(data json, wire text) RETURNS json[]
+LANGUAGE sql STABLE
+RETURN CASE WHEN wire IS NULL THEN ARRAY[data] ELSE turnlog.elements(('[' || wire || ']')::json) END;
+
+CREATE FUNCTION turnlog.read_items(format text, items json[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF cardinality(items) = 0 THEN
+        RETURN ARRAY[turnlog.void_part('assistant')];
+    END IF;
+    RETURN ARRAY(SELECT unnest(turnlog.read(format, item)) FROM unnest(items) AS item);
+END
+$$;
 
 CREATE FUNCTION turnlog.attachments_of(parts turnlog.part[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
@@ -20,66 +54,66 @@ BEGIN
 END
 $$;
 
--- wire holds request items separated by commas, with no brackets around them.
-CREATE FUNCTION turnlog.read_items(format text, wire text) RETURNS turnlog.part[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    list json := turnlog.readable(('[' || wire || ']')::json);
-    item json;
-    parts turnlog.part[] := '{}';
-BEGIN
-    FOREACH item IN ARRAY turnlog.elements(list) LOOP
-        parts := parts || turnlog.read_item(format, item);
-    END LOOP;
-    RETURN parts;
-END
-$$;
-
-CREATE FUNCTION turnlog.read_message(format text, data json, wire text, meta json) RETURNS turnlog.reading
+-- What a message's parts add up to.
+CREATE FUNCTION turnlog.read_parts(format text, parts turnlog.part[]) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     said turnlog.reading;
     part turnlog.part;
     speaks boolean;
-    has_media boolean;
 BEGIN
-    IF wire IS NULL THEN
-        data := turnlog.readable(data);
-        said.parts := turnlog.read_item(format, data);
-    ELSE
-        said := ROW(turnlog.read_items(format, wire), CASE WHEN wire = '' THEN 'assistant' END,
-                    CASE WHEN wire = '' THEN '?' END, NULL, NULL, NULL, NULL)::turnlog.reading;
+    IF cardinality(parts) > 10001 THEN -- a reply may have one for its text besides its calls
+        PERFORM turnlog.refuse_many_blocks();
     END IF;
-    FOREACH part IN ARRAY said.parts LOOP
-        said.role := CASE WHEN said.role IN ('assistant', 'tool') THEN said.role ELSE part.role END;
-        said.shape := concat(said.shape, part.mark);
-        IF coalesce(part.id, part.item_id) IS NOT NULL THEN
-            said.has_ids := true;
+    said.parts := parts;
+    FOREACH part IN ARRAY parts LOOP
+        IF said.role IS NULL OR said.role = 'user' THEN -- results make a message a tool's, whatever else it has
+            said.role := part.role;
         END IF;
-        IF part.kind = 'media' THEN
-            has_media := true;
-        ELSIF part.kind = 'text' AND part.text IS NOT NULL THEN
+        IF part.changed OR part.doubtful THEN
+            said.flawed := true;
+            said.pauses := said.pauses OR part.kind = 'hosted_call' OR part.caller IS NOT NULL;
+        END IF;
+        IF part.item_id IS NOT NULL THEN
+            said.has_item_ids := true;
+        END IF;
+        IF part.kind = 'result' THEN
+            said.has_results := true;
+        ELSIF part.kind = 'call' THEN
+            said.has_calls := true;
+            IF turnlog.is_misnamed(part.id, part.name, turnlog.traits(format)) THEN
+                said.flawed := true;
+            END IF;
+        ELSIF part.text IS NOT NULL AND part.kind = 'text' OR part.kind = 'media' THEN
             speaks := true;
+        ELSIF part.signed THEN
+            said.signed := true;
         END IF;
     END LOOP;
-    IF said.role = 'user' OR (speaks OR has_media) AND said.role <> 'system' THEN
-        said.text := coalesce(
-            CASE WHEN cardinality(said.parts) = 1 THEN part.text ELSE turnlog.joined_text(said.parts) END, '');
-        IF has_media THEN
-            said.attachments := turnlog.attachments_of(said.parts);
-        END IF;
+    IF part.kind = 'reasoning' THEN
+        said.stranded := true;
     END IF;
-    IF meta IS NOT NULL THEN
-        said := turnlog.with_meta(said, turnlog.readable(meta));
-    END IF;
-    IF said.role <> 'user' AND said.text IS NOT NULL THEN
-        IF turnlog.is_blank(said.text) AND coalesce(said.attachments, said.interactions) IS NULL THEN
-            said.text := NULL;
-        END IF;
+    IF speaks AND said.role <> 'system' OR said.role = 'user' THEN
+        said.text := coalesce(turnlog.joined_text(parts), '');
+        said.attachments := CASE WHEN turnlog.all_media(parts) IS NOT NULL THEN turnlog.attachments_of(parts) END;
+        said.flawed := said.flawed OR said.role = 'tool';
     END IF;
     RETURN said;
 END
 $$;
+
+CREATE FUNCTION turnlog.is_misnamed(id text, name text, rules turnlog.format_traits) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN turnlog.breaks_rule(id, rules.id_forbids, rules.max_id)
+        OR turnlog.breaks_rule(name, rules.name_forbids, rules.max_name);
+END
+$$;
+
+-- Text that the transcript will not hold as it is, or that some format refuses: blank, or ending in whitespace.
+CREATE FUNCTION turnlog.is_untidy(words text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.ends_in_whitespace(words) OR words COLLATE "C" ~ turnlog.control_characters();
 
 -- Applies meta's audience, attachments and interactions. A message for the model alone makes no transcript row.
 CREATE FUNCTION turnlog.with_meta(said turnlog.reading, meta json) RETURNS turnlog.reading
@@ -87,12 +121,84 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF meta ->> 'audience' = 'model' THEN
         said.role := CASE WHEN said.role = 'tool' THEN 'tool' ELSE 'system' END;
+        said.flawed := said.flawed OR said.plain AND turnlog.is_untidy(said.text);
         said.text := NULL;
-    END IF;
-    IF said.text IS NOT NULL THEN
+    ELSIF said.text IS NOT NULL THEN
         said.attachments := coalesce(
             CASE WHEN meta ->> 'attachments' <> '[]' THEN meta -> 'attachments' END, said.attachments);
         said.interactions := CASE WHEN meta ->> 'interactions' <> '[]' THEN meta -> 'interactions' END;
+    END IF;
+    RETURN said;
+END
+$$;
+
+-- was_unreadable: the payload has a NUL or a lone surrogate. Only a user makes a row of a blank message.
+CREATE FUNCTION turnlog.tidied(said turnlog.reading, was_unreadable boolean) RETURNS turnlog.reading
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    shown text := turnlog.sanitised(said.text);
+BEGIN
+    said.flawed := said.flawed OR was_unreadable OR shown <> said.text
+        OR said.plain AND (said.role = 'assistant' OR turnlog.is_blank(shown));
+    said.text := CASE
+        WHEN said.role = 'user' OR NOT turnlog.is_blank(shown) THEN shown
+        WHEN coalesce(said.attachments, said.interactions) IS NOT NULL THEN shown END;
+    RETURN said;
+END
+$$;
+
+-- A plain message as a reading, which needs no format. NULL for any other.
+CREATE FUNCTION turnlog.read_plain(message json) RETURNS turnlog.reading
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    content json := message -> 'content';
+    said turnlog.reading;
+BEGIN
+    said.role := turnlog.plain_role(message, content);
+    IF said.role IS NULL THEN
+        RETURN NULL;
+    END IF;
+    said.plain := true;
+    said.text := content #>> '{}';
+    RETURN said;
+END
+$$;
+
+-- Reads a message by its format's rules. Its wire is what an SDK's response holds, less any cache marks.
+CREATE FUNCTION turnlog.read_in_format(format text, readable json) RETURNS turnlog.reading
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    items json[] := turnlog.unwrap(format, readable);
+    marks int[] := turnlog.marks(format, readable);
+    said turnlog.reading;
+BEGIN
+    IF marks IS NOT NULL THEN
+        items := ARRAY[turnlog.with_marks(format, coalesce(items[1], readable), '{}')];
+    ELSIF items IS NULL THEN
+        RETURN turnlog.read_parts(format, turnlog.read(format, readable));
+    END IF;
+    IF cardinality(items) = 1 THEN
+        said := coalesce(turnlog.read_plain(items[1]), turnlog.read_parts(format, turnlog.read(format, items[1])));
+    ELSE
+        said := turnlog.read_parts(format, turnlog.read_items(format, items));
+    END IF;
+    said.wire := array_to_string(items, ',');
+    said.marks := marks;
+    RETURN said;
+END
+$$;
+
+CREATE FUNCTION turnlog.read_message(format text, data json, meta json) RETURNS turnlog.reading
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    readable json := turnlog.readable(data);
+    said turnlog.reading := coalesce(turnlog.read_plain(readable), turnlog.read_in_format(format, readable));
+BEGIN
+    IF meta IS NOT NULL THEN
+        said := turnlog.with_meta(said, turnlog.readable(meta));
+    END IF;
+    IF readable::text <> data::text OR turnlog.is_untidy(said.text) THEN
+        said := turnlog.tidied(said, readable::text <> data::text);
     END IF;
     RETURN said;
 END

@@ -1,10 +1,20 @@
+CREATE FUNCTION turnlog.refuse_format(format text, to_write boolean) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM turnlog.refuse('invalid_input', format('unknown format "%s": use %s', left(format, 60), (
+        SELECT string_agg(name, ', ') FROM unnest(turnlog.formats()) AS name
+        WHERE NOT to_write OR (turnlog.traits(name)).list_key IS NOT NULL)));
+END
+$$;
+
 -- Refuses what plainly belongs to another format, and says which. With a problem, refuses it in any case.
 CREATE FUNCTION turnlog.refuse_message(format text, source json, problem text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    resembles text := nullif(turnlog.guess_format(source), format);
+    resembles text := (SELECT name FROM unnest(turnlog.formats()) AS name
+                       WHERE turnlog.recognises(name, source) LIMIT 1);
 BEGIN
-    IF resembles IS NOT NULL THEN
+    IF resembles <> format THEN
         problem := format('it looks like %1$s; pass format ''%1$s''', resembles);
     END IF;
     IF problem IS NOT NULL THEN

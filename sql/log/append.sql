@@ -1,19 +1,49 @@
--- The index of the first message in a batch that opens a turn, or NULL.
-CREATE FUNCTION turnlog.first_opener(format text, messages json[], metas json[]) RETURNS int
+CREATE FUNCTION turnlog.role_of(format text, message json, meta json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    e turnlog.trace_events;
 BEGIN
-    FOR n IN 1..cardinality(messages) LOOP
-        SELECT 'batch', '', 'message', format, messages[n], metas[n]
-        INTO e.task_id, e.tenant, e.event_type, e.format, e.data, e.meta;
-        e := turnlog.checked(e);
-        e.wire := CASE WHEN turnlog.may_need_stamps(format, e.data::text) THEN (turnlog.stamp_wire(e)).wire END;
-        IF (turnlog.read_message(format, e.data, e.wire, e.meta)).role = 'user' THEN
+    PERFORM turnlog.check_payload('a message', message, false), turnlog.check_payload('meta', meta, false);
+    RETURN (turnlog.read_message(format, message, meta)).role;
+END
+$$;
+
+-- The index of the first message in a batch, from some index on, whose role is not one of these. NULL if none is.
+CREATE FUNCTION turnlog.first_other(format text, messages json[], metas json[], start int, roles text[]) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    FOR n IN start..cardinality(messages) LOOP
+        IF turnlog.role_of(format, messages[n], metas[n]) <> ALL (roles) THEN
             RETURN n;
         END IF;
     END LOOP;
     RETURN NULL;
+END
+$$;
+
+-- The indexes of the messages for the model alone that a question follows directly. They belong to its turn, but for
+-- the instructions that a conversation begins with, which are turn 0's.
+CREATE FUNCTION turnlog.lead_ins(task text, format text, messages json[], metas json[]) RETURNS int4multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    n int := 1;
+    next int;
+    leading_in int4multirange := '{}';
+    opener int;
+BEGIN
+    WHILE n < cardinality(messages) LOOP
+        next := n + 1;
+        IF turnlog.mentions(metas[n], '{%audience%}') OR turnlog.mentions(messages[n], '{%system%, %developer%}') THEN
+            opener := coalesce(opener, CASE WHEN (turnlog.turn_at(task, NULL)).turn_no > 0 THEN 0 END,
+                               turnlog.first_other(format, messages, metas, 1, '{system, assistant, tool}'), n);
+            IF n > opener OR turnlog.readable(metas[n]) ->> 'audience' = 'model' THEN
+                next := coalesce(turnlog.first_other(format, messages, metas, n, '{system}'), cardinality(messages));
+                IF next > n AND turnlog.role_of(format, messages[next], metas[next]) = 'user' THEN
+                    leading_in := leading_in + int4multirange(int4range(n, next));
+                END IF;
+            END IF;
+        END IF;
+        n := greatest(next, n + 1);
+    END LOOP;
+    RETURN leading_in;
 END
 $$;
 
@@ -40,45 +70,64 @@ BEGIN
 END
 $$;
 
--- A retry key covers the whole batch. turn_id goes to the first opener and to what follows it; with no opener, to all.
+-- A retry key covers the whole batch, and the turn that it names.
+CREATE FUNCTION turnlog.require_same_batch(
+    first turnlog.trace_events, messages json[], metas json[], format text, named_turn text, opener int
+) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    stored turnlog.trace_events;
+BEGIN
+    IF (first.batch[1] + 1 + first.batch[2]) IS DISTINCT FROM cardinality(messages) THEN
+        PERFORM turnlog.refuse_key(first);
+    END IF;
+    PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
+    FOR n IN 1..cardinality(messages) LOOP
+        stored := turnlog.event_at(first.task_id, first.seq - first.batch[1] + n - 1);
+        IF turnlog.holds(stored, 'message', format, messages[n], metas[n]) IS NOT TRUE
+           OR n = coalesce(opener, 1) AND NOT turnlog.may_have_named(stored, named_turn) THEN
+            PERFORM turnlog.refuse_key(first);
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- turn_id goes to the first opener, to what leads in to it and to what follows it; with no opener, to all.
 CREATE FUNCTION turnlog.append_batch(
     task text, messages json[], metas json[], in_format text, named_turn text, retry_key text, fence int,
-    expected int, at timestamptz, for_tenant text
+    expected int, at timestamptz, for_tenant text, cursor json
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql AS $$
 DECLARE
     size int := cardinality(messages);
-    opener int := CASE WHEN named_turn IS NOT NULL THEN turnlog.first_opener(in_format, messages, metas) END;
-    whole bytea;
+    opener int := CASE WHEN named_turn IS NOT NULL
+                       THEN turnlog.first_other(in_format, messages, metas, 1, '{system, assistant, tool}') END;
+    leading_in int4multirange := turnlog.lead_ins(task, in_format, messages, metas);
     first turnlog.trace_events;
     next turnlog.trace_events;
     receipt turnlog.receipt;
 BEGIN
     IF retry_key IS NOT NULL OR opener IS NOT NULL THEN
         PERFORM turnlog.check_id('task_id', task),
-                turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
-        PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
-        whole := sha256((SELECT string_agg(turnlog.digest('message', in_format, message, meta), '')
-                         FROM unnest(messages, metas) AS batch (message, meta))
-                        || convert_to(concat(named_turn), 'UTF8'));
-        PERFORM turnlog.lock_task(task, for_tenant);
+                turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default')),
+                turnlog.lock_task(task, for_tenant);
         first := turnlog.keyed_event(task, retry_key, CASE WHEN opener IS NOT NULL THEN named_turn END);
         IF first.seq IS NOT NULL THEN
-            PERFORM turnlog.require_same(first, whole, named_turn);
+            PERFORM turnlog.require_same_batch(first, messages, metas, in_format, named_turn, opener);
             RETURN turnlog.receipt_of(first);
         END IF;
     END IF;
     FOR n IN 1..size LOOP
         next.batch := CASE WHEN n = opener OR n = 1 AND retry_key IS NOT NULL THEN ARRAY[n - 1, size - n] END;
-        next.digest := CASE WHEN next.batch IS NOT NULL THEN whole END;
-        next.turn_id := CASE WHEN n >= coalesce(opener, 1) THEN named_turn END;
+        next.role := CASE WHEN n <@ leading_in THEN 'system' END;
+        next.turn_id := CASE WHEN n >= coalesce(opener, 1) OR int4range(n, opener) <@ leading_in THEN named_turn END;
         next.data := messages[n];
         next.meta := metas[n];
         INSERT INTO turnlog.trace_events AS e
                (task_id, event_type, data, turn_id, event_id, attempt, meta,
-                expected_seq, created_at, format, tenant, batch, digest)
+                expected_seq, created_at, format, tenant, seen, batch, role)
         VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
-                expected, at, in_format, for_tenant, next.batch, next.digest)
+                expected, at, in_format, for_tenant, cursor, next.batch, next.role)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := NULL;
@@ -88,9 +137,9 @@ END
 $$;
 
 CREATE FUNCTION turnlog.append(
-    task_id text, messages json, format text DEFAULT 'openai_chat', turn_id text DEFAULT NULL,
+    task_id text, messages json, format text DEFAULT NULL, turn_id text DEFAULT NULL,
     event_id text DEFAULT NULL, attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL,
-    created_at timestamptz DEFAULT NULL, tenant text DEFAULT NULL
+    created_at timestamptz DEFAULT NULL, tenant text DEFAULT NULL, seen text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -107,14 +156,14 @@ BEGIN
             metas := turnlog.batch_metas(meta, cardinality(batch));
         END IF;
         IF cardinality(batch) > 1 THEN
-            RETURN turnlog.append_batch(task_id, batch, metas, coalesce(format, 'openai_chat'), turn_id, event_id,
-                attempt, expected_seq, created_at, turnlog.current_tenant(tenant));
+            RETURN turnlog.append_batch(task_id, batch, metas, turnlog.known_format(format), turn_id, event_id,
+                attempt, expected_seq, created_at, turnlog.current_tenant(tenant), seen::json);
         END IF;
         messages := batch[1];
         meta := metas[1];
     END IF;
     RETURN turnlog.append_event(task_id, 'message', messages, turn_id, event_id, attempt, meta,
-        expected_seq, created_at, format, NULL, tenant);
+        expected_seq, created_at, format, NULL, tenant, seen);
 END
 $$;
 

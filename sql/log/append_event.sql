@@ -19,18 +19,23 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     first turnlog.trace_events :=
         turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
-    turn turnlog.transcript;
-    live_turn int;
+    turn turnlog.turns;
+    head turnlog.task_heads;
 BEGIN
     IF first.seq IS NOT NULL THEN
         RETURN first;
     ELSIF event_type = 'snapshot' THEN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
-    SELECT h.live_turn INTO live_turn FROM turnlog.task_heads h WHERE h.task_id = task;
-    turn := turnlog.joined_turn(task,
-        coalesce(CASE WHEN event_type = 'rewound' THEN turnlog.readable(data) ->> 'turn_id' END, turn_id),
-        attempt, live_turn, NULL);
+    IF event_type = 'rewound' THEN
+        turn := turnlog.turn_named(task, coalesce(turnlog.readable(data) ->> 'turn_id', turn_id));
+        SELECT e.* INTO first FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.event_type = 'rewound' AND turnlog.is_rewound(turn.turn_no, e.covers)
+        ORDER BY e.seq DESC LIMIT 1;
+        RETURN first;
+    END IF;
+    SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
+    turn := turnlog.begun_turn(task, turn_id, attempt, head);
     RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
 $$;
@@ -38,7 +43,8 @@ $$;
 CREATE FUNCTION turnlog.append_event(
     task_id text, event_type text, data json DEFAULT '{}', turn_id text DEFAULT NULL, event_id text DEFAULT NULL,
     attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL,
-    created_at timestamptz DEFAULT NULL, format text DEFAULT NULL, delivery text DEFAULT NULL, tenant text DEFAULT NULL
+    created_at timestamptz DEFAULT NULL, format text DEFAULT NULL, delivery text DEFAULT NULL, tenant text DEFAULT NULL,
+    seen text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -49,9 +55,9 @@ BEGIN
     -- Citus would refuse a NULL task_id before the trigger could.
     INSERT INTO turnlog.trace_events AS e
            (task_id, event_type, data, turn_id, event_id, attempt, meta,
-            expected_seq, created_at, format, delivery, tenant)
+            expected_seq, created_at, format, delivery, tenant, seen)
     VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta,
-            expected_seq, created_at, format, delivery, tenant)
+            expected_seq, created_at, format, delivery, tenant, seen::json)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
     IF FOUND THEN
         RETURN receipt;

@@ -16,14 +16,23 @@ RETURN turnlog.append_event(task_id, 'rewound', json_build_object('turn_id', tur
 
 COMMENT ON FUNCTION turnlog.rewind IS 'Hides that turn and all later ones, and cancels those unfinished.';
 
-CREATE FUNCTION turnlog.compact(
-    task_id text, summary text, through_turn text, through_seq int DEFAULT NULL, event_id text DEFAULT NULL,
+CREATE FUNCTION turnlog.compact_json(
+    task_id text, summary json, through_turn text, through_seq int DEFAULT NULL, event_id text DEFAULT NULL,
     tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'compacted',
     json_build_object('summary', summary, 'through_turn', through_turn, 'through_seq', through_seq),
     event_id => event_id, tenant => tenant);
+
+COMMENT ON FUNCTION turnlog.compact_json IS 'compact, with the summary as a JSON string, which can hold any character.';
+
+CREATE FUNCTION turnlog.compact(
+    task_id text, summary text, through_turn text, through_seq int DEFAULT NULL, event_id text DEFAULT NULL,
+    tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE sql
+RETURN turnlog.compact_json(task_id, to_json(summary), through_turn, through_seq, event_id, tenant);
 
 COMMENT ON FUNCTION turnlog.compact IS
     'Gives the model a summary in place of those turns. through_seq is the last event that the summariser saw.';

@@ -1,77 +1,59 @@
-CREATE FUNCTION turnlog.save_head(head turnlog.task_heads) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE turnlog.task_heads h
-    SET (tenant, erased, typed, live_turn, ready_at, summaries, summaries_seq,
-         settled, settled_as, owner, title, details, rebuilt_at) =
-        (head.tenant, head.erased, head.typed, head.live_turn, head.ready_at, head.summaries, head.summaries_seq,
-         head.settled, head.settled_as, head.owner, head.title, head.details, head.rebuilt_at)
-    WHERE h.task_id = head.task_id;
-END
-$$;
-
-CREATE FUNCTION turnlog.project_row(
-    before turnlog.transcript, at_position bigint, e turnlog.trace_events, said turnlog.reading
-) RETURNS void
+-- What follows from an event that is no message, beyond rows of the transcript.
+CREATE FUNCTION turnlog.project_other(e turnlog.trace_events) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    line turnlog.transcript := turnlog.next_row(before, at_position, e, said);
+    turn turnlog.turns;
 BEGIN
-    IF before.position IS NULL THEN
-        INSERT INTO turnlog.transcript VALUES (line.*);
-        RETURN;
+    IF coalesce(e.delivery, e.ending) IS NOT NULL THEN
+        PERFORM turnlog.move_turn(turnlog.turn_at(e.task_id, e.turn_no), e);
     END IF;
-    UPDATE turnlog.transcript t
-    SET (status, message_seq, message_type, content, attachments, interactions,
-         delivery_status, due_at, attempt, worker, claims, lapses,
-         ending, moved_seq) =
-        (line.status, line.message_seq, line.message_type, line.content, line.attachments, line.interactions,
-         line.delivery_status, line.due_at, line.attempt, line.worker, line.claims, line.lapses,
-         line.ending, line.moved_seq)
-    WHERE t.task_id = line.task_id AND t.position = at_position;
+    IF e.event_type = 'rewound' THEN
+        FOR turn IN SELECT q.* FROM turnlog.queued_turns q WHERE q.task_id = e.task_id AND q.turn_no >= e.turn_no LOOP
+            PERFORM turnlog.move_turn(turn, e);
+        END LOOP;
+    ELSIF turnlog.takes_away(e.event_type, e.step) THEN
+        PERFORM turnlog.forget_calls(turnlog.event_at(e.task_id, e.target_seq));
+    END IF;
+    RETURN true;
 END
 $$;
 
--- Writes what follows from an admitted event, and returns the new head.
+-- Writes all that follows from an admitted event, and returns the row for the log.
 -- A delta that only extends its row writes nothing: text is joined on read.
 CREATE FUNCTION turnlog.project(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads)
-RETURNS turnlog.task_heads
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    line turnlog.transcript;
-    at_position bigint;
+    done boolean;
     after turnlog.task_heads;
 BEGIN
-    IF coalesce(e.row_status, e.delivery, e.ending) IS NULL AND e.event_type <> 'rewound' THEN
-        NULL;
-    ELSIF e.role = 'user' OR e.role IS NOT NULL AND e.row_position = turnlog.position_of(e.turn_no, e.seq) THEN
-        line := turnlog.message_row(e, said);
-        INSERT INTO turnlog.transcript VALUES (line.*);
-    ELSIF e.event_type = 'rewound' THEN
-        FOR line IN
-            SELECT t.* FROM turnlog.transcript t
-            WHERE t.task_id = e.task_id AND t.position >= turnlog.position_of(e.turn_no) AND t.status <> 'rewound'
-        LOOP
-            PERFORM turnlog.project_row(line, line.position, e, said);
-        END LOOP;
-    ELSE
-        FOREACH at_position IN ARRAY turnlog.touched_rows(e.turn_no, e.seq, e.row_position, e.delivery, e.ending) LOOP
-            PERFORM turnlog.project_row(turnlog.row_at(e.task_id, at_position), at_position, e, said);
-        END LOOP;
+    e.wire := said.wire;
+    e.plain := said.plain;
+    e.signed := said.signed;
+    IF e.row_status IS NOT NULL OR e.ending = 'failed' THEN
+        done := turnlog.project_lines(e, said);
+    ELSIF said.text IS NOT NULL THEN
+        done := turnlog.add_line(turnlog.message_line(e, said, turnlog.own_position(e.role, e.turn_no, e.seq, NULL)));
     END IF;
-    IF e.event_type IN ('message', 'delta') AND e.delivery IS NULL AND (e.message_type IS NULL OR head.typed)
-       AND head.summaries IS NULL AND e.block_hash IS NULL AND NOT turnlog.is_settled(head.settled, e.turn_no) THEN
-        RETURN head;
-    ELSIF turnlog.voids(e.event_type, e.shape) THEN
-        PERFORM turnlog.unindex_ids(e);
+    IF e.role = 'user' THEN
+        done := turnlog.add_turn(turnlog.opened_turn(e, head.hidden));
+    ELSIF e.role IS NULL THEN
+        done := turnlog.project_other(e);
     END IF;
+    IF said.parts IS NOT NULL AND e.row_status IS DISTINCT FROM 'retracted' THEN
+        done := turnlog.project_calls(e, said);
+    END IF;
+    IF e.step IS NOT NULL OR e.row_status = 'discarded' THEN
+        done := turnlog.project_repairs(e, said);
+    END IF;
+
     after := turnlog.next_head(head, e);
     IF e.delivery IS NOT NULL OR e.event_type = 'rewound' THEN
-        after := turnlog.scheduled(after);
+        after.ready_at := turnlog.due_at(e.task_id);
     END IF;
     IF after *<> head THEN
-        PERFORM turnlog.save_head(after);
+        done := turnlog.save_head(after);
     END IF;
-    RETURN after;
+    RETURN e;
 END
 $$;

@@ -1,21 +1,17 @@
--- The positions of the rows that events after a seq have touched, read from the log.
-CREATE FUNCTION turnlog.touched_since(task text, after_seq int) RETURNS bigint[]
+-- The positions of the rows that events after a seq may have touched, read from the log. NULL if there are none.
+CREATE FUNCTION turnlog.touched_since(task text, after_seq int) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    touched bigint[];
-    rewound_from int;
 BEGIN
-    SELECT array_agg(DISTINCT p.at) FILTER (WHERE p.at IS NOT NULL),
-           min(e.turn_no) FILTER (WHERE e.event_type = 'rewound')
-    INTO touched, rewound_from FROM turnlog.trace_events e
-    LEFT JOIN unnest(turnlog.touched_rows(e.turn_no, e.seq, e.row_position, e.delivery, e.ending)) AS p (at) ON true
-    WHERE e.task_id = task AND e.seq > after_seq;
-    IF rewound_from IS NULL THEN
-        RETURN touched;
-    END IF;
-    RETURN touched || ARRAY(
-        SELECT t.position FROM turnlog.transcript t
-        WHERE t.task_id = task AND t.position >= turnlog.position_of(rewound_from));
+    RETURN (
+        SELECT range_agg(touched.positions) FROM turnlog.trace_events e, LATERAL (
+            SELECT turnlog.only_step(at) FROM unnest(
+                turnlog.touched_rows(e.role, e.turn_no, e.seq, e.row_position, e.ending)
+                || CASE WHEN coalesce(e.delivery, e.ending) IS NOT NULL THEN turnlog.position_of(e.turn_no) END) AS at
+            WHERE at IS NOT NULL
+            UNION ALL
+            SELECT unnest(e.covers)
+        ) AS touched (positions)
+        WHERE e.task_id = task AND e.seq > after_seq);
 END
 $$;
 
@@ -31,12 +27,10 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    gate bigint := CASE WHEN head.typed THEN turnlog.gate_version() & 1048575 ELSE 0 END;
+    gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog.gate_version() & 1048575 ELSE 0 END;
     since int := greatest(after_seq, 0) & 2147483647;
     last int;
-    touched bigint[];
     wanted int8multirange;
-    turns int8multirange;
     span int8range;
 BEGIN
     IF head.erased THEN
@@ -44,19 +38,18 @@ BEGIN
     ELSIF head.task_id IS NULL THEN
         RETURN;
     END IF;
-    IF since = 0 OR head.summaries_seq > since OR gate <> after_seq >> 32 THEN
-        touched := ARRAY(SELECT t.position FROM turnlog.transcript t WHERE t.task_id = task_id);
-    ELSE
-        touched := turnlog.touched_since(task_id, since);
-    END IF;
-    IF touched IS NULL THEN
+    wanted := CASE WHEN since = 0 OR head.summaries_seq > since OR gate <> after_seq >> 32 THEN turnlog.every_position()
+                   ELSE turnlog.touched_since(task_id, since) END;
+    IF wanted IS NULL THEN
         RETURN;
     END IF;
     last := turnlog.last_seq(task_id);
     -- One index range for each run of touched turns. Citus cannot join a list of positions to the transcript.
-    SELECT range_agg(int8range(at, at + 1)), range_agg(int8range(at >> 32 << 32, ((at >> 32) + 1) << 32))
-    INTO wanted, turns FROM unnest(touched) AS at;
-    FOR span IN SELECT range_merge(wanted * int8multirange(run)) FROM unnest(turns) AS run LOOP
+    FOR span IN
+        SELECT range_merge(wanted * int8multirange(run)) FROM unnest((
+            SELECT range_agg(turnlog.whole_turns(turnlog.turn_of(lower(part)), turnlog.turn_of(upper(part) - 1)))
+            FROM unnest(wanted) AS part)) AS run
+    LOOP
         RETURN QUERY
         SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
                m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
@@ -66,7 +59,7 @@ BEGIN
             SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
         ) m ON true
         WHERE t.task_id = task_id AND t.position >= lower(span) AND t.position < upper(span) AND t.position <@ wanted
-          AND (m.position IS NOT NULL OR t.seq <= since AND t.position > 0)
+          AND (m.position IS NOT NULL OR t.seq <= since)
         ORDER BY t.position;
     END LOOP;
 END

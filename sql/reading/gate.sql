@@ -13,8 +13,8 @@ $$;
 
 -- The one gate. The UI, the live feed and the model's context all read the transcript through it.
 CREATE VIEW turnlog.gated_transcript AS
-SELECT t.task_id, t.position, t.seq, t.turn_no, t.turn_id, t.tenant, t.kind, t.role, t.status, t.created_at,
-       t.message_seq, t.delivery_status, t.ending, t.block_hash, t.gated,
+SELECT t.task_id, t.position, t.seq, t.turn_id, t.tenant, t.role, t.status, t.created_at,
+       t.message_seq, t.delivery_status, t.ending, t.gated,
        CASE WHEN NOT t.gated THEN t.message_type END AS message_type,
        CASE WHEN NOT t.gated THEN t.attachments END AS attachments,
        CASE WHEN NOT t.gated THEN t.interactions END AS interactions,
@@ -23,16 +23,29 @@ SELECT t.task_id, t.position, t.seq, t.turn_no, t.turn_id, t.tenant, t.kind, t.r
                (SELECT p.placeholder FROM turnlog.placeholders p WHERE p.message_type = t.message_type),
                'This message is not available.')
            ELSE t.content
-       END AS settled_content,
-       t.message_type IS NOT NULL AND EXISTS (
-           SELECT FROM turnlog.allowed_types a WHERE a.message_type = t.message_type AND a.allowed_at > t.created_at
-       ) AS was_gated
+       END AS settled_content
 FROM (SELECT r.*, r.message_type IS NOT NULL
                   AND r.message_type NOT IN (SELECT a.message_type FROM turnlog.allowed_types a) AS gated
-      FROM turnlog.transcript r) t;
+      FROM turnlog.lines r) t;
 
--- The same, with the text of each stream that no message has completed.
+-- The same, with the text of each stream that is still running.
 CREATE VIEW turnlog.every_line AS
 SELECT t.*, CASE WHEN turnlog.is_visible(t.status) THEN coalesce(t.settled_content, (
            SELECT s.text FROM turnlog.streams s WHERE s.task_id = t.task_id AND s.seq = t.seq)) END AS content
 FROM turnlog.gated_transcript t;
+
+-- A number for how the gate treats none of these types, the first, the first two and so on. A task's types only grow,
+-- so the gate is as it was for everything said until then if the last number of that time is still among these.
+CREATE FUNCTION turnlog.gate_states(types text[]) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF types = '{}' THEN
+        RETURN '{0}';
+    END IF;
+    RETURN 0::bigint || ARRAY(
+        SELECT bit_xor(hashtextextended(CASE WHEN a.message_type IS NULL THEN concat('gated ', p.placeholder)
+                                             ELSE 'allowed' END, t.n)) OVER (ORDER BY t.n)
+        FROM unnest(types) WITH ORDINALITY AS t (message_type, n)
+        LEFT JOIN turnlog.allowed_types a USING (message_type) LEFT JOIN turnlog.placeholders p USING (message_type));
+END
+$$;

@@ -1,21 +1,11 @@
--- For each event, the retraction or redaction that hid it, if any.
-CREATE VIEW turnlog.events_and_hiders AS
-SELECT e.*, (SELECT r.seq FROM turnlog.trace_events r
-             WHERE r.task_id = e.task_id AND r.target_seq BETWEEN e.seq AND e.seq
-               AND r.event_type IN ('retracted', 'redacted')
-             ORDER BY r.target_seq LIMIT 1) AS hidden_at
-FROM turnlog.trace_events e;
-
--- For each event, whether it stands: nothing has hidden it or its turn.
-CREATE VIEW turnlog.events_and_standing AS
-SELECT e.*, e.hidden_at IS NULL AND e.row_status IS DISTINCT FROM 'retracted' AND (
-           SELECT t.status FROM turnlog.transcript t
-           WHERE t.task_id = e.task_id AND t.position = e.turn_no::bigint << 32
-       ) IS DISTINCT FROM 'rewound' AS stands
-FROM turnlog.events_and_hiders e;
-
+-- The events that nothing has hidden: not they themselves, nor their turn, nor their task.
 CREATE VIEW turnlog.standing_events AS
-SELECT * FROM turnlog.events_and_standing WHERE stands;
+SELECT e.task_id, e.seq, e.event_id, e.turn_id, e.event_type, e.format, e.data, e.meta, e.attempt, e.created_at,
+       e.tenant, e.turn_no, e.step, e.role, e.message_type, e.wire, e.plain, e.row_position, e.target_seq, e.scrubbed
+FROM turnlog.trace_events e JOIN turnlog.task_heads h ON h.task_id = e.task_id AND NOT h.erased
+WHERE NOT (e.turn_no::bigint << 32) <@ h.hidden AND NOT EXISTS (
+    SELECT FROM turnlog.repairs r
+    WHERE r.task_id = e.task_id AND r.step = e.step AND r.seq = e.seq AND turnlog.hides(r.reason) OFFSET 0);
 
 CREATE TYPE turnlog.event AS (
     seq int, event_id text, turn_id text, event_type text, format text,
@@ -26,24 +16,37 @@ CREATE FUNCTION turnlog.history(task_id text, last int DEFAULT NULL, tenant text
 RETURNS SETOF turnlog.event
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
-DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    settled varbit := head.settled; -- no event has hidden anything there
 BEGIN
-    IF NOT head.erased THEN
-        RETURN QUERY SELECT page.* FROM (
-            SELECT e.seq, e.event_id, e.turn_id, e.event_type, e.format, e.data, e.meta, e.attempt, e.created_at
-            FROM turnlog.events_and_standing e
-            WHERE e.task_id = task_id AND e.event_type = 'message'
-              AND (turnlog.is_settled(settled, e.turn_no) OR e.stands)
-            ORDER BY e.seq DESC LIMIT last
-        ) page ORDER BY page.seq;
-    END IF;
+    tenant := turnlog.current_tenant(tenant);
+    RETURN QUERY SELECT page.* FROM (
+        SELECT e.seq, e.event_id, e.turn_id, e.event_type, e.format, e.data, e.meta, e.attempt, e.created_at
+        FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.tenant = tenant AND e.role IS NOT NULL
+        ORDER BY e.seq DESC LIMIT last
+    ) page ORDER BY page.seq;
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.history IS
     'The messages that are not hidden, as appended and in log order: no gate, no repair.';
+
+-- A reply may have its type from the deltas before it, and those are not exported.
+CREATE FUNCTION turnlog.export(task_id text, tenant text DEFAULT NULL) RETURNS TABLE (format text, data json, meta json)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    tenant := turnlog.current_tenant(tenant);
+    RETURN QUERY
+    SELECT e.format, e.data, CASE
+               WHEN e.message_type IS NULL OR turnlog.readable(e.meta) ->> 'message_type' IS NOT NULL THEN e.meta
+               ELSE turnlog.with_keys(turnlog.readable(e.meta), json_build_object('message_type', e.message_type)::text)::json
+           END
+    FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.tenant = tenant AND e.role IS NOT NULL
+    ORDER BY e.turn_no, e.seq;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.export IS
+    'The messages that are not hidden, as appended and in conversation order: what an import needs to make it again.';
 
 CREATE FUNCTION turnlog.list_events(
     task_id text, after_seq bigint DEFAULT 0, max_rows int DEFAULT NULL, tenant text DEFAULT NULL

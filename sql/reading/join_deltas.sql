@@ -36,7 +36,18 @@ CREATE VIEW turnlog.streams AS
 SELECT s.task_id, s.seq, (
            SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
            FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
-                 WHERE d.task_id = s.task_id AND d.turn_no BETWEEN s.turn_no AND s.turn_no AND d.seq >= s.seq
-                   AND d.event_type = 'delta' AND d.target_seq = s.seq
-                 ORDER BY d.turn_no DESC, d.seq DESC) d) AS text
+                 WHERE d.task_id = s.task_id AND d.target_seq BETWEEN s.seq AND s.seq AND d.event_type = 'delta'
+                 ORDER BY d.target_seq DESC, d.seq DESC) d) AS text
 FROM turnlog.trace_events s;
+
+-- The text of a stream as it stood after some event.
+CREATE FUNCTION turnlog.stream_text(task text, stream_seq int, up_to int) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
+            FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
+                  WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= up_to
+                    AND d.event_type = 'delta'
+                  ORDER BY d.target_seq DESC, d.seq DESC) d);
+END
+$$;

@@ -1,9 +1,9 @@
 CREATE VIEW turnlog.every_message AS
 SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.delivery_status, t.ending AS turn_ending,
        t.attachments, t.interactions, t.message_type, t.gated,
-       turnlog.is_summarised(h.summaries[1], t.turn_no) AS summarised, t.created_at, t.tenant
+       (t.position <@ (h.summaries[1]).covers) IS TRUE AS summarised, t.created_at, t.tenant
 FROM turnlog.every_line t JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
-WHERE turnlog.is_visible(t.status);
+WHERE turnlog.is_visible(t.status) AND NOT t.position <@ h.hidden;
 
 -- A security barrier would keep ORDER BY position from using the index. Written like this, the tenant test is the
 -- cheapest filter there can be and comes first, so a reader's own filter never runs on another tenant's row.

@@ -1,17 +1,25 @@
+-- The readable reasoning of a message; NULL if it has no reasoning at all.
 -- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
-CREATE FUNCTION turnlog.reasoning_text(format text, wire text) RETURNS text
+CREATE FUNCTION turnlog.reasoning_text(format text, data json, wire text) RETURNS text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN (SELECT turnlog.sanitised(string_agg(p.text, E'\n\n')) FROM unnest(turnlog.read_items(format, wire)) p
-            WHERE p.kind = 'reasoning' AND p.text <> '');
+    RETURN (SELECT turnlog.sanitised(coalesce(string_agg(nullif(p.text, ''), E'\n\n'), ''))
+            FROM unnest(turnlog.read_items(format, turnlog.items_of(turnlog.readable(data), wire))) p
+            WHERE p.kind = 'reasoning' HAVING count(*) > 0);
 END
 $$;
+
+CREATE VIEW turnlog.reasoned_messages AS
+SELECT e.task_id, e.seq, e.turn_no, e.role,
+       CASE WHEN e.role = 'assistant' AND coalesce(e.plain, e.scrubbed) IS NULL
+            THEN turnlog.reasoning_text(e.format, e.data, e.wire) END AS content
+FROM turnlog.trace_events e;
 
 -- Streamed reasoning stands until the next message of its turn, if that one holds the reasoning itself.
 CREATE VIEW turnlog.reasoning_streams AS
 SELECT d.*, (
-           SELECT CASE WHEN m.shape ~ '[tTK]' THEN m.seq END FROM turnlog.trace_events m
-           WHERE m.task_id = d.task_id AND m.turn_no = d.turn_no AND m.seq > d.seq AND m.shape <> ''
+           SELECT CASE WHEN m.content IS NOT NULL THEN m.seq END FROM turnlog.reasoned_messages m
+           WHERE m.task_id = d.task_id AND m.seq > d.seq AND m.turn_no = d.turn_no AND m.role IS NOT NULL
            ORDER BY m.seq LIMIT 1
        ) AS superseded_by
 FROM turnlog.standing_events d
@@ -20,16 +28,15 @@ WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq
 CREATE VIEW turnlog.every_reasoning AS
 SELECT r.* FROM (
     SELECT e.task_id, e.seq, e.turn_id,
-           CASE WHEN e.scrubbed IS NULL
-                THEN turnlog.reasoning_text(e.format, coalesce(e.wire, e.data::text)) END AS content,
+           (SELECT m.content FROM turnlog.reasoned_messages m WHERE m.task_id = e.task_id AND m.seq = e.seq) AS content,
            false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
-    FROM turnlog.standing_events e WHERE e.shape ~ '[tTK]'
+    FROM turnlog.standing_events e WHERE e.role = 'assistant' AND e.plain IS NULL
     UNION ALL
     SELECT s.task_id, s.seq, s.turn_id,
            (SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq),
            true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
     FROM turnlog.reasoning_streams s WHERE s.superseded_by IS NULL
-) r JOIN turnlog.task_heads h ON h.task_id = r.task_id AND NOT h.erased
+) r
 WHERE r.content <> '';
 
 CREATE OR REPLACE VIEW turnlog.reasoning WITH (security_barrier) AS

@@ -1,15 +1,18 @@
+-- updated_at is when something was last said: not a trace, an instruction, a title or a lease.
 CREATE VIEW turnlog.every_task AS
-SELECT h.task_id, h.owner, h.title, h.details,
-       (SELECT e.created_at FROM turnlog.trace_events e
-        WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1) AS created_at,
-       latest.created_at AS updated_at, latest.seq AS last_seq,
+SELECT h.task_id, h.owner, h.title, h.details, first.created_at,
+       coalesce((SELECT e.created_at FROM turnlog.trace_events e
+                 WHERE e.task_id = h.task_id AND (e.role <> 'system' OR e.event_type = 'delta' OR e.ending = 'failed')
+                 ORDER BY e.seq DESC LIMIT 1), first.created_at) AS updated_at,
+       (SELECT e.seq FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq DESC LIMIT 1) AS last_seq,
        (SELECT left(t.content, 200) FROM turnlog.every_line t
-        WHERE t.task_id = h.task_id AND turnlog.is_visible(t.status) ORDER BY t.position DESC LIMIT 1) AS preview,
+        WHERE t.task_id = h.task_id AND turnlog.is_visible(t.status) AND NOT t.position <@ h.hidden
+        ORDER BY t.position DESC LIMIT 1) AS preview,
        h.tenant
 FROM turnlog.task_heads h
 CROSS JOIN LATERAL (
-    SELECT e.seq, e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq DESC LIMIT 1
-) latest
+    SELECT e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1
+) first
 WHERE NOT h.erased;
 
 -- No barrier, so that a join finds its tasks by key. The tenant test is written as in turnlog.messages.

@@ -1,11 +1,11 @@
 CREATE VIEW turnlog.every_tool_call AS
-SELECT w.task_id, e.seq, (w.ref & 65535)::int AS part_no, e.turn_id, w.name,
-       CASE WHEN w.is_error THEN 'error' WHEN w.result_seq IS NULL THEN 'open' ELSE 'answered' END AS state,
-       w.result_seq, (w.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
-FROM turnlog.wire_ids w
-JOIN turnlog.trace_events e ON e.task_id = w.task_id AND e.seq = (w.ref >> 16)::int
-JOIN turnlog.task_heads h ON h.task_id = w.task_id AND NOT h.erased
-WHERE w.name IS NOT NULL;
+SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name,
+       CASE WHEN c.is_error THEN 'error' WHEN c.result_seq IS NULL THEN 'open' ELSE 'answered' END AS state,
+       c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
+FROM turnlog.calls c
+JOIN turnlog.trace_events e ON e.task_id = c.task_id AND e.seq = c.seq
+JOIN turnlog.task_heads h ON h.task_id = c.task_id AND NOT h.erased
+WHERE NOT c.step <@ h.hidden;
 
 CREATE OR REPLACE VIEW turnlog.tool_calls WITH (security_barrier) AS
 SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();

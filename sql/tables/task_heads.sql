@@ -1,16 +1,13 @@
-CREATE TYPE turnlog.summary AS (seq int, through int, exposed int[]);
+-- A summary, the last turn that it speaks of, and the positions that it still stands for.
+CREATE TYPE turnlog.standing_summary AS (seq int, last_turn int, covers int8multirange);
 
 CREATE TABLE turnlog.task_heads (
     task_id       text COLLATE "C" PRIMARY KEY,
     tenant        text NOT NULL,
     erased        boolean NOT NULL DEFAULT false,
-    typed         boolean NOT NULL DEFAULT false, -- has a row that the gate applies to
-    live_turn     int,
-    ready_at      timestamptz,
-    summaries     turnlog.summary[],              -- newest first; each stands in if those before it are voided
-    summaries_seq int,                            -- the event that last changed them
-    settled       varbit,                         -- a bit for each block of turns; see context/settled.sql
-    settled_as    text,                           -- the format in which they need no repair
+    live_turn     int,         -- the turn that a worker holds
+    ready_at      timestamptz, -- when claim next has something to do here
+    summaries_seq int,         -- the event that last changed the summaries
     owner         text,
     title         text,
     details       json,
@@ -18,15 +15,20 @@ CREATE TABLE turnlog.task_heads (
     -- Not derived from the log.
     locked_by     xid8,
     locked_at     timestamptz,
-    rebuilt_at    timestamptz
+    rebuilt_at    timestamptz,
+
+    hidden        int8multirange NOT NULL DEFAULT '{}', -- the positions of rewound turns
+    summaries     turnlog.standing_summary[],           -- newest first; each stands in if those before it are voided
+    reply_format  text,                                 -- of the last reply
+
+    -- What the task has ever held, so that a write or a read need not look for what is not there.
+    formats       text[] NOT NULL DEFAULT '{}', -- of its messages; a plain one counts as "plain"
+    message_types text[] NOT NULL DEFAULT '{}', -- in the order of their first use
+    has_streams   boolean NOT NULL DEFAULT false,
+    has_signed    boolean NOT NULL DEFAULT false
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;
 CREATE INDEX heads_ready_by_tenant ON turnlog.task_heads (tenant COLLATE "C", ready_at, task_id)
     WHERE ready_at IS NOT NULL;
 CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner) WHERE owner IS NOT NULL;
-
-COMMENT ON TABLE turnlog.task_heads IS
-    'Internal. One row per task: the lock that writers take, and its place in the queue.';
-COMMENT ON COLUMN turnlog.task_heads.ready_at IS
-    'When claim next has something to do here: a pending turn or a lapsed lease.';

@@ -15,7 +15,13 @@ DENIED = "42501"
 UI_READS = {"messages", "tasks", "tool_calls", "alembic_version"}
 SERVICE_READS = UI_READS | {"trace_events", "transcript", "queue", "reasoning", "usage"}
 GATE = {"allowed_types", "placeholders"}
-READS = dict(zip(ROLES, [UI_READS, SERVICE_READS, SERVICE_READS | GATE | {"status"}], strict=True))
+READS = dict(
+    zip(
+        ROLES,
+        [UI_READS, SERVICE_READS, SERVICE_READS | GATE | {"status", "all_queue"}],
+        strict=True,
+    )
+)
 
 UI_CALLS = {
     *("changes", "list_messages", "list_tasks", "list_tool_calls"),
@@ -26,6 +32,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("renew", "dispatch", "suspend", "requeue", "complete", "fail", "cancel"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage"),
+    *("fail_json", "compact_json", "pop", "clear", "export"),
 }
 ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
@@ -35,7 +42,7 @@ DEFINER_HELPERS = {"join_deltas", "reasoning_text", "usage_of"}
 
 CALLERS_COLUMNS = {
     *("task_id", "event_id", "turn_id", "event_type", "format", "data", "meta", "attempt"),
-    *("created_at", "tenant", "expected_seq", "delivery"),
+    *("created_at", "tenant", "expected_seq", "delivery", "seen"),
 }
 
 GRANTS = """
@@ -210,7 +217,7 @@ def test_an_insert_cannot_set_a_stamp(db, connection, role):
 
 @pytest.mark.parametrize("role", ["turnlog_service", "turnlog_admin"])
 @pytest.mark.parametrize(
-    ("event_type", "data", "delivery"),
+    ("event_type", "data", "delivery", "seen"),
     [
         ("erased", "{}", None),
         ("redacted", '{"seq": 1}', None),

@@ -31,13 +31,13 @@ TAMPERINGS = {
         ["delivery_status"],
     ),
     "lease": (
-        "UPDATE transcript SET due_at = '2100-01-01' WHERE delivery_status = 'claimed'",
+        "UPDATE turns SET due_at = '2100-01-01' WHERE delivery_status = 'claimed'",
         "differs",
         ["due_at"],
     ),
     "lost row": (f"DELETE FROM transcript WHERE {ROW}", "missing", []),
     "forged row": (
-        "INSERT INTO transcript SELECT task_id, position + 99, seq, turn_no, turn_id, tenant, kind,"
+        "INSERT INTO transcript SELECT task_id, position + 99, seq, turn_id, tenant, kind,"
         f" role, status, created_at FROM transcript WHERE {ROW}",
         "unexpected",
         [],
@@ -50,8 +50,8 @@ TAMPERINGS = {
         ["summaries"],
     ),
     "lost task": ("DELETE FROM task_heads WHERE task_id = 't'", "missing", []),
-    "call state": ("UPDATE wire_ids SET result_seq = NULL", "differs", ["result_seq"]),
-    "lost call": ("DELETE FROM wire_ids", "missing", []),
+    "call state": ("UPDATE calls SET result_seq = NULL", "differs", ["result_seq"]),
+    "lost call": ("DELETE FROM calls", "missing", []),
 }
 
 

@@ -43,7 +43,7 @@ WITH_ID = {
     "worker": lambda store, id: store.claim(id),
     "owner": lambda store, id: store.describe("t", owner=id),
     "name": lambda store, id: store.snapshot("t", id),
-    "message_type": lambda store, id: store.append("t", assistant("Hi"), meta={"message_type": id}),
+    "message_type": lambda store, id: store.append("u", assistant("Hi"), meta={"message_type": id}),
 }
 
 

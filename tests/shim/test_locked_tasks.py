@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from psycopg.conninfo import make_conninfo
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -19,11 +18,6 @@ from turnlog.agents import TurnlogSession
 pytestmark = pytest.mark.anyio
 
 WRITERS = 25
-
-
-@pytest.fixture
-def impatient_dsn(dsn):
-    return make_conninfo(dsn, options="-clock_timeout=3s")
 
 
 @pytest.fixture
@@ -65,10 +59,8 @@ async def assert_all_name_the_lock(writers):
 @pytest.mark.slow
 @pytest.mark.not_on_citus("the writer waits on a worker")
 @pytest.mark.parametrize("kind", COMMITTING)
-async def test_writers_of_a_locked_task_fail_and_others_go_on(
-    connect, impatient_dsn, holder, db, start
-):
-    caller = await connect(impatient_dsn)
+async def test_writers_of_a_locked_task_fail_and_others_go_on(connect, dsn, holder, db, start):
+    caller = await connect(dsn)
     writers = [start((alone, in_a_transaction)[n % 2], caller.store) for n in range(WRITERS)]
     await asyncio.to_thread(wait_until_blocked_by, db, holder)
     for _ in range(20):
@@ -84,8 +76,8 @@ async def test_writers_of_a_locked_task_fail_and_others_go_on(
 
 @pytest.mark.slow
 @pytest.mark.not_on_citus("the writer waits on a worker")
-async def test_sessions_of_a_locked_task_leave_their_engine_to_others(impatient_dsn, holder, db):
-    engine = create_async_engine(url(impatient_dsn, "psycopg"), pool_size=2, max_overflow=0)
+async def test_sessions_of_a_locked_task_leave_their_engine_to_others(dsn, holder, db):
+    engine = create_async_engine(url(dsn, "psycopg"), pool_size=2, max_overflow=0)
     locked, other = TurnlogSession("locked", engine), TurnlogSession("other", engine)
     writers = [asyncio.create_task(locked.add_items([user("late")])) for _ in range(WRITERS)]
     await asyncio.to_thread(wait_until_blocked_by, db, holder)

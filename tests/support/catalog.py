@@ -63,7 +63,7 @@ def sample_arguments(task, filled):
         "messages": '{"role": "assistant", "content": "Hi"}',
         "message": '{"role": "user", "content": "Hi"}',
         "event_type": "trace.note",
-        "summary": "So far",
+        "summary": '"So far"',
         "through_turn": "answered",
         "name": "whole",
         "worker": "worker",

@@ -1,29 +1,42 @@
--- Counts the cache marks of a message or block, those inside a tool result too, and removes the oldest of them.
-CREATE FUNCTION turnlog.strip_anthropic_marks(source json, oldest int, OUT stripped text, OUT seen int)
+-- The lifetime in seconds of each cache mark of a message or block, those inside a tool result first.
+CREATE FUNCTION turnlog.anthropic_marks(source json) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
-    inside record;
-    blocks text[];
+    lifetimes int[];
 BEGIN
-    stripped := source::text;
-    seen := 0;
-    IF strpos(stripped, '"cache_control"') = 0 THEN
-        RETURN;
+    IF strpos(source::text, '"cache_control"') = 0 THEN
+        RETURN NULL;
     END IF;
     FOREACH block IN ARRAY turnlog.elements(source -> 'content') LOOP
-        inside := turnlog.strip_anthropic_marks(block, oldest - seen);
-        blocks := blocks || inside.stripped;
-        seen := seen + inside.seen;
+        lifetimes := lifetimes || turnlog.anthropic_marks(block);
     END LOOP;
-    IF seen > 0 AND oldest > 0 THEN
-        stripped := turnlog.with_keys(source, format('{"content":%s}', turnlog.as_list(blocks)));
-    END IF;
     IF source ->> 'cache_control' IS NOT NULL THEN
-        seen := seen + 1;
-        IF seen <= oldest THEN
-            stripped := turnlog.with_keys(stripped::json, '{}', '{cache_control}');
-        END IF;
+        lifetimes := lifetimes || CASE WHEN source #>> '{cache_control,ttl}' = '1h' THEN 3600 ELSE 300 END;
     END IF;
+    RETURN lifetimes;
+END
+$$;
+
+CREATE FUNCTION turnlog.anthropic_with_marks(source json, lifetimes int[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    own int[] := turnlog.anthropic_marks(source);
+    block json;
+    blocks text[];
+    passed int := 0;
+BEGIN
+    IF own IS NULL OR own = lifetimes[1:cardinality(own)] THEN
+        RETURN source::text;
+    END IF;
+    FOREACH block IN ARRAY turnlog.elements(source -> 'content') LOOP
+        blocks := blocks || turnlog.anthropic_with_marks(block, lifetimes[passed + 1:]);
+        passed := passed + coalesce(cardinality(turnlog.anthropic_marks(block)), 0);
+    END LOOP;
+    RETURN turnlog.with_keys(source,
+        '{' || concat_ws(',',
+            CASE WHEN passed > 0 THEN '"content":' || turnlog.as_list(blocks) END,
+            CASE WHEN lifetimes[passed + 1] < own[passed + 1] THEN '"cache_control":{"type":"ephemeral"}' END) || '}',
+        CASE WHEN lifetimes[passed + 1] IS NULL THEN '{cache_control}' ELSE '{}' END::text[]);
 END
 $$;

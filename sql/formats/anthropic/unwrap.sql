@@ -1,11 +1,5 @@
-CREATE FUNCTION turnlog.may_be_anthropic_dump(payload text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN strpos(payload, '"message"') + strpos(payload, '"stop_reason"') + strpos(payload, '"usage"')
-     + strpos(payload, '"model"') + strpos(payload, '"caller"') + strpos(payload, '"parsed_output"')
-     + strpos(payload, '"file_id"') > 0;
-
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out.
-CREATE FUNCTION turnlog.clean_anthropic_block(block json) RETURNS text
+CREATE FUNCTION turnlog.anthropic_clean_block(block json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     citations text[];
@@ -23,12 +17,16 @@ END
 $$;
 
 -- Reduces a Message, or a message made of dumped blocks, to its role and content.
-CREATE FUNCTION turnlog.unwrap_anthropic(payload json) RETURNS text[]
+CREATE FUNCTION turnlog.anthropic_unwrap(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     blocks json[];
 BEGIN
-    payload := turnlog.readable(payload);
+    IF NOT turnlog.mentions(payload, ARRAY[
+        '%"message"%', '%"stop_reason"%', '%"usage"%', '%"model"%', '%"caller"%', '%"parsed_output"%', '%"file_id"%'])
+    THEN
+        RETURN NULL;
+    END IF;
     blocks := turnlog.elements(payload -> 'content');
     IF payload ->> 'role' IS DISTINCT FROM 'assistant' OR payload ->> 'tool_calls' IS NOT NULL
        OR coalesce(payload -> 'type', payload -> 'stop_reason', payload -> 'usage', payload -> 'model') IS NULL
@@ -40,6 +38,6 @@ BEGIN
     END IF;
     RETURN ARRAY[format('{"role":"assistant","content":%s}', CASE
         WHEN cardinality(blocks) = 0 THEN coalesce(payload -> 'content', 'null')::text
-        ELSE turnlog.as_list(ARRAY(SELECT turnlog.clean_anthropic_block(b) FROM unnest(blocks) b)) END)];
+        ELSE turnlog.as_list(ARRAY(SELECT turnlog.anthropic_clean_block(b) FROM unnest(blocks) b)) END)];
 END
 $$;

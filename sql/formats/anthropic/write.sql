@@ -21,7 +21,7 @@ EXCEPTION WHEN data_exception THEN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_anthropic_media(m turnlog.media) RETURNS text
+CREATE FUNCTION turnlog.anthropic_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     media_type text := replace(turnlog.media_type(m.url), 'image/jpg', 'image/jpeg');
@@ -45,16 +45,17 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_anthropic_result(part turnlog.part) RETURNS text
+CREATE FUNCTION turnlog.anthropic_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    words text := to_json(coalesce(nullif(part.text, ''), CASE WHEN part.is_error THEN turnlog.no_text() END));
+    words text := coalesce(nullif(part.output::text, '""'),
+                           CASE WHEN part.is_error THEN to_json(turnlog.no_text())::text END);
     blocks text[];
 BEGIN
     IF part.raw IS NOT NULL THEN
         RETURN turnlog.with_keys(part.raw, format('{"tool_use_id":%s}', to_json(part.id)));
     ELSIF part.media IS NOT NULL THEN
-        blocks := array_remove(ARRAY(SELECT turnlog.write_anthropic_media(m) FROM unnest(part.media) m), NULL);
+        blocks := array_remove(ARRAY(SELECT turnlog.anthropic_write_media(m) FROM unnest(part.media) m), NULL);
     END IF;
     RETURN format('{"type":"tool_result","tool_use_id":%s,"content":%s%s}', to_json(part.id),
         CASE WHEN blocks <> '{}'
@@ -64,7 +65,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_anthropic(parts turnlog.part[], original json) RETURNS text[]
+CREATE FUNCTION turnlog.anthropic_write(parts turnlog.part[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -81,9 +82,9 @@ BEGIN
             WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw,
                 format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
                     to_json(part.id), to_json(part.name), turnlog.anthropic_input(part.text)))
-            WHEN part.kind = 'result' THEN turnlog.write_anthropic_result(part)
+            WHEN part.kind = 'result' THEN turnlog.anthropic_write_result(part)
             ELSE coalesce(part.raw::text,
-                CASE WHEN part.role = 'user' THEN turnlog.write_anthropic_media(part.media[1]) END)
+                CASE WHEN part.role = 'user' THEN turnlog.anthropic_write_media(part.media[1]) END)
         END;
         CONTINUE WHEN block IS NULL;
         blocks := blocks || block;
@@ -91,20 +92,20 @@ BEGIN
         words := CASE WHEN cardinality(blocks) = 1 AND part.kind = 'text' AND part.raw IS NULL THEN part.text END;
     END LOOP;
     IF NOT has_substance AND part.role <> 'user' THEN
-        RETURN '{}';
+        RETURN NULL;
     END IF;
-    RETURN ARRAY[turnlog.with_keys(original, format('{"role":"%s","content":%s}',
-        CASE part.role WHEN 'tool' THEN 'user' WHEN 'preamble' THEN 'system' ELSE part.role END,
+    RETURN turnlog.with_keys(original, format('{"role":"%s","content":%s}',
+        CASE part.role WHEN 'tool' THEN 'user' ELSE part.role END,
         coalesce(to_json(CASE WHEN has_substance THEN words ELSE turnlog.no_text() END)::text,
-                 turnlog.as_list(blocks))))];
+                 turnlog.as_list(blocks))));
 END
 $$;
 
 -- One system message gives its content as it is. Several are joined as blocks.
-CREATE FUNCTION turnlog.write_anthropic_system(messages text[]) RETURNS text
+CREATE FUNCTION turnlog.anthropic_write_preamble(messages json[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    contents json[] := ARRAY(SELECT turnlog.readable(message::json) -> 'content' FROM unnest(messages) AS message);
+    contents json[] := ARRAY(SELECT turnlog.readable(message) -> 'content' FROM unnest(messages) AS message);
 BEGIN
     IF cardinality(messages) = 1 THEN
         RETURN contents[1]::text;

@@ -3,12 +3,7 @@ CREATE TYPE turnlog.openai_chat_fields AS (
     function_call json, audio json, reasoning_content text, reasoning text
 );
 
-CREATE FUNCTION turnlog.is_openai_chat(source json) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN source ->> 'role' IN ('tool', 'function') OR source ->> 'type' IN ('image_url', 'file')
-    OR coalesce(source ->> 'tool_calls', source ->> 'choices') IS NOT NULL;
-
-CREATE FUNCTION turnlog.read_openai_chat_blocks(role text, content json) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.openai_chat_read_blocks(role text, content json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
@@ -19,7 +14,7 @@ BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         type := turnlog.block_type('openai_chat', block);
         IF type IN ('text', 'refusal') THEN
-            parts := parts || turnlog.new_part(role, 'text', turnlog.role_mark(role),
+            parts := parts || turnlog.new_part(role, 'text',
                 CASE WHEN type = 'text' THEN block END, turnlog.required_string('openai_chat', block, type));
             CONTINUE;
         END IF;
@@ -33,16 +28,15 @@ BEGIN
             WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
         END;
         parts := parts || CASE
-            WHEN role = 'assistant' THEN turnlog.new_part(role, 'void', '!')
-            ELSE turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END,
-                                  turnlog.role_mark(role), block, media => media)
+            WHEN role = 'assistant' THEN turnlog.void_part(role)
+            ELSE turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, block, media => media)
         END;
     END LOOP;
     RETURN parts;
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_chat_call(call json) RETURNS turnlog.part
+CREATE FUNCTION turnlog.openai_chat_read_call(call json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     type text := CASE WHEN call ->> 'type' = 'custom' THEN 'custom' ELSE 'function' END;
@@ -50,14 +44,14 @@ DECLARE
     sound boolean := json_typeof(arguments) = 'string' AND call ->> 'type' = type
         AND json_typeof(call -> 'id') = 'string';
 BEGIN
-    RETURN turnlog.new_part('assistant', 'call', CASE WHEN sound THEN 'c' ELSE '!' END, call,
-        coalesce(arguments #>> '{}', '{}'), coalesce(call ->> 'id', ''),
-        turnlog.required_string('openai_chat', call -> type, 'name'), nullif(type, 'function'));
+    RETURN turnlog.new_part('assistant', 'call', call, coalesce(arguments #>> '{}', '{}'),
+        id => coalesce(call ->> 'id', ''), name => turnlog.required_string('openai_chat', call -> type, 'name'),
+        variant => nullif(type, 'function'), changed => sound IS NOT TRUE);
 END
 $$;
 
--- A reply always has a text part, even an empty one, so that its shape shows where the message starts.
-CREATE FUNCTION turnlog.read_openai_chat_reply(m turnlog.openai_chat_fields, parts turnlog.part[])
+-- A reply always has a text part, even an empty one, which holds its place in the message.
+CREATE FUNCTION turnlog.openai_chat_read_reply(m turnlog.openai_chat_fields, parts turnlog.part[])
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -65,49 +59,48 @@ DECLARE
     calls json[] := CASE WHEN m.tool_calls IS NULL THEN '{}' ELSE turnlog.elements(m.tool_calls) END;
 BEGIN
     IF (m.refusal <> '') IS TRUE AND turnlog.joined_text(parts) IS NULL THEN
-        parts := ARRAY[turnlog.new_part('assistant', 'text', '!', words => m.refusal)];
+        parts := ARRAY[turnlog.new_part('assistant', 'text', words => m.refusal, changed => true)];
     ELSIF cardinality(parts) = 0 THEN
         IF cardinality(calls) = 0 AND coalesce(m.function_call -> 'name', m.audio -> 'id') IS NULL THEN
-            RETURN ARRAY[turnlog.new_part('assistant', 'void', '!')];
+            RETURN ARRAY[turnlog.void_part('assistant')];
         END IF;
-        parts := ARRAY[turnlog.new_part('assistant', 'text', CASE WHEN m.content IS NULL THEN 'A' ELSE '!' END)];
+        parts := ARRAY[turnlog.new_part('assistant', 'text', changed => m.content IS NOT NULL)];
     END IF;
     IF coalesce(m.reasoning_content, m.reasoning) <> '' THEN
-        parts := turnlog.new_part('assistant', 'reasoning', 't', words => coalesce(m.reasoning_content, m.reasoning))
-            || parts;
+        parts := turnlog.new_part('assistant', 'reasoning', words => coalesce(m.reasoning_content, m.reasoning)) || parts;
     END IF;
     IF m.tool_calls IS NOT NULL AND cardinality(calls) = 0 THEN
         IF json_typeof(m.tool_calls) <> 'array' THEN
             PERFORM turnlog.refuse_message('openai_chat', NULL, '"tool_calls" must be a list');
         END IF;
-        parts := parts || turnlog.new_part('assistant', 'void', '!');
+        parts := parts || turnlog.void_part('assistant');
     END IF;
     FOREACH call IN ARRAY calls LOOP
-        parts := parts || turnlog.read_openai_chat_call(call);
+        parts := parts || turnlog.openai_chat_read_call(call);
     END LOOP;
     RETURN parts;
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_chat_result(m turnlog.openai_chat_fields, message json) RETURNS turnlog.part
+CREATE FUNCTION turnlog.openai_chat_read_result(m turnlog.openai_chat_fields, message json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     inside turnlog.part[];
     id text := coalesce(m.tool_call_id #>> '{}', '');
-    mark text := CASE WHEN json_typeof(m.tool_call_id) = 'string' THEN 'r' ELSE '!' END;
+    odd_id boolean := json_typeof(m.tool_call_id) IS DISTINCT FROM 'string';
 BEGIN
     IF json_typeof(m.content) = 'string' THEN
-        RETURN turnlog.new_part('tool', 'result', mark, message, m.content #>> '{}', id);
+        RETURN turnlog.new_part('tool', 'result', message, output => m.content, id => id, changed => odd_id);
     ELSIF turnlog.is_block_list(m.content) AND json_array_length(m.content) > 0 THEN
-        inside := turnlog.read_openai_chat_blocks('tool', m.content);
-        RETURN turnlog.new_part('tool', 'result', mark, message, turnlog.joined_text(inside), id,
-            media => turnlog.all_media(inside));
+        inside := turnlog.openai_chat_read_blocks('tool', m.content);
+        RETURN turnlog.new_part('tool', 'result', message, output => to_json(turnlog.joined_text(inside)), id => id,
+            media => turnlog.all_media(inside), changed => odd_id);
     END IF;
-    RETURN turnlog.new_part('tool', 'result', '!', NULL, m.content #>> '{}', id);
+    RETURN turnlog.new_part('tool', 'result', output => to_json(m.content #>> '{}'), id => id, changed => true);
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_chat(message json) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.openai_chat_read(message json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m turnlog.openai_chat_fields := json_populate_record(NULL::turnlog.openai_chat_fields, message);
@@ -123,21 +116,21 @@ BEGIN
         PERFORM turnlog.refuse_message('openai_chat', message);
     END IF;
     IF role = 'tool' THEN
-        RETURN ARRAY[turnlog.read_openai_chat_result(m, message)];
+        RETURN ARRAY[turnlog.openai_chat_read_result(m, message)];
     ELSIF json_typeof(m.content) = 'string' THEN
-        parts := ARRAY[turnlog.new_part(role, 'text', turnlog.role_mark(role), words => m.content #>> '{}')];
+        parts := ARRAY[turnlog.new_part(role, 'text', words => m.content #>> '{}')];
     ELSIF json_typeof(m.content) = 'array' THEN
-        parts := turnlog.read_openai_chat_blocks(role, m.content);
+        parts := turnlog.openai_chat_read_blocks(role, m.content);
     ELSIF m.content IS NULL AND role IN ('assistant', 'function') THEN
         parts := '{}';
     ELSE
         PERFORM turnlog.refuse_message('openai_chat', message, '"content" must be a string or a list');
     END IF;
     IF role = 'assistant' THEN
-        RETURN turnlog.read_openai_chat_reply(m, parts);
+        RETURN turnlog.openai_chat_read_reply(m, parts);
     ELSIF role = 'function' THEN
-        RETURN ARRAY[turnlog.new_part('tool', 'opaque', 'U', message)];
+        RETURN ARRAY[turnlog.new_part('tool', 'opaque', message)];
     END IF;
-    RETURN CASE WHEN cardinality(parts) = 0 THEN ARRAY[turnlog.new_part(role, 'text', '!')] ELSE parts END;
+    RETURN CASE WHEN cardinality(parts) = 0 THEN ARRAY[turnlog.new_part(role, 'text', changed => true)] ELSE parts END;
 END
 $$;

@@ -1,39 +1,55 @@
-CREATE FUNCTION turnlog.may_be_openai_chat_dump(payload text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN strpos(payload, '"choices"') + strpos(payload, '"annotations"') + strpos(payload, '"parsed')
-     + strpos(payload, '"index"') + strpos(payload, '"transcript"') > 0;
+CREATE FUNCTION turnlog.openai_chat_clean_call(call json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF json_typeof(call) <> 'object' THEN
+        RETURN call::text;
+    END IF;
+    RETURN turnlog.with_keys(call,
+        CASE WHEN json_typeof(call -> 'function') = 'object'
+            THEN format('{"function":%s}', turnlog.with_keys(call -> 'function', '{}', '{parsed_arguments}'))
+            ELSE '{}' END,
+        '{index}');
+END
+$$;
 
--- Takes the message out of a ChatCompletion, and drops what only a response may carry.
-CREATE FUNCTION turnlog.unwrap_openai_chat(payload json) RETURNS text[]
+-- A reply without what only a response may carry. A refusal or an audio transcript stands in for absent content.
+CREATE FUNCTION turnlog.openai_chat_clean_reply(message json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF message ->> 'content' IS NULL THEN
+        IF coalesce(message ->> 'refusal', message #>> '{audio,transcript}') IS NOT NULL THEN
+            message := turnlog.with_keys(message, json_build_object(
+                'content', coalesce(message ->> 'refusal', message #>> '{audio,transcript}'))::text);
+        END IF;
+    END IF;
+    RETURN (
+        SELECT '{' || string_agg(to_json(key)::text || ':' || CASE
+            WHEN key = 'audio' AND value -> 'id' IS NOT NULL THEN '{"id":' || (value -> 'id')::text || '}'
+            WHEN key = 'tool_calls' AND value::text ~ '"index"|"parsed_arguments"' AND json_typeof(value) = 'array'
+                THEN turnlog.as_list(ARRAY(SELECT turnlog.openai_chat_clean_call(c) FROM json_array_elements(value) c))
+            ELSE value::text END, ',') || '}'
+        FROM json_each(message)
+        WHERE key = 'content' OR key NOT IN ('annotations', 'parsed') AND value::text <> 'null'
+                                 AND (key, value::text) <> ('tool_calls', '[]'));
+END
+$$;
+
+-- Takes the message out of a ChatCompletion, or cleans one that an SDK dumped.
+CREATE FUNCTION turnlog.openai_chat_unwrap(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     message json;
-    calls text[];
-    call json;
-    changes text;
 BEGIN
-    payload := turnlog.readable(payload);
-    message := coalesce(payload #> '{choices,0,message}', payload);
-    IF message ->> 'role' IS DISTINCT FROM 'assistant' OR coalesce(
-        payload -> 'choices', message -> 'annotations', message -> 'parsed', message #> '{audio,transcript}',
-        message #> '{tool_calls,0,index}', message #> '{tool_calls,0,function,parsed_arguments}') IS NULL THEN
+    IF NOT turnlog.mentions(payload, ARRAY['%"choices"%', '%"annotations"%', '%"parsed%', '%"index"%', '%"transcript"%'])
+    THEN
         RETURN NULL;
     END IF;
-    FOREACH call IN ARRAY turnlog.elements(message -> 'tool_calls') LOOP
-        calls := calls || CASE WHEN json_typeof(call) <> 'object' THEN call::text ELSE turnlog.with_keys(call,
-            CASE WHEN json_typeof(call -> 'function') = 'object'
-                THEN format('{"function":%s}', turnlog.with_keys(call -> 'function', '{}', '{parsed_arguments}'))
-                ELSE '{}' END,
-            '{index}') END;
-    END LOOP;
-    -- A NULL operand drops its key, so a refusal or an audio transcript is used only where there is no content.
-    changes := '{' || concat_ws(',',
-        '"content":' || to_json(coalesce(message ->> 'refusal', message #>> '{audio,transcript}'))::text
-            || CASE WHEN message ->> 'content' IS NULL THEN '' END,
-        '"tool_calls":' || turnlog.as_list(calls),
-        '"audio":{"id":' || (message #> '{audio,id}')::text || '}') || '}';
-    RETURN ARRAY[turnlog.with_keys(message, changes,
-        array_remove(turnlog.null_keys(message), 'content') || '{annotations,parsed}'
-            || CASE WHEN message ->> 'tool_calls' = '[]' THEN '{tool_calls}'::text[] END)];
+    message := payload #> '{choices,0,message}';
+    IF message IS NULL AND coalesce(
+        payload -> 'annotations', payload -> 'parsed', payload #> '{audio,transcript}',
+        payload #> '{tool_calls,0,index}', payload #> '{tool_calls,0,function,parsed_arguments}') IS NOT NULL THEN
+        message := payload;
+    END IF;
+    RETURN CASE WHEN message ->> 'role' = 'assistant' THEN ARRAY[turnlog.openai_chat_clean_reply(message)] END;
 END
 $$;

@@ -1,5 +1,6 @@
 -- A tool message cannot hold an image or a file, so those follow the run of results as a user message.
-CREATE FUNCTION turnlog.arrange_openai_chat(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.openai_chat_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
+RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -15,8 +16,8 @@ BEGIN
         arranged := arranged || part;
         CONTINUE WHEN part.kind <> 'result' OR part.raw IS NOT NULL OR part.media IS NULL;
         FOREACH media IN ARRAY part.media LOOP
-            IF turnlog.write_openai_chat_media(media) IS NOT NULL THEN
-                held := held || turnlog.new_part('user', 'media', 'U', media => ARRAY[media]);
+            IF turnlog.openai_chat_write_media(media) IS NOT NULL THEN
+                held := held || turnlog.new_part('user', 'media', media => ARRAY[media]);
             END IF;
         END LOOP;
     END LOOP;
@@ -24,7 +25,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_chat_media(m turnlog.media) RETURNS text
+CREATE FUNCTION turnlog.openai_chat_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE
@@ -41,7 +42,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_chat_call(part turnlog.part) RETURNS text
+CREATE FUNCTION turnlog.openai_chat_write_call(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN turnlog.with_keys(part.raw, format('{"id":%1$s,"type":"%2$s","%2$s":{"name":%3$s,"%4$s":%5$s}}',
@@ -50,7 +51,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_chat(parts turnlog.part[], original json) RETURNS text[]
+CREATE FUNCTION turnlog.openai_chat_write(parts turnlog.part[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -65,21 +66,21 @@ BEGIN
         IF part.kind = 'result' THEN
             results := results || turnlog.with_keys(part.raw, format('{"role":"tool","tool_call_id":%s%s}',
                 to_json(part.id),
-                CASE WHEN part.raw IS NULL THEN ',"content":' || to_json(coalesce(part.text, ''))::text END));
+                CASE WHEN part.raw IS NULL THEN ',"content":' || coalesce(part.output, '""')::text END));
         ELSIF part.kind = 'call' THEN
-            calls := calls || turnlog.write_openai_chat_call(part);
+            calls := calls || turnlog.openai_chat_write_call(part);
         ELSIF part.kind = 'text' AND part.text IS NOT NULL THEN
             blocks := blocks || turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text)));
             only_text := only_text AND part.raw IS NULL;
         ELSIF part.kind IN ('media', 'opaque') THEN
             content := coalesce(part.raw::text,
-                CASE WHEN part.role = 'user' THEN turnlog.write_openai_chat_media(part.media[1]) END);
+                CASE WHEN part.role = 'user' THEN turnlog.openai_chat_write_media(part.media[1]) END);
             blocks := blocks || array_remove(ARRAY[content], NULL);
             only_text := only_text AND content IS NULL;
         END IF;
     END LOOP;
     IF results IS NOT NULL THEN
-        RETURN results;
+        RETURN array_to_string(results, ',');
     END IF;
     content := CASE
         WHEN NOT only_text THEN turnlog.as_list(blocks)
@@ -89,11 +90,11 @@ BEGIN
         WHEN calls IS NOT NULL THEN 'null'
     END;
     IF content IS NULL THEN
-        RETURN '{}';
+        RETURN NULL;
     END IF;
-    RETURN ARRAY[turnlog.with_keys(original,
+    RETURN turnlog.with_keys(original,
         format('{"role":%s,"content":%s%s}',
             coalesce(original -> 'role', to_json(part.role)), content, ',"tool_calls":' || turnlog.as_list(calls)),
-        CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[])];
+        CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[]);
 END
 $$;

@@ -3,13 +3,7 @@ CREATE TYPE turnlog.openai_responses_fields AS (
     output json, summary json, execution text, tool_calls json, stop_reason text
 );
 
-CREATE FUNCTION turnlog.is_openai_responses(source json) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN source ->> 'object' = 'response' OR source ->> 'type' ~ '_call(_output)?$'
-    OR source ->> 'type' IN ('message', 'reasoning', 'input_text', 'output_text', 'input_image', 'input_file');
-
-CREATE FUNCTION turnlog.read_openai_responses_blocks(role text, mark text, content json, item_id text)
-RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.openai_responses_read_blocks(role text, content json, item_id text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
@@ -22,11 +16,10 @@ BEGIN
         type := turnlog.block_type('openai_responses', block);
         IF type IN ('input_text', 'output_text', 'text', 'refusal') THEN
             sound := type <> 'text' AND (type = 'input_text') = (role <> 'assistant');
-            parts := parts || turnlog.new_part(role, 'text', CASE WHEN sound THEN mark ELSE '!' END,
-                CASE WHEN sound AND type <> 'refusal' THEN block END,
+            parts := parts || turnlog.new_part(role, 'text', CASE WHEN sound AND type <> 'refusal' THEN block END,
                 turnlog.required_string('openai_responses', block,
                     CASE WHEN type = 'refusal' THEN type ELSE 'text' END),
-                item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END);
+                item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END, changed => NOT sound);
             CONTINUE;
         END IF;
         PERFORM turnlog.refuse_message('openai_responses', block);
@@ -37,57 +30,57 @@ BEGIN
                 block ->> 'file_id', 'openai', block ->> 'filename')
             WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
         END;
-        parts := parts || turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, mark, block,
+        parts := parts || turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, block,
             media => media, item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END);
     END LOOP;
     RETURN parts;
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses_message(m turnlog.openai_responses_fields, item json)
+CREATE FUNCTION turnlog.openai_responses_read_message(m turnlog.openai_responses_fields, item json)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     role text := CASE m.role WHEN 'developer' THEN 'system' ELSE m.role END;
-    mark text := CASE WHEN role = 'assistant' AND m.id IS NULL THEN 'a' ELSE turnlog.role_mark(role) END;
 BEGIN
     IF role IS NULL OR role NOT IN ('user', 'assistant', 'system')
        OR m.tool_calls IS NOT NULL OR m.stop_reason IS NOT NULL THEN
         PERFORM turnlog.refuse_message('openai_responses', item,
             'an item needs a "type", or a "role" of system, developer, user or assistant');
     ELSIF json_typeof(m.content) = 'string' THEN
-        RETURN ARRAY[turnlog.new_part(role, 'text', mark, words => m.content #>> '{}', item_id => m.id)];
+        RETURN ARRAY[turnlog.new_part(role, 'text', words => m.content #>> '{}', item_id => m.id)];
     ELSIF m.content IS NULL AND role = 'assistant' THEN
-        RETURN ARRAY[turnlog.new_part(role, 'void', '!')];
+        RETURN ARRAY[turnlog.void_part(role)];
     ELSIF json_typeof(m.content) IS DISTINCT FROM 'array' THEN
         PERFORM turnlog.refuse_message('openai_responses', item, '"content" must be a string or a list');
     ELSIF json_array_length(m.content) = 0 THEN
-        RETURN ARRAY[turnlog.new_part(role, 'text', mark, item_id => m.id)];
+        RETURN ARRAY[turnlog.new_part(role, 'text', item_id => m.id)];
     END IF;
-    RETURN turnlog.read_openai_responses_blocks(role, mark, m.content, m.id);
+    RETURN turnlog.openai_responses_read_blocks(role, m.content, m.id);
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses_result(m turnlog.openai_responses_fields, item json, variant text)
+CREATE FUNCTION turnlog.openai_responses_read_result(m turnlog.openai_responses_fields, item json, variant text)
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     inside turnlog.part[];
-    mark text := CASE WHEN variant IS NULL THEN 'r' ELSE '?' END;
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
-        RETURN turnlog.new_part('tool', 'result', mark, item, m.output #>> '{}', m.call_id,
-            variant => variant, item_id => m.id);
+        RETURN turnlog.new_part('tool', 'result', item, id => m.call_id, variant => variant, item_id => m.id,
+            output => CASE WHEN json_typeof(m.output) = 'string' THEN m.output ELSE to_json(m.output::text) END,
+            doubtful => variant IS NOT NULL);
     ELSIF turnlog.is_block_list(m.output) THEN
-        inside := turnlog.read_openai_responses_blocks('tool', mark, m.output, NULL);
-        RETURN turnlog.new_part('tool', 'result', mark, item, turnlog.joined_text(inside), m.call_id,
-            variant => variant, media => turnlog.all_media(inside), item_id => m.id);
+        inside := turnlog.openai_responses_read_blocks('tool', m.output, NULL);
+        RETURN turnlog.new_part('tool', 'result', item, output => to_json(turnlog.joined_text(inside)), id => m.call_id,
+            variant => variant, media => turnlog.all_media(inside), item_id => m.id, doubtful => variant IS NOT NULL);
     END IF;
-    RETURN turnlog.new_part('tool', 'result', '!', NULL, m.output #>> '{}', m.call_id, variant => variant);
+    RETURN turnlog.new_part('tool', 'result', output => to_json(m.output #>> '{}'), id => m.call_id,
+        variant => variant, changed => true);
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses_reasoning(m turnlog.openai_responses_fields, item json)
+CREATE FUNCTION turnlog.openai_responses_read_reasoning(m turnlog.openai_responses_fields, item json)
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -95,16 +88,15 @@ DECLARE
                    FROM unnest(turnlog.elements(m.summary) || turnlog.elements(m.content)) AS block);
 BEGIN
     IF json_typeof(m.summary) IS DISTINCT FROM 'array' THEN
-        RETURN turnlog.new_part('assistant', 'reasoning', '!',
-            turnlog.with_keys(item, '{"summary":[]}')::json, words, item_id => m.id);
+        RETURN turnlog.new_part('assistant', 'reasoning',
+            turnlog.with_keys(item, '{"summary":[]}')::json, words, item_id => m.id, changed => true);
     END IF;
-    RETURN turnlog.new_part('assistant', 'reasoning', CASE WHEN m.id IS NULL THEN 't' ELSE 'T' END,
-        item, words, item_id => m.id);
+    RETURN turnlog.new_part('assistant', 'reasoning', item, words, item_id => m.id);
 END
 $$;
 
 -- Everything that is not a message is one part.
-CREATE FUNCTION turnlog.read_openai_responses_other(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
+CREATE FUNCTION turnlog.openai_responses_read_other(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tool text := CASE
@@ -116,35 +108,33 @@ DECLARE
     END;
 BEGIN
     IF tool IN ('function', 'custom') AND m.type LIKE '%call' THEN
-        RETURN turnlog.new_part('assistant', 'call',
-            CASE WHEN json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string' THEN '!'
-                 WHEN item ->> 'async' = 'true' THEN 'A'
-                 WHEN tool = 'custom' THEN '?'
-                 ELSE 'c' END,
-            item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'), coalesce(m.call_id, ''),
-            turnlog.required_string('openai_responses', item, 'name'), nullif(tool, 'function'), item_id => m.id);
+        RETURN turnlog.new_part('assistant', 'call', item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'),
+            id => coalesce(m.call_id, ''), name => turnlog.required_string('openai_responses', item, 'name'),
+            variant => nullif(tool, 'function'), item_id => m.id, pending => item ->> 'async' = 'true',
+            doubtful => tool = 'custom',
+            changed => json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string');
     ELSIF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
-        RETURN turnlog.new_part('assistant', 'call', '?',
-            item, NULL, coalesce(m.call_id, ''), tool, tool, item_id => m.id);
+        RETURN turnlog.new_part('assistant', 'call', item,
+            id => coalesce(m.call_id, ''), name => tool, variant => tool, item_id => m.id, doubtful => true);
     ELSIF tool IS NOT NULL AND m.call_id IS NOT NULL THEN
-        RETURN turnlog.read_openai_responses_result(m, item, nullif(tool, 'function'));
+        RETURN turnlog.openai_responses_read_result(m, item, nullif(tool, 'function'));
     ELSIF m.type = 'reasoning' THEN
-        RETURN turnlog.read_openai_responses_reasoning(m, item);
+        RETURN turnlog.openai_responses_read_reasoning(m, item);
     END IF;
     PERFORM turnlog.refuse_message('openai_responses', item);
     RETURN CASE
         WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')
             OR tool = 'function' AND coalesce(json_typeof(m.output), '') NOT IN ('string', 'array')
-            THEN turnlog.new_part('assistant', 'void', '!')
-        WHEN m.role IN ('system', 'developer') THEN turnlog.new_part('system', 'opaque', 'S', item, item_id => m.id)
-        WHEN m.type ~ '_(call_output|response)$' THEN turnlog.new_part('tool', 'opaque', 'U', item, item_id => m.id)
-        ELSE turnlog.new_part('assistant', 'opaque', 'A', item,
+            THEN turnlog.void_part('assistant')
+        WHEN m.role IN ('system', 'developer') THEN turnlog.new_part('system', 'opaque', item, item_id => m.id)
+        WHEN m.type ~ '_(call_output|response)$' THEN turnlog.new_part('tool', 'opaque', item, item_id => m.id)
+        ELSE turnlog.new_part('assistant', 'opaque', item,
             variant => CASE WHEN m.type = 'item_reference' THEN 'reference' END, item_id => m.id)
     END;
 END
 $$;
 
-CREATE FUNCTION turnlog.read_openai_responses(item json) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.openai_responses_read(item json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m turnlog.openai_responses_fields := json_populate_record(NULL::turnlog.openai_responses_fields, item);
@@ -159,8 +149,8 @@ BEGIN
             THEN 'item_reference' END;
     END IF;
     IF coalesce(m.type, '') IN ('message', '') THEN
-        RETURN turnlog.read_openai_responses_message(m, item);
+        RETURN turnlog.openai_responses_read_message(m, item);
     END IF;
-    RETURN ARRAY[turnlog.read_openai_responses_other(m, item)];
+    RETURN ARRAY[turnlog.openai_responses_read_other(m, item)];
 END
 $$;

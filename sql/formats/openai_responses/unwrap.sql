@@ -1,11 +1,6 @@
-CREATE FUNCTION turnlog.may_be_openai_responses_dump(payload text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN strpos(payload, 'null') + strpos(payload, '"response"')
-     + strpos(payload, '"parsed') + strpos(payload, '"created_by"') + strpos(payload, '"async_"') > 0;
-
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
 -- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
-CREATE FUNCTION turnlog.clean_openai_responses(source json, all_nulls boolean DEFAULT false) RETURNS text
+CREATE FUNCTION turnlog.openai_responses_clean(source json, all_nulls boolean DEFAULT false) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     field record;
@@ -15,7 +10,7 @@ DECLARE
 BEGIN
     IF json_typeof(source) = 'array' THEN
         changes := ARRAY(
-            SELECT turnlog.clean_openai_responses(element, all_nulls) FROM json_array_elements(source) AS element);
+            SELECT turnlog.openai_responses_clean(element, all_nulls) FROM json_array_elements(source) AS element);
         RETURN CASE WHEN changes = turnlog.elements(source)::text[] THEN source::text ELSE turnlog.as_list(changes) END;
     ELSIF json_typeof(source) <> 'object' THEN
         RETURN source::text;
@@ -34,7 +29,7 @@ BEGIN
         ELSIF field.key IN ('content', 'action', 'results', 'tools')
            OR (field.key, source ->> 'type') IN (('output', 'shell_call_output'), ('error', 'image_generation_call'))
         THEN
-            cleaned := turnlog.clean_openai_responses(field.value, field.key IN ('action', 'results', 'error'));
+            cleaned := turnlog.openai_responses_clean(field.value, field.key IN ('action', 'results', 'error'));
             changes := changes
                 || CASE WHEN cleaned <> field.value::text THEN ARRAY[format('"%s":%s', field.key, cleaned)] END;
         END IF;
@@ -45,19 +40,20 @@ END
 $$;
 
 -- Takes the output items out of a Response, and cleans a dumped item.
-CREATE FUNCTION turnlog.unwrap_openai_responses(payload json) RETURNS text[]
+CREATE FUNCTION turnlog.openai_responses_unwrap(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    payload := turnlog.readable(payload);
-    IF payload ->> 'object' = 'response' THEN
+    IF NOT turnlog.mentions(payload, ARRAY['%null%', '%"response"%', '%"parsed%', '%"created_by"%', '%"async_"%']) THEN
+        RETURN NULL;
+    ELSIF payload ->> 'object' = 'response' THEN
         IF EXISTS (
             SELECT FROM unnest(turnlog.elements(payload -> 'output')) AS item WHERE json_typeof(item) <> 'object'
         ) THEN
             PERFORM turnlog.refuse_message('openai_responses', NULL, 'each item of "output" must be an object');
         END IF;
         RETURN ARRAY(
-            SELECT turnlog.clean_openai_responses(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
+            SELECT turnlog.openai_responses_clean(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
     END IF;
-    RETURN nullif(ARRAY[turnlog.clean_openai_responses(payload)], ARRAY[payload::text]);
+    RETURN nullif(ARRAY[turnlog.openai_responses_clean(payload)], ARRAY[payload::text]);
 END
 $$;

@@ -1,16 +1,4 @@
--- Only a screenshot can answer a computer call, so one that has none is left out.
-CREATE FUNCTION turnlog.arrange_openai_responses(parts turnlog.part[]) RETURNS turnlog.part[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    unanswerable bigint[] := ARRAY(
-        SELECT p.ref FROM unnest(parts) p WHERE p.kind = 'result' AND p.variant = 'computer' AND p.raw IS NULL);
-BEGIN
-    RETURN turnlog.drop_stranded_reasoning(ARRAY(
-        SELECT p FROM unnest(parts) p WHERE p.ref IS NULL OR p.ref <> ALL (unanswerable)));
-END
-$$;
-
-CREATE FUNCTION turnlog.write_openai_responses_media(m turnlog.media) RETURNS text
+CREATE FUNCTION turnlog.openai_responses_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     source text := CASE
@@ -28,14 +16,14 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_responses_result(part turnlog.part) RETURNS text
+CREATE FUNCTION turnlog.openai_responses_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    words text := to_json(coalesce(part.text, ''));
+    words text := coalesce(part.output, '""');
     blocks text[];
 BEGIN
     IF part.media IS NOT NULL THEN
-        blocks := array_remove(ARRAY(SELECT turnlog.write_openai_responses_media(m) FROM unnest(part.media) m), NULL);
+        blocks := array_remove(ARRAY(SELECT turnlog.openai_responses_write_media(m) FROM unnest(part.media) m), NULL);
     END IF;
     RETURN format(
         CASE part.variant
@@ -53,11 +41,11 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_responses_item(part turnlog.part) RETURNS text
+CREATE FUNCTION turnlog.openai_responses_write_item(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF part.kind = 'result' AND part.raw IS NULL THEN
-        RETURN turnlog.write_openai_responses_result(part);
+        RETURN turnlog.openai_responses_write_result(part);
     END IF;
     RETURN turnlog.with_keys(part.raw,
         CASE
@@ -73,7 +61,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.write_openai_responses(parts turnlog.part[], original json) RETURNS text[]
+CREATE FUNCTION turnlog.openai_responses_write(parts turnlog.part[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -86,7 +74,7 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind IN ('call', 'result') OR part.variant = 'reference'
            OR original ->> 'type' NOT IN ('message', '') THEN
-            items := items || turnlog.write_openai_responses_item(part);
+            items := items || turnlog.openai_responses_write_item(part);
         ELSIF part.kind = 'text' THEN
             blocks := blocks || turnlog.with_keys(part.raw, format(CASE
                 WHEN part.role <> 'assistant' THEN '{"type":"input_text","text":%s}'
@@ -94,7 +82,7 @@ BEGIN
                 ELSE '{"text":%s}' END, to_json(coalesce(part.text, ''))));
         ELSE
             content := coalesce(part.raw::text,
-                CASE WHEN part.role <> 'assistant' THEN turnlog.write_openai_responses_media(part.media[1]) END);
+                CASE WHEN part.role <> 'assistant' THEN turnlog.openai_responses_write_media(part.media[1]) END);
             blocks := blocks || array_remove(ARRAY[content], NULL);
             only_text := only_text AND content IS NULL;
         END IF;
@@ -106,10 +94,10 @@ BEGIN
             THEN to_json(coalesce(words, ''))::text
     END;
     IF content IS NULL THEN
-        RETURN items;
+        RETURN nullif(array_to_string(items, ','), '');
     END IF;
-    RETURN turnlog.with_keys(original,
+    RETURN array_to_string(turnlog.with_keys(original,
         format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
-        CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) || items;
+        CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) || items, ',');
 END
 $$;

@@ -1,0 +1,119 @@
+"""What the model gets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from turnlog.codec import decoder
+from turnlog.models import (
+    Context,
+    Format,
+    Snapshot,
+)
+from turnlog.operations.base import Base, operation
+from turnlog.statement import Statement, one, query, write
+
+
+@dataclass(frozen=True, slots=True)
+class _ContextTrailer:
+    key: str
+    seq: int
+    awaits_reply: bool
+    system: Any = None
+    system_key: str = "system"
+    replaces: int | None = None
+    cursor: str | None = None
+
+
+_decode_list = decoder(list[Any])
+
+
+def _context(rows: list[bytes], held: Context | None) -> Context:
+    trailer = decoder(_ContextTrailer)(rows.pop())
+    messages = []
+    for start in range(0, len(rows), 32):  # pieces this small never need fresh pages of memory
+        messages += _decode_list(b"[%b]" % b",".join(rows[start : start + 32]))
+    fragment = {} if trailer.system is None else {trailer.system_key: trailer.system}
+    if held is not None and trailer.replaces is not None:
+        fragment = dict(held.received)
+        earlier = fragment[trailer.key]
+        changed, messages = messages, earlier[: len(earlier) - trailer.replaces]
+        messages += changed
+    context = Context(fragment, **{trailer.key: messages})
+    context.received = {**fragment, trailer.key: list(messages)}
+    context.seq, context.cursor = trailer.seq, trailer.cursor
+    context.awaits_reply = trailer.awaits_reply
+    return context
+
+
+class Contexts(Base):
+    def _window(
+        self,
+        task_id: str,
+        format: Format | None,
+        last_turns: int | None,
+        max_bytes: int | None,
+        step: int | None,
+    ) -> dict[str, Any]:
+        return {
+            "task_id": task_id,
+            "format": format,
+            "last_turns": last_turns,
+            "max_bytes": max_bytes,
+            "step": step,
+            "tenant": self.tenant,
+        }
+
+    @operation
+    def context(
+        self,
+        task_id: str,
+        format: Format | None = None,
+        last_turns: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        step: int | None = None,
+        held: Context | None = None,
+        at_seq: int | None = None,
+    ) -> Statement[Context]:
+        """Return the request fragment. Given the one you hold, only what changed is sent."""
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        arguments["cursor"] = None if held is None else held.cursor
+        arguments["at_seq"] = at_seq
+        template = "SELECT r.messages FROM turnlog.context_rows({}) AS r"
+        return Statement(template, arguments, lambda rows: _context(rows, held))
+
+    @operation
+    def context_json(
+        self,
+        task_id: str,
+        format: Format | None = None,
+        last_turns: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        step: int | None = None,
+    ) -> Statement[str]:
+        """Return the request fragment as JSON text, each stored message byte for byte."""
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        return query("context", arguments, lambda rows: rows[0].decode())
+
+    @operation
+    def snapshot(
+        self,
+        task_id: str,
+        name: str,
+        format: Format | None = None,
+        last_turns: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        step: int | None = None,
+    ) -> Statement[Snapshot]:
+        """Keep the context as it is now, under a name that can never hold another."""
+        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        return write(Snapshot, "snapshot", {"name": name, **arguments})
+
+    @operation
+    def load_snapshot(self, task_id: str, name: str | None = None) -> Statement[Snapshot]:
+        """Return a snapshot by name, or the latest, with how far behind it is."""
+        return one(Snapshot, "load_snapshot", task_id=task_id, name=name, tenant=self.tenant)

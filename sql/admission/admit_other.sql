@@ -1,0 +1,86 @@
+-- An attempt is not needed for these events, but one that is given must be current.
+CREATE FUNCTION turnlog.check_attempt(e turnlog.trace_events, live_turn int) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns := turnlog.meant_turn(e.task_id, NULL, e.attempt, live_turn);
+BEGIN
+    IF e.attempt <> coalesce(turn.attempt, 0) THEN
+        PERFORM turnlog.refuse_attempt(turn, e.attempt);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION turnlog.in_turn(e turnlog.trace_events, turn turnlog.turns) RETURNS turnlog.trace_events
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    e.turn_no := turn.turn_no;
+    e.turn_id := turn.turn_id;
+    RETURN e;
+END
+$$;
+
+-- What changes the conversation or speaks of it, rather than adding to a turn.
+CREATE FUNCTION turnlog.admit_edit(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.attempt IS NOT NULL THEN
+        PERFORM turnlog.check_attempt(e, head.live_turn);
+    END IF;
+    IF e.event_type IN ('retracted', 'redacted') THEN
+        RETURN turnlog.admit_hiding(e);
+    ELSIF e.event_type = 'rewound' THEN
+        RETURN turnlog.admit_rewind(e, head);
+    END IF;
+    e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
+    IF e.event_type = 'compacted' THEN
+        RETURN turnlog.admit_summary(e, head.hidden);
+    ELSIF e.event_type = 'snapshot' THEN
+        RETURN turnlog.admit_snapshot(e);
+    ELSIF e.event_type = 'task_described' THEN
+        PERFORM turnlog.check_id('owner', coalesce(turnlog.readable(e.data) ->> 'owner', 'nobody')),
+                turnlog.check_payload('details', turnlog.described(head.details, e.data), false);
+    END IF;
+    RETURN e;
+END
+$$;
+
+-- Everything but a message. Returns NULL if the event repeats what the log already says.
+CREATE FUNCTION turnlog.admit_other(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn turnlog.turns;
+BEGIN
+    IF e.delivery IS NOT NULL THEN
+        PERFORM turnlog.refuse_delivery();
+    END IF;
+    e.format := NULL;
+    e.seen := NULL;
+    CASE
+        WHEN e.event_type = 'delta' THEN
+            RETURN turnlog.admit_delta(e, turnlog.meant_turn(e.task_id, e.turn_id, e.attempt, head.live_turn), head.hidden);
+        WHEN e.event_type = 'delivery_claimed' THEN
+            RETURN turnlog.admit_claim(e);
+        WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN
+            turn := turnlog.begun_turn(e.task_id, e.turn_id, e.attempt, head);
+            RETURN turnlog.admit_ending(turnlog.in_turn(e, turn), turn, head.hidden);
+        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended',
+                              'delivery_expired', 'delivery_requeued') THEN
+            turn := turnlog.begun_turn(e.task_id, e.turn_id, e.attempt, head);
+            RETURN turnlog.admit_move(turnlog.in_turn(e, turn), turn, head.hidden);
+        WHEN e.event_type LIKE 'trace._%' THEN
+            -- A trace may name a turn that does not exist yet.
+            turn := turnlog.standing_turn(e.task_id, NULL, e.attempt, head);
+            e.turn_no := turn.turn_no;
+            e.turn_id := coalesce(e.turn_id, turn.turn_id);
+            RETURN e;
+        WHEN e.event_type IN ('retracted', 'rewound', 'compacted', 'snapshot', 'task_described')
+             -- These two arrive with a stamp that only the schema's owner can set.
+             OR e.event_type IN ('redacted', 'erased') AND e.target_seq IS NOT NULL THEN
+            RETURN turnlog.admit_edit(e, head);
+        ELSE
+            PERFORM turnlog.refuse('invalid_input',
+                format('unknown event_type "%s"; your own must start with "trace."', left(e.event_type, 60)));
+    END CASE;
+    RETURN NULL;
+END
+$$;

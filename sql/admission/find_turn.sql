@@ -1,0 +1,93 @@
+-- The turn with this number. With NULL, the task's latest, even if that has been rewound.
+CREATE FUNCTION turnlog.turn_at(task text, number int) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns;
+BEGIN
+    SELECT t.* INTO turn FROM turnlog.turns t
+    WHERE t.task_id = task AND t.turn_no <= coalesce(number, 2147483647) ORDER BY t.turn_no DESC LIMIT 1;
+    RETURN turn;
+END
+$$;
+
+CREATE FUNCTION turnlog.turn_named(task text, name text) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    opener bigint := 0;
+BEGIN
+    IF name <> '~0' THEN
+        SELECT t.position INTO opener FROM turnlog.transcript t
+        WHERE t.task_id = task AND t.role = 'user' AND t.turn_id BETWEEN name AND name AND t.kind <> 'message'
+        ORDER BY t.turn_id;
+    END IF;
+    RETURN CASE WHEN name IS NOT NULL AND opener IS NOT NULL THEN turnlog.turn_at(task, turnlog.turn_of(opener)) END;
+END
+$$;
+
+CREATE FUNCTION turnlog.required_turn(task text, name text) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns := turnlog.turn_named(task, name);
+BEGIN
+    IF name IS NULL THEN
+        PERFORM turnlog.refuse('invalid_input', 'this event must name its turn');
+    ELSIF turn.task_id IS NULL THEN
+        PERFORM turnlog.refuse('not_found', format('task %s has no turn %s', task, left(name, 512)));
+    END IF;
+    RETURN turn;
+END
+$$;
+
+CREATE FUNCTION turnlog.is_rewound(turn_no int, hidden int8multirange) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.position_of(turn_no) <@ hidden;
+
+-- The number of the last turn, up to this one, that has not been rewound.
+CREATE FUNCTION turnlog.last_standing(turn_no int, hidden int8multirange) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.turn_of(upper(turnlog.whole_turns(0, turn_no) - hidden) - 1);
+
+-- The turn that an event is meant for: the one it names, else its attempt's, else the claimed one, else the latest.
+CREATE FUNCTION turnlog.meant_turn(task text, name text, attempt int, live_turn int) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns := turnlog.turn_at(task, live_turn);
+BEGIN
+    IF name <> turn.turn_id THEN
+        RETURN turnlog.required_turn(task, name);
+    ELSIF name IS NULL AND attempt <> coalesce(turn.attempt, 0) THEN
+        RETURN turnlog.turn_at(task, coalesce((turnlog.event_at(task, attempt)).turn_no, turn.turn_no));
+    END IF;
+    RETURN turn;
+END
+$$;
+
+-- The same for an event that is no reply. If it names no turn, it passes over those that have been rewound.
+CREATE FUNCTION turnlog.standing_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns := turnlog.meant_turn(task, name, attempt, head.live_turn);
+BEGIN
+    IF name IS NULL AND attempt IS NULL AND turnlog.is_rewound(turn.turn_no, head.hidden) THEN
+        RETURN turnlog.turn_at(task, turnlog.last_standing(turn.turn_no, head.hidden));
+    END IF;
+    RETURN turn;
+END
+$$;
+
+-- The same for an ending or a move. If it names no turn, it also passes over those that no worker has begun.
+CREATE FUNCTION turnlog.begun_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns := turnlog.standing_turn(task, name, attempt, head);
+BEGIN
+    WHILE name IS NULL AND attempt IS NULL AND turn.delivery_status = 'pending' LOOP
+        IF turn.follows = 0 THEN
+            PERFORM turnlog.refuse('wrong_state',
+                format('no turn of task %s has begun: name the pending one by its turn_id', task));
+        END IF;
+        turn := turnlog.turn_at(task, turn.follows);
+    END LOOP;
+    RETURN turn;
+END
+$$;

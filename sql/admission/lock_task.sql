@@ -1,0 +1,47 @@
+-- Creates a task's head and its turn 0. NULL if another transaction has just done so.
+CREATE FUNCTION turnlog.create_task(task text, for_tenant text, xact xid8, began timestamptz)
+RETURNS turnlog.task_heads
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads;
+BEGIN
+    INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at) VALUES (task, for_tenant, xact, began)
+    ON CONFLICT DO NOTHING RETURNING h.* INTO head;
+    IF FOUND THEN
+        PERFORM turnlog.add_turn(turnlog.turn_zero(task));
+    END IF;
+    RETURN head;
+END
+$$;
+
+-- Lock order: a task's head, then its other rows. Whoever writes two tasks in one transaction takes them in one order.
+--
+-- The head is updated, not just locked, so that a REPEATABLE READ caller who lost the race gets 40001. That happens
+-- once a transaction, because each further version of the row would slow the next event down.
+-- A NULL tenant is for the admin functions, which cross tenants and create nothing.
+CREATE FUNCTION turnlog.lock_task(task text, for_tenant text) RETURNS turnlog.task_heads
+LANGUAGE plpgsql SET lock_timeout = '3s' AS $$
+DECLARE
+    head turnlog.task_heads;
+    has_written boolean := pg_current_xact_id_if_assigned() IS NOT NULL; -- before the next line assigns one
+    xact xid8 := pg_current_xact_id();
+    began timestamptz := now();
+BEGIN
+    IF has_written THEN
+        SELECT h.* INTO head FROM turnlog.task_heads h
+        WHERE h.task_id = task AND h.locked_by = xact AND h.locked_at = began;
+    END IF;
+    WHILE head.task_id IS NULL LOOP
+        UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began WHERE h.task_id = task
+        RETURNING h.* INTO head;
+        EXIT WHEN FOUND OR for_tenant IS NULL;
+        head := turnlog.create_task(task, for_tenant, xact, began);
+    END LOOP;
+    IF head.tenant <> for_tenant THEN
+        PERFORM turnlog.refuse('other_tenant', format('task %s belongs to another tenant', task));
+    ELSIF head.erased AND for_tenant IS NOT NULL THEN
+        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task));
+    END IF;
+    RETURN head;
+END
+$$;

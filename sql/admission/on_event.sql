@@ -1,0 +1,60 @@
+-- The one write path: check and read the event, take the task's lock, admit it, project it.
+-- It runs BEFORE each row, so that row two of an INSERT sees what row one did. A retry inserts nothing.
+--
+-- PL/pgSQL prepares each expression that it reaches anew in every transaction. So here, and in all that this calls,
+-- a cheap test stands before whatever is seldom needed, and a result is assigned rather than PERFORMed away.
+CREATE FUNCTION turnlog.on_event() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    e turnlog.trace_events := NEW; -- on Citus, NEW has a shard's row type
+    payload text := e.data;
+    head turnlog.task_heads;
+    last turnlog.neighbour;
+    said turnlog.reading;
+BEGIN
+    IF (turnlog.are_short_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
+        AND turnlog.is_small_object(payload) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
+        IF e.copied THEN
+            RETURN e; -- fork's copies were admitted once already
+        END IF;
+        e := turnlog.checked(e);
+    END IF;
+    IF e.event_type = 'message' THEN
+        e.format := turnlog.known_format(e.format);
+        said := turnlog.read_message(e.format, e.data, e.meta);
+    END IF;
+
+    head := turnlog.lock_task(e.task_id, e.tenant);
+    IF e.event_id IS NOT NULL OR e.turn_id IS NOT NULL AND said.role = 'user' THEN
+        IF turnlog.is_retry(e, said.role = 'user', head.hidden) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    SELECT l.seq, l.step, l.role, l.continues INTO last
+    FROM turnlog.trace_events l WHERE l.task_id = e.task_id ORDER BY l.seq DESC LIMIT 1;
+    e.seq := coalesce(last.seq + 1, 1);
+    e.nonce := random() * 2e9;
+    e.created_at := coalesce(e.created_at, clock_timestamp());
+
+    IF said.role IS NOT NULL THEN
+        e := turnlog.admit_message(e, said, head, last);
+    ELSE
+        e := turnlog.admit_other(e, head);
+        IF e.seq IS NULL THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    IF e.expected_seq <> e.seq - 1 THEN
+        PERFORM turnlog.refuse('seq_mismatch',
+            format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
+    END IF;
+
+    RETURN turnlog.project(e, said, head);
+END
+$$;
+
+CREATE TRIGGER admit_and_project BEFORE INSERT ON turnlog.trace_events
+    FOR EACH ROW EXECUTE FUNCTION turnlog.on_event();
+
+COMMENT ON TRIGGER admit_and_project ON turnlog.trace_events IS
+    'Holds every rule. Do not ENABLE ALWAYS: a replica receives the projections ready-made.';

@@ -1,0 +1,78 @@
+-- Spacing and key order are not content, so a retry may come from another serialiser.
+CREATE FUNCTION turnlog.digest(event_type text, format text, data json, meta json) RETURNS bytea
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    content json := json_build_array(event_type, format, data, meta, strpos(concat(data, meta), '\u0000') > 0);
+BEGIN
+    RETURN sha256(convert_to(turnlog.readable(content)::jsonb::text, 'UTF8'));
+EXCEPTION WHEN numeric_value_out_of_range THEN
+    RETURN sha256(convert_to(content::text, 'UTF8'));
+END
+$$;
+
+-- Whether a stored event has this content. Of a redacted one nothing is left to compare, so any content will do.
+CREATE FUNCTION turnlog.holds(e turnlog.trace_events, event_type text, format text, data json, meta json)
+RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (e).event_type = event_type AND CASE
+    WHEN (e).scrubbed THEN coalesce((e).digest = turnlog.digest(event_type, format, data, meta), true)
+    WHEN ((e).format, (e).data::text, (e).meta::text) IS NOT DISTINCT FROM (format, data::text, meta::text) THEN true
+    ELSE turnlog.digest(event_type, (e).format, (e).data, (e).meta) = turnlog.digest(event_type, format, data, meta)
+END;
+
+-- The stored event that holds a retry key: the event_id if that is taken, else the opener of the turn.
+CREATE FUNCTION turnlog.keyed_event(task text, retry_key text, opened_turn text) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first turnlog.trace_events;
+BEGIN
+    IF retry_key IS NOT NULL THEN
+        SELECT e.* INTO first FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.event_id BETWEEN retry_key AND retry_key ORDER BY e.event_id;
+    END IF;
+    IF first.seq IS NULL AND opened_turn IS NOT NULL THEN
+        first := turnlog.event_at(task, (turnlog.turn_named(task, opened_turn)).seq);
+    END IF;
+    RETURN first;
+END
+$$;
+
+-- A result and an edit go to the turn that they bear on, whichever they named.
+CREATE FUNCTION turnlog.may_have_named(first turnlog.trace_events, turn_id text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN turn_id IS NULL OR turn_id = (first).turn_id
+    OR (first).answers IS NOT NULL OR (first).event_type IN ('retracted', 'rewound');
+
+CREATE FUNCTION turnlog.refuse_key(first turnlog.trace_events) RETURNS void
+LANGUAGE sql STABLE
+RETURN turnlog.refuse('key_conflict', format(
+    'this event_id or turn_id was already used for other content, at seq %s of task %s', (first).seq, (first).task_id));
+
+CREATE FUNCTION turnlog.require_same(first turnlog.trace_events, e turnlog.trace_events) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF first.batch IS NOT NULL OR NOT turnlog.may_have_named(first, e.turn_id)
+       OR NOT turnlog.holds(first, e.event_type, e.format, e.data, e.meta) THEN
+        PERFORM turnlog.refuse_key(first);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION turnlog.is_retry(e turnlog.trace_events, opens_turn boolean, hidden int8multirange) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first turnlog.trace_events := turnlog.keyed_event(e.task_id, e.event_id, CASE WHEN opens_turn THEN e.turn_id END);
+BEGIN
+    IF first.seq IS NULL THEN
+        RETURN false;
+    ELSIF e.delivery = 'pending' AND first.role = 'user' AND turnlog.is_rewound(first.turn_no, hidden) THEN
+        -- Its first receipt would promise an answer that will never come.
+        PERFORM turnlog.refuse('wrong_state', format(
+            'turn %s of task %s was rewound: submit its replacement under a new turn_id and event_id',
+            first.turn_id, e.task_id));
+    END IF;
+    e.format := CASE WHEN e.event_type = 'message' THEN e.format END;
+    PERFORM turnlog.require_same(first, e);
+    RETURN true;
+END
+$$;

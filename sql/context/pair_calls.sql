@@ -1,0 +1,118 @@
+-- Rendering, stage 2: each call of a step gets exactly one result, where the format wants it.
+
+-- A result that matches its call's id, name and sort of tool.
+CREATE FUNCTION turnlog.answering(call turnlog.part, result turnlog.part) RETURNS turnlog.part
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF result.native THEN
+        -- A plain function's result can answer a search for tools too.
+        IF result.variant IS DISTINCT FROM call.variant
+           AND (result.variant, call.variant) IS DISTINCT FROM (NULL, 'tool_search') THEN
+            result.raw := NULL;
+            result.original := NULL;
+            result.native := false;
+        END IF;
+        result.changed := result.changed OR call.changed AND result.id IS DISTINCT FROM call.id
+            OR result.id <> call.id OR call.changed AND result.name <> call.name;
+    END IF;
+    result.id := call.id;
+    result.name := call.name;
+    result.variant := call.variant;
+    RETURN result;
+END
+$$;
+
+CREATE FUNCTION turnlog.unknown_outcome(call turnlog.part) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    result turnlog.part := turnlog.new_part('tool', 'result', is_error => true,
+        output => '"No result was recorded for this tool call. Its outcome is unknown, and it may have run."');
+BEGIN
+    result.ref := call.ref;
+    RETURN turnlog.answering(call, result);
+END
+$$;
+
+-- Puts each result after its call's message, and a fixed one where there is none. Results that the format accepts
+-- where they are stay there. Only those can have interim results before the last.
+CREATE FUNCTION turnlog.in_call_order(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH counted AS (
+            SELECT p AS part, p.ord, p.ref, p.kind, p.role, p.native IS TRUE AS native, p.pending,
+                   max(p.ord) FILTER (WHERE p.role = 'assistant') OVER (PARTITION BY p.message) AS message_end,
+                   count(*) FILTER (WHERE p.role <> 'assistant' AND p.kind <> 'void') OVER (ORDER BY p.ord) AS inputs,
+                   count(*) FILTER (WHERE p.role = 'user') OVER (ORDER BY p.ord) AS user_parts
+            FROM unnest(parts) p
+        ), numbered AS (
+            -- The assistant's parts in a row, and the inputs that come next, are one round.
+            SELECT *, max(inputs) FILTER (WHERE role = 'assistant') OVER (ORDER BY ord) AS round FROM counted
+        ), exchanges AS (
+            SELECT ref, (array_agg(part) FILTER (WHERE kind = 'call'))[1] AS call,
+                   min(message_end) FILTER (WHERE kind = 'call') AS message_end,
+                   max(ord) FILTER (WHERE kind = 'result') AS last_result,
+                   bool_and(native AND user_parts = 0) AS is_own,
+                   min(round) FILTER (WHERE kind = 'result') = min(round) FILTER (WHERE kind = 'call') AS is_prompt
+            FROM numbered WHERE ref IS NOT NULL GROUP BY ref
+        ), judged AS (
+            SELECT *, rules.results_may_wait AND CASE WHEN rules.replies_are_items THEN is_own
+                                                      ELSE bool_and((is_own AND is_prompt) IS TRUE) OVER () END AS stays
+            FROM exchanges
+        )
+        SELECT part FROM (
+            SELECT n.part, CASE WHEN n.kind <> 'result' OR j.stays IS NOT FALSE THEN n.ord ELSE j.message_end END AS place,
+                   (n.kind = 'result')::int AS rank, n.ref, n.ord
+            FROM numbered n LEFT JOIN judged j USING (ref)
+            WHERE n.kind <> 'result' OR j.stays IS NOT FALSE OR n.ord = j.last_result
+            UNION ALL
+            SELECT turnlog.unknown_outcome(call), message_end, CASE WHEN rules.results_together THEN 1 ELSE 2 END, ref, 0
+            FROM judged WHERE last_result IS NULL AND ((call).native AND (call).pending) IS NOT TRUE
+        ) AS placed
+        ORDER BY place, rank, CASE WHEN rules.results_together THEN ref END, ord, ref);
+END
+$$;
+
+-- Matches each result to its call and leaves out those that have none, unless the step refers to items that only
+-- the provider holds. The step is put in order if anything stands between a call and its result, or one is missing.
+-- Returns NULL if nothing is left of it.
+CREATE FUNCTION turnlog.pair_calls(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    calls turnlog.part[] := '{}';
+    refs bigint[] := '{}';
+    asking bigint; -- the message whose calls are waiting
+    waiting int := 0;
+    is_disordered boolean;
+    refers boolean;
+    has_content boolean;
+    paired turnlog.part[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind = 'result' THEN
+            IF part.ref = ANY (refs) THEN
+                part := turnlog.answering(calls[array_position(refs, part.ref)], part);
+                waiting := waiting - (part.pending IS NOT TRUE)::int;
+                is_disordered := is_disordered OR part.pending OR rules.results_together AND cardinality(refs) > 1;
+            ELSE
+                CONTINUE WHEN (refers AND part.ref IS NULL AND part.raw IS NOT NULL) IS NOT TRUE;
+            END IF;
+        ELSIF part.kind <> 'void' THEN
+            is_disordered := is_disordered OR waiting > 0 AND part.message <> asking;
+            refers := refers OR part.variant = 'reference';
+            IF part.kind = 'call' THEN
+                calls := calls || part;
+                refs := refs || part.ref;
+                waiting := waiting + 1;
+                asking := part.message;
+            END IF;
+        END IF;
+        has_content := has_content OR part.kind <> 'void';
+        part.ord := cardinality(paired) + 1;
+        paired := paired || part;
+    END LOOP;
+    RETURN CASE WHEN is_disordered OR waiting > 0 THEN turnlog.in_call_order(paired, rules)
+                WHEN has_content THEN paired END;
+END
+$$;

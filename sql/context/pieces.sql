@@ -1,0 +1,155 @@
+-- A context is made of pieces: runs of steps that are sent as stored, and between them those that were rendered.
+
+CREATE VIEW turnlog.stored_messages AS
+SELECT e.task_id, e.step, e.seq, e.role, e.wire, coalesce(e.wire, e.data::text) AS text
+FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
+
+-- How a context ends, and what it has outside its list.
+CREATE TYPE turnlog.ending AS (
+    resume       bigint, -- its last step, or the first of the last few if they were written together
+    items        int,    -- from there on
+    awaits_reply boolean,
+    preamble     text
+);
+
+CREATE TYPE turnlog.piece AS (step bigint, stored_until bigint, messages text, ending turnlog.ending);
+
+CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN json_array_length(('[' || messages || ']')::json);
+
+-- The ending of a context that has only these steps, all as stored.
+CREATE FUNCTION turnlog.stored_ending(task text, steps int8multirange) RETURNS turnlog.ending
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    ending turnlog.ending;
+BEGIN
+    SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL INTO ending
+    FROM turnlog.stored_messages m
+    WHERE m.task_id = task AND m.step >= lower(steps) AND m.step < upper(steps) AND m.step <@ steps
+    GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
+    RETURN ending;
+END
+$$;
+
+-- Whether a step must be arranged together with the one before it, going by the roles that meet there.
+CREATE FUNCTION turnlog.runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN 'system' IN (last_role, next_role) THEN (rules).preamble_key IS NOT NULL
+    WHEN last_role = 'assistant' THEN next_role = 'assistant'
+    ELSE (rules).alternates AND next_role <> 'assistant' END;
+
+-- Turn 0's instructions stand outside the list, in a format that has a place for them.
+CREATE FUNCTION turnlog.is_preamble(first turnlog.part, rules turnlog.format_traits) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (first).role = 'system' AND (rules).preamble_key IS NOT NULL
+    AND ((first).kind = 'text' OR (first).raw IS NOT NULL);
+
+-- Whether the last of these parts leaves the model something to do.
+CREATE FUNCTION turnlog.awaits_reply(parts turnlog.part[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT p.role <> 'assistant' OR p.pending IS TRUE OR p.kind = 'hosted_call'
+            FROM unnest(parts) WITH ORDINALITY p WHERE p.kind <> 'void' ORDER BY p.ordinality DESC LIMIT 1);
+END
+$$;
+
+-- In order, each with its kind: the ranges that are sent as stored, the steps to render, as parts, and the end.
+CREATE FUNCTION turnlog.outline(f turnlog.frame, survey turnlog.survey)
+RETURNS TABLE (kind text, step bigint, until bigint, parts turnlog.part[])
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    rules turnlog.format_traits := f.rules;
+    summary int8multirange := CASE WHEN f.at_start AND f.summary_seq IS NOT NULL
+                                   THEN int8multirange(turnlog.only_step(turnlog.summary_step())) ELSE '{}' END;
+    stored int8multirange := f.shown - survey.steps - summary;
+    rendered int8multirange := survey.steps - summary;
+    up_to int := f.seq;
+BEGIN
+    survey.steps := NULL; -- it is passed on for each step
+    RETURN QUERY
+    SELECT spans.kind, coalesce(steps.step, lower(spans.span)), upper(spans.span), CASE
+               WHEN steps.step IS NOT NULL
+                   THEN turnlog.pair_calls(turnlog.read_step(f, survey, steps.step, steps.events), rules)
+               WHEN lower(spans.span) <@ summary THEN turnlog.summary_parts(task, f.summary_seq) END
+    FROM (SELECT unnest(stored), 'stored' UNION ALL SELECT unnest(rendered), 'rendered'
+          UNION ALL SELECT unnest(summary), 'rendered' UNION ALL SELECT int8range(upper(f.shown), NULL), 'end'
+          ORDER BY 1) AS spans (span, kind)
+    LEFT JOIN LATERAL (
+        SELECT e.step, array_agg(e.event) AS events FROM (
+            SELECT s.step, s.event FROM turnlog.step_events s
+            WHERE spans.kind = 'rendered' AND s.task_id = task
+              AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND s.seq <= up_to
+            ORDER BY s.step, s.seq) e
+        GROUP BY e.step ORDER BY e.step) steps ON true;
+END
+$$;
+
+-- Arranges and writes the rendered steps, each by itself unless it runs on from the one before.
+CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, ending turnlog.ending)
+RETURNS SETOF turnlog.piece
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    next record;
+    part turnlog.part;
+    waiting turnlog.part[]; -- what is still to be written
+    piece turnlog.piece;
+    last turnlog.piece;
+    last_parts turnlog.part[];
+    preamble text[];
+BEGIN
+    FOR next IN SELECT * FROM turnlog.outline(f, survey) o WHERE o.parts IS NOT NULL OR o.kind <> 'rendered' LOOP
+        IF next.step < turnlog.summary_step() AND turnlog.is_preamble(next.parts[1], f.rules) THEN
+            preamble := array_remove(preamble || turnlog.write_parts(f.format, f.rules, next.parts), NULL);
+            CONTINUE;
+        ELSIF waiting IS NOT NULL
+              AND (next.parts IS NULL OR NOT turnlog.runs_on(part.role, (next.parts[1]).role, f.rules)) THEN
+            waiting := turnlog.arrange(f.format, waiting, f.at_start, next.kind = 'end');
+            piece.messages := turnlog.write_parts(f.format, f.rules, waiting);
+            IF piece.messages IS NOT NULL THEN
+                RETURN NEXT piece;
+                f.at_start := false;
+                IF (piece.step > ending.resume) IS NOT FALSE THEN
+                    last := piece;
+                    last_parts := waiting;
+                END IF;
+            END IF;
+            waiting := NULL;
+        END IF;
+        IF next.kind = 'stored' THEN
+            RETURN NEXT ROW(next.step, next.until, NULL, NULL)::turnlog.piece;
+            f.at_start := false;
+        ELSIF next.kind = 'rendered' THEN
+            piece.step := CASE WHEN waiting IS NULL THEN next.step ELSE piece.step END;
+            FOREACH part IN ARRAY next.parts LOOP
+                waiting := waiting || part;
+            END LOOP;
+        END IF;
+    END LOOP;
+    IF last.step IS NOT NULL THEN
+        ending := ROW(last.step, turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL);
+    END IF;
+    ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
+    RETURN NEXT ROW(NULL, NULL, NULL, ending)::turnlog.piece;
+END
+$$;
+
+-- The pieces of a frame in order, and last one that has only the ending. whole is as for stale_replies.
+CREATE FUNCTION turnlog.pieces(f turnlog.frame, whole int8multirange DEFAULT NULL) RETURNS SETOF turnlog.piece
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    survey turnlog.survey := turnlog.survey(f, whole);
+    ending turnlog.ending := turnlog.stored_ending(f.task_id, f.shown - survey.steps);
+BEGIN
+    IF isempty(survey.steps) AND (f.summary_seq IS NULL OR NOT f.at_start) THEN
+        RETURN QUERY SELECT lower(span), upper(span), NULL, NULL::turnlog.ending FROM unnest(f.shown) AS span
+        UNION ALL SELECT NULL, NULL, NULL, ending;
+        RETURN;
+    END IF;
+    -- No range after the last stored step has anything in it, so what is rendered there is at the end.
+    survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(ending.resume + 1, 0)));
+    RETURN QUERY SELECT * FROM turnlog.written_pieces(f, survey, ending);
+END
+$$;

@@ -1,0 +1,258 @@
+-- Rendering, stage 1: the events of one step as parts.
+
+-- What rendering needs of an event.
+CREATE TYPE turnlog.step_event AS (
+    seq int, turn_no int, role text, format text, data json, wire text, plain boolean, message_type text,
+    row_position bigint, ending text, answers bigint[], reused int[], reused_items int[]
+);
+
+-- The events that put something in a context: messages, the first delta of each stream, and failures.
+CREATE VIEW turnlog.step_events AS
+SELECT e.task_id, e.step, e.seq,
+       ROW(e.seq, e.turn_no, e.role, e.format, e.data, e.wire, e.plain, e.message_type,
+           e.row_position, e.ending, e.answers, e.reused, e.reused_items)::turnlog.step_event AS event
+FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.event_type NOT IN ('retracted', 'redacted');
+
+-- What no message holds: text that was streamed, or the model's line in place of a failure's notice.
+CREATE FUNCTION turnlog.bare_parts(f turnlog.frame, e turnlog.step_event) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    failure json;
+    line record;
+BEGIN
+    IF e.ending IS NOT NULL THEN
+        failure := turnlog.readable(e.data);
+        RETURN ARRAY[turnlog.new_part('user', 'text', message => turnlog.call_ref(e.seq, 1), words => turnlog.sanitised(format(
+            'Previous execution failed: step=%s; reason=%s',
+            coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown'))))];
+    END IF;
+    SELECT t.settled_content AS text, t.gated, t.message_seq, t.status INTO line
+    FROM turnlog.gated_transcript t WHERE t.task_id = task AND t.position = e.row_position;
+    IF line.message_seq <= f.seq OR line.status = 'blank' AND NOT f.is_past THEN
+        RETURN '{}';
+    ELSIF line.text IS NULL OR f.is_past AND NOT line.gated THEN
+        line.text := turnlog.stream_text(task, e.seq, f.seq);
+    END IF;
+    RETURN CASE WHEN turnlog.is_blank(line.text) THEN '{}' ELSE ARRAY[turnlog.new_part(
+        'assistant', 'text', words => line.text, pending => true, message => turnlog.call_ref(e.seq, 1))] END;
+END
+$$;
+
+-- If the gate has closed on a reply, its placeholder stands once for all of its text and media.
+CREATE FUNCTION turnlog.through_gate(task text, e turnlog.step_event, parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    placeholder text;
+    part turnlog.part;
+    passed turnlog.part[] := '{}';
+BEGIN
+    SELECT t.settled_content INTO placeholder FROM turnlog.gated_transcript t
+    WHERE t.task_id = task AND t.position = turnlog.own_position(e.role, e.turn_no, e.seq, e.row_position) AND t.gated;
+    IF NOT FOUND THEN
+        RETURN parts;
+    END IF;
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind IN ('text', 'media') THEN
+            SELECT CASE WHEN placeholder IS NULL THEN 'void' ELSE 'text' END, placeholder, NULL::json, true, NULL
+            INTO part.kind, part.text, part.raw, part.changed, placeholder;
+        END IF;
+        passed := passed || part;
+    END LOOP;
+    RETURN passed;
+END
+$$;
+
+-- A message's parts as its reader gives them. If the format being written can take an item as stored, the item's
+-- first part carries it.
+CREATE FUNCTION turnlog.stored_parts(f turnlog.frame, e turnlog.step_event) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    sendable boolean := CASE WHEN e.plain THEN (f.rules).takes_plain ELSE e.format = f.format END;
+    items json[] := turnlog.items_of(e.data, e.wire);
+    item json;
+    item_no int := 0;
+    read turnlog.part[];
+    part turnlog.part;
+    parts turnlog.part[] := '{}';
+BEGIN
+    IF f.marks ? e.seq::text THEN
+        item := turnlog.readable(e.data);
+        items := ARRAY[turnlog.with_marks(
+            e.format, coalesce((turnlog.unwrap(e.format, item))[1]::json, item), (f.marks ->> e.seq::text)::int[])];
+    END IF;
+    FOREACH item IN ARRAY items LOOP
+        item_no := item_no + 1;
+        read := CASE WHEN e.plain THEN turnlog.plain_parts(turnlog.readable(item))
+                     ELSE turnlog.read(e.format, turnlog.readable(item)) END;
+        IF NOT sendable AND cardinality(items) = 1 THEN
+            RETURN read;
+        END IF;
+        FOR n IN 1..cardinality(read) LOOP
+            part := read[n];
+            part.message := item_no;
+            IF sendable AND n = 1 THEN
+                part.original := turnlog.without_lone_surrogates(item::text);
+                part.siblings := cardinality(read);
+            END IF;
+            parts := parts || part;
+        END LOOP;
+    END LOOP;
+    RETURN parts;
+END
+$$;
+
+CREATE FUNCTION turnlog.plain_parts(message json) RETURNS turnlog.part[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY[turnlog.new_part(message ->> 'role', 'text', words => message ->> 'content')];
+END
+$$;
+
+-- What another format can use of a part. Of a user's message something must be left, if only to say that it was there.
+CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE (part).kind
+    WHEN 'result' THEN true
+    WHEN 'call' THEN coalesce((part).variant, 'custom') = 'custom'
+    WHEN 'media' THEN true
+    ELSE (part).role = 'user' OR (part).kind = 'text' AND (part).text <> '' END IS TRUE;
+
+-- A call under an id and a name that the format accepts. is_taken: the id is not free for it.
+CREATE FUNCTION turnlog.named_call(
+    call turnlog.part, rules turnlog.format_traits, is_taken boolean, seq int, part_no int
+) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF is_taken OR call.id IS NULL AND NOT call.native OR turnlog.breaks_rule(
+        call.id, rules.id_forbids, CASE WHEN call.native THEN rules.max_id ELSE rules.max_foreign_id END) THEN
+        call.id := turnlog.call_alias(call.id, seq, part_no);
+        call.changed := true;
+    END IF;
+    IF turnlog.breaks_rule(call.name, rules.name_forbids, rules.max_name) THEN
+        call.name := turnlog.valid_name(call.name, rules.name_forbids, rules.max_name);
+        call.changed := true;
+    END IF;
+    RETURN call;
+END
+$$;
+
+-- One message's parts, with what admission decided about it, less what the format being written cannot use.
+CREATE FUNCTION turnlog.message_parts(f turnlog.frame, e turnlog.step_event, is_stale boolean, follows_reply boolean)
+RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    native boolean := e.format = f.format AND (e.plain IS NULL OR (f.rules).takes_plain);
+    read turnlog.part[] := turnlog.stored_parts(f, e);
+    part turnlog.part;
+    part_no int := 0;
+    ids text[] := '{}';
+    results int := 0;
+    item_ids int := 0;
+    parts turnlog.part[] := '{}';
+BEGIN
+    IF e.message_type IS NOT NULL THEN
+        read := turnlog.through_gate(f.task_id, e, read);
+    END IF;
+    FOREACH part IN ARRAY read LOOP
+        part_no := part_no + 1;
+        part.native := native;
+        part.message := turnlog.call_ref(e.seq, coalesce(part.message, 1)::int);
+        IF part.kind = 'call' THEN
+            part.ref := turnlog.call_ref(e.seq, cardinality(ids) + 1);
+            ids := ids || part.id;
+            part := turnlog.named_call(part, f.rules,
+                cardinality(ids) = ANY (e.reused) AND (NOT (native AND (f.rules).reuses_ids) OR follows_reply
+                                                       OR array_position(ids, part.id) < cardinality(ids)),
+                e.seq, part_no);
+        ELSIF part.kind = 'result' THEN
+            results := results + 1;
+            part.ref := e.answers[results];
+        ELSIF part.kind = 'text' AND e.role <> 'system' THEN
+            -- The reader has U+FFFD where the payload has a NUL.
+            IF part.text COLLATE "C" ~ turnlog.control_characters()
+               OR strpos(part.text, U&'\FFFD') > 0 AND strpos(e.data::text, '\u0000') > 0 THEN
+                part.text := turnlog.sanitised(part.text);
+                part.changed := true;
+            END IF;
+        END IF;
+        IF native THEN
+            part.turn_no := e.turn_no;
+            item_ids := item_ids + (part.item_id IS NOT NULL)::int;
+            IF part.item_id IS NOT NULL AND item_ids = ANY (e.reused_items) THEN
+                part := turnlog.without_item_id(part);
+            ELSIF part.signed AND is_stale THEN
+                part.kind := 'void';
+            END IF;
+        ELSIF turnlog.is_portable(part) THEN
+            part.raw := NULL;
+            part.item_id := NULL;
+            part.caller := NULL;
+        ELSE
+            CONTINUE;
+        END IF;
+        parts := parts || part;
+    END LOOP;
+    RETURN parts;
+END
+$$;
+
+-- The results that guests in later steps have brought.
+CREATE FUNCTION turnlog.guest_results(f turnlog.frame, host bigint, hidden int4multirange) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    guest record;
+    results turnlog.part[] := '{}';
+BEGIN
+    FOR guest IN
+        SELECT e.event FROM turnlog.repairs r JOIN turnlog.step_events e ON e.task_id = r.task_id AND e.seq = r.seq
+        WHERE r.task_id = task AND r.step = host AND r.reason = 'guest' AND r.seq <= f.seq
+          AND (r.seq <@ hidden) IS NOT TRUE
+        ORDER BY r.seq
+    LOOP
+        results := results || ARRAY(
+            SELECT p FROM unnest(turnlog.message_parts(f, guest.event, false, false)) p WHERE p.kind = 'result');
+    END LOOP;
+    RETURN results;
+END
+$$;
+
+-- A hidden part of a reply leaves a void, because what is left of that reply may depend on it.
+CREATE FUNCTION turnlog.read_step(f turnlog.frame, survey turnlog.survey, step bigint, events turnlog.step_event[])
+RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    e turnlog.step_event;
+    part turnlog.part;
+    previous turnlog.part;
+    parts turnlog.part[] := '{}';
+BEGIN
+    FOREACH e IN ARRAY events LOOP
+        FOREACH part IN ARRAY CASE
+            WHEN e.seq <@ survey.hidden THEN ARRAY[turnlog.void_part(coalesce(e.role, 'assistant'))]
+            WHEN e.role IS NULL THEN turnlog.bare_parts(f, e)
+            ELSE turnlog.message_parts(f, e, e.seq <@ survey.stale, previous.role IS NOT NULL) END
+        LOOP
+            -- A call that is an item of its own belongs to the message before it.
+            IF part.kind = 'call' AND previous.role = 'assistant' AND previous.kind <> 'void'
+               AND previous.native = part.native AND (turnlog.traits(e.format)).replies_are_items THEN
+                part.message := previous.message;
+            END IF;
+            parts := parts || part;
+            previous := part;
+        END LOOP;
+    END LOOP;
+    RETURN CASE WHEN step <@ survey.hosts THEN parts || turnlog.guest_results(f, step, survey.hidden) ELSE parts END;
+END
+$$;
+
+-- As the user's words: a summary is made of what users and tools said, so it gets no system authority.
+CREATE FUNCTION turnlog.summary_parts(task text, summary_seq int) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY[turnlog.new_part('user', 'text', message => turnlog.call_ref(summary_seq, 1),
+        words => E'Summary of the earlier conversation:\n'
+            || turnlog.sanitised(turnlog.readable((turnlog.event_at(task, summary_seq)).data) ->> 'summary'))];
+END
+$$;

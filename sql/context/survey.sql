@@ -1,0 +1,169 @@
+-- Which steps of a frame must be rendered, and what rendering them needs to know. All others are sent as stored.
+CREATE TYPE turnlog.survey AS (
+    steps  int8multirange,
+    hidden int4multirange, -- seqs
+    stale  int4multirange, -- seqs of replies whose signed reasoning no longer holds
+    hosts  int8multirange  -- steps that have a guest
+);
+
+-- What was redacted is hidden in a read of the past too.
+CREATE FUNCTION turnlog.applies(reason text, since int, up_to int) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN since <= up_to OR reason = 'redacted';
+
+CREATE FUNCTION turnlog.is_hidden(task text, in_step bigint, at_seq int, up_to int) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog.repairs r
+                   WHERE r.task_id = task AND r.step = in_step AND r.seq = at_seq
+                     AND turnlog.hides(r.reason) AND turnlog.applies(r.reason, r.since, up_to));
+END
+$$;
+
+-- What the projections record of a step, whatever the reader asks for.
+CREATE VIEW turnlog.recorded_repairs AS
+SELECT task_id, step, seq, since, reason FROM turnlog.repairs
+UNION ALL
+SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL;
+
+-- The steps that are in another format, or that have changed since the time being read; and the instructions among them.
+CREATE FUNCTION turnlog.unlike_steps(f turnlog.frame, OUT steps int8multirange, OUT instructions bigint[])
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    wanted text := f.format;
+    takes_plain boolean := (f.rules).takes_plain;
+    up_to int := f.seq;
+    shown int8multirange := f.shown;
+BEGIN
+    SELECT range_agg(turnlog.only_step(e.step)) + coalesce(
+               range_agg(turnlog.only_step(e.row_position)) FILTER (WHERE e.seq > up_to AND e.row_position <@ shown), '{}'),
+           array_agg(e.step) FILTER (WHERE e.role = 'system' OR e.turn_no = 0 OR e.seq > up_to AND e.role = 'user')
+    INTO steps, instructions
+    FROM unnest(shown) AS span, LATERAL (
+        SELECT l.step, l.seq, l.turn_no, l.role, l.row_position FROM turnlog.trace_events l
+        WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span) AND l.role IS NOT NULL
+          AND (l.seq > up_to OR CASE WHEN l.plain THEN NOT takes_plain ELSE l.format <> wanted END) OFFSET 0) e;
+END
+$$;
+
+CREATE FUNCTION turnlog.gated_steps(f turnlog.frame) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    RETURN (
+        SELECT range_agg(turnlog.only_step(gated.step)) FROM unnest(f.shown) AS span, LATERAL (
+            SELECT e.step FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span)
+              AND e.message_type IS NOT NULL AND e.role IS NOT NULL
+              AND (SELECT t.gated FROM turnlog.gated_transcript t
+                   WHERE t.task_id = task AND t.position = turnlog.own_position(e.role, e.turn_no, e.seq, e.row_position))
+            OFFSET 0) AS gated);
+END
+$$;
+
+-- Signed reasoning holds only if all before it is what its model saw: the same window, summary and gate, and no event
+-- that came later. whole is what the request shows, of which the caller may hold all before f.shown.
+CREATE FUNCTION turnlog.stale_replies(
+    f turnlog.frame, whole int8multirange, OUT steps int8multirange, OUT seqs int4multirange
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    earlier int := 0; -- the latest event in what the caller holds, as far as it can matter
+BEGIN
+    IF NOT f.at_start THEN
+        SELECT max(e.seq) INTO earlier FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.step < lower(f.shown) AND e.step <@ whole AND e.event_type <> 'delta'
+          AND e.seq > (SELECT min((s.seen ->> 'seq')::int) FROM turnlog.trace_events s
+                       WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed);
+    END IF;
+    SELECT range_agg(turnlog.only_step(step)), range_agg(int4range(seq, seq + 1)) INTO steps, seqs
+    FROM (SELECT step, seq, seen, max(seq) OVER (ORDER BY step RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
+          FROM unnest(f.shown) AS span, LATERAL (
+              SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
+              FROM turnlog.trace_events e
+              WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
+                AND (e.seq <= f.seq OR e.event_type = 'redacted')
+              UNION ALL
+              SELECT r.step, r.since, NULL FROM turnlog.repairs r
+              WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span)
+                AND r.reason IN ('guest', 'stream') AND r.since <= f.seq) AS events) AS placed
+    WHERE seen IS NOT NULL AND NOT turnlog.saw_the_same(
+        json_populate_record(NULL::turnlog.cursor, seen), step, greatest(latest, earlier, f.changed_seq, 0),
+        f.format, f.first_step, f.holds_from, f.gates);
+END
+$$;
+
+-- A reply that named no cursor is taken to have been read with the present arguments.
+CREATE FUNCTION turnlog.saw_the_same(
+    seen turnlog.cursor, step bigint, latest int, format text, first_step bigint, holds_from bigint, gates bigint[]
+) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN seen.seq >= latest AND seen.gate = ANY (gates)
+       AND coalesce(seen.format = format AND seen.first_step = first_step, step > holds_from);
+END
+$$;
+
+-- These steps with the one before and the one after each, for the rules that look across steps.
+CREATE FUNCTION turnlog.with_neighbours(f turnlog.frame, steps bigint[]) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    shown int8multirange := f.shown;
+BEGIN
+    RETURN shown * (
+        SELECT range_agg(int8range(
+            (SELECT m.step FROM turnlog.stored_messages m
+             WHERE m.task_id = task AND m.step < own AND m.step >= lower(shown) AND m.step <@ shown
+             ORDER BY m.step DESC LIMIT 1),
+            (SELECT m.step FROM turnlog.stored_messages m
+             WHERE m.task_id = task AND m.step > own AND m.step < upper(shown) AND m.step <@ shown
+             ORDER BY m.step LIMIT 1), '[]'))
+        FROM unnest(steps) AS own);
+END
+$$;
+
+CREATE FUNCTION turnlog.survey(f turnlog.frame, whole int8multirange) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    shown int8multirange := f.shown;
+    found_here turnlog.survey;
+    in_company bigint[]; -- steps that are rendered with their neighbours
+    more record;
+BEGIN
+    SELECT range_agg(turnlog.only_step(r.step)),
+           range_agg(int4range(r.seq, r.seq + 1)) FILTER (WHERE turnlog.hides(r.reason)),
+           range_agg(turnlog.only_step(r.step)) FILTER (WHERE r.reason = 'guest'),
+           array_agg(r.step) FILTER (WHERE r.reason IN ('instruction', 'retracted', 'redacted') OR r.step < turnlog.position_of(1))
+    INTO found_here.steps, found_here.hidden, found_here.hosts, in_company
+    FROM turnlog.recorded_repairs r
+    WHERE r.task_id = task AND r.step >= lower(shown) AND r.step < upper(shown) AND r.step <@ shown
+      AND turnlog.applies(r.reason, r.since, f.seq) AND (r.reason <> 'marks' OR f.marks ? r.seq::text);
+    found_here.steps := coalesce(found_here.steps, '{}');
+    IF f.is_mixed OR f.is_past THEN
+        more := turnlog.unlike_steps(f);
+        found_here.steps := found_here.steps + coalesce(more.steps, '{}');
+        in_company := in_company || more.instructions;
+    END IF;
+    IF cardinality(f.gates) > 1 THEN
+        found_here.steps := found_here.steps + coalesce(turnlog.gated_steps(f), '{}');
+    END IF;
+    IF f.has_signed THEN
+        more := turnlog.stale_replies(f, whole);
+        found_here.steps := found_here.steps + coalesce(more.steps, '{}');
+        found_here.stale := more.seqs;
+    END IF;
+    IF (f.rules).alternates THEN
+        in_company := ARRAY(SELECT generate_series(lower(span), upper(span) - 1) FROM unnest(found_here.steps) AS span)
+            || CASE WHEN f.summary_seq IS NOT NULL AND f.at_start THEN turnlog.summary_step() END;
+        in_company := nullif(array_remove(in_company, NULL), '{}');
+    END IF;
+    IF in_company IS NOT NULL THEN
+        found_here.steps := found_here.steps + turnlog.with_neighbours(f, in_company);
+    END IF;
+    RETURN found_here;
+END
+$$;

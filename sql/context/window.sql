@@ -1,0 +1,170 @@
+-- last_turns and max_bytes cut between whole turns. With a step, the cut moves only to turns 1 + n * step.
+
+-- The last turn that has anything to say.
+CREATE FUNCTION turnlog.last_spoken_turn(f turnlog.frame) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    said record;
+BEGIN
+    FOR said IN
+        SELECT e.turn_no, e.step, e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.step >= 0 AND e.step < upper(f.standing) AND e.step <@ f.standing AND e.seq <= f.seq
+          AND (e.role IN ('user', 'assistant') OR e.ending = 'failed')
+        ORDER BY e.step DESC, e.seq DESC
+    LOOP
+        IF NOT turnlog.is_hidden(task, said.step, said.seq, f.seq) THEN
+            RETURN said.turn_no;
+        END IF;
+    END LOOP;
+    RETURN 0;
+END
+$$;
+
+-- The turn that is so many standing turns before, or after, another. NULL if there is none.
+CREATE FUNCTION turnlog.turn_before(f turnlog.frame, from_turn int, count int) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    RETURN (SELECT t.turn_no FROM turnlog.turns t
+            WHERE t.task_id = task AND t.turn_no BETWEEN 1 AND from_turn AND turnlog.position_of(t.turn_no) <@ f.standing
+            ORDER BY t.turn_no DESC OFFSET count LIMIT 1);
+END
+$$;
+
+CREATE FUNCTION turnlog.turn_after(f turnlog.frame, from_turn int, count int) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    RETURN (SELECT t.turn_no FROM turnlog.turns t
+            WHERE t.task_id = task AND t.turn_no >= from_turn AND turnlog.position_of(t.turn_no) <@ f.standing
+            ORDER BY t.turn_no OFFSET count LIMIT 1);
+END
+$$;
+
+-- Leaves out the turns between turn 0 and this one.
+CREATE FUNCTION turnlog.cut_at(f turnlog.frame, first_turn int) RETURNS turnlog.frame
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    left_out int8multirange := turnlog.whole_turns(1, first_turn - 1);
+BEGIN
+    IF f.shown && left_out THEN
+        f.shown := f.shown - left_out;
+        f.first_step := turnlog.position_of(first_turn);
+    END IF;
+    RETURN f;
+END
+$$;
+
+CREATE FUNCTION turnlog.with_last_turns(f turnlog.frame, last_turn int, turns int, step int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    edge int := turnlog.turn_before(f, last_turn, turns - 1);
+    stepped bigint := (edge + step::bigint - 2) / step * step + 1;
+BEGIN
+    IF turnlog.turn_before(f, edge - 1, 0) IS NULL THEN
+        RETURN f;
+    END IF;
+    RETURN turnlog.cut_at(f, CASE WHEN stepped <= last_turn THEN stepped::int ELSE edge END);
+END
+$$;
+
+-- The bytes of each step of a frame's JSON, with what every window has at step 0. All signed reasoning is counted,
+-- because which of it stays depends on the cut.
+CREATE FUNCTION turnlog.step_sizes(f turnlog.frame) RETURNS TABLE (step bigint, bytes bigint)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    f.has_signed := false;
+    IF (f.rules).max_cache_marks IS NOT NULL THEN
+        f.marks := turnlog.kept_marks(f);
+    END IF;
+    RETURN QUERY
+    SELECT coalesce(m.step, p.step, 0), CASE
+               WHEN p.step IS NOT NULL THEN octet_length(coalesce(p.messages, m.text)) + 1
+               ELSE octet_length(turnlog.fragment((f.rules).list_key, (f.rules).preamble_key, (p.ending).preamble, '')) - 1 END::bigint
+    FROM turnlog.pieces(f) p
+    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
+                       WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until OFFSET 0) m ON true;
+END
+$$;
+
+-- The size of a frame, and how many of its latest turns would fit a budget beside what every window keeps.
+CREATE FUNCTION turnlog.measure(f turnlog.frame, budget int, OUT size bigint, OUT fitting int)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    SELECT max(running), count(*) FILTER (WHERE running <= budget AND turn_no > 0) INTO size, fitting
+    FROM (SELECT turn_no, sum(sum(bytes)) OVER (ORDER BY turn_no > 0, turn_no DESC) AS running
+          FROM (SELECT turnlog.turn_of(s.step) AS turn_no, s.bytes FROM turnlog.step_sizes(f) s WHERE s.bytes IS NOT NULL) AS sizes
+          GROUP BY turn_no) AS turns;
+END
+$$;
+
+-- The most turns that fit a budget, and at least one. It measures growing windows, not all of a long task.
+CREATE FUNCTION turnlog.turns_within(f turnlog.frame, last_turn int, most int, budget int, step int) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turns int := least(8, most);
+    measured record;
+BEGIN
+    LOOP
+        measured := turnlog.measure(turnlog.with_last_turns(f, last_turn, turns, 1), budget);
+        EXIT WHEN measured.size > budget;
+        IF turns = most THEN
+            RETURN most;
+        END IF;
+        turns := least(most, turns * greatest(2, 1.1 * budget / measured.size));
+    END LOOP;
+    -- Steps that are written together count in the first one's turn, and a cut can change how what is left begins.
+    -- So the choice is measured again, from one turn more.
+    LOOP
+        turns := greatest(least(measured.fitting + 1, turns - 1), 1);
+        measured := turnlog.measure(turnlog.with_last_turns(f, last_turn, turns, step), budget);
+        EXIT WHEN turns = 1 OR measured.size <= budget;
+    END LOOP;
+    RETURN turns;
+END
+$$;
+
+-- The step with which the window before this one became too long. Until then, a read got that window or an earlier one.
+CREATE FUNCTION turnlog.outgrown_at(whole turnlog.frame, first_turn int, last_turns int, max_bytes int, step int)
+RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    previous int := turnlog.turn_before(whole, first_turn - 1, 0);
+    outgrown bigint;
+BEGIN
+    previous := CASE WHEN (first_turn - 1) % step = 0 THEN previous - (previous - 1) % step ELSE previous END;
+    IF max_bytes IS NOT NULL THEN
+        SELECT min(sizes.step) INTO outgrown FROM (
+            SELECT s.step, sum(s.bytes) OVER (ORDER BY s.step) AS running
+            FROM turnlog.step_sizes(turnlog.cut_at(whole, previous)) s) AS sizes
+        WHERE running > max_bytes;
+    END IF;
+    RETURN least(outgrown, CASE WHEN last_turns IS NOT NULL
+                                THEN turnlog.position_of(turnlog.turn_after(whole, previous, last_turns)) END);
+END
+$$;
+
+CREATE FUNCTION turnlog.with_window(whole turnlog.frame, last_turns int, max_bytes int, step int) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_turn int := turnlog.last_spoken_turn(whole);
+    turns int := greatest(least(last_turns, last_turn), 1);
+    f turnlog.frame;
+BEGIN
+    IF max_bytes IS NOT NULL THEN
+        turns := turnlog.turns_within(whole, last_turn, turns, max_bytes, step);
+    END IF;
+    f := turnlog.with_last_turns(whole, last_turn, turns, step);
+    IF f.has_signed AND f.first_step > 0 THEN
+        f.holds_from := coalesce(
+            turnlog.outgrown_at(whole, turnlog.turn_of(f.first_step), last_turns, max_bytes, step),
+            turnlog.position_of(last_turn));
+    END IF;
+    RETURN f;
+END
+$$;

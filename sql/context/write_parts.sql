@@ -1,0 +1,53 @@
+-- Rendering, stage 3: parts as the items of a request, joined by commas.
+
+-- One message. If it is a stored item with all its parts in order and none changed, it is that item, byte for byte.
+CREATE FUNCTION turnlog.write_message(format text, parts turnlog.part[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    original json;
+    first_ord int;
+    intact int := 0;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.original IS NOT NULL AND original IS NULL THEN
+            original := part.original;
+            first_ord := CASE WHEN part.siblings = cardinality(parts) THEN part.ord END;
+        END IF;
+        intact := intact + ((part.ord = first_ord + intact AND part.changed IS NOT TRUE) IS TRUE)::int;
+    END LOOP;
+    RETURN CASE WHEN intact = cardinality(parts) THEN original::text
+                ELSE turnlog.write(format, parts, turnlog.readable(original)) END;
+END
+$$;
+
+-- Whether two neighbouring parts are of one message. Results from another format all are, for the writer to split.
+CREATE FUNCTION turnlog.share_a_message(first turnlog.part, next turnlog.part, are_items boolean) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN ((first).native IS TRUE) <> ((next).native IS TRUE) THEN false
+    WHEN (next).native THEN (next).message = (first).message AND NOT (are_items AND (next).original IS NOT NULL)
+    ELSE (next).role = (first).role AND ((next).kind = 'result' OR (next).message IS NOT DISTINCT FROM (first).message)
+END;
+
+CREATE FUNCTION turnlog.write_parts(format text, rules turnlog.format_traits, parts turnlog.part[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    previous turnlog.part;
+    members turnlog.part[];
+    messages text[];
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        CONTINUE WHEN part.kind = 'void';
+        IF members IS NOT NULL AND NOT turnlog.share_a_message(previous, part, rules.replies_are_items) THEN
+            messages := messages || turnlog.write_message(format, members);
+            members := NULL;
+        END IF;
+        members := members || part;
+        previous := part;
+    END LOOP;
+    RETURN CASE WHEN members IS NOT NULL
+        THEN nullif(array_to_string(messages || turnlog.write_message(format, members), ','), '') END;
+END
+$$;

@@ -1,0 +1,55 @@
+-- Reasoning with an id needs the very item that was made after it, under that item's id. Any needs some output next.
+CREATE FUNCTION turnlog.openai_responses_is_followed(reasoning turnlog.part, next turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN ((next).role = 'assistant' AND (next).native AND (next).kind <> 'void' AND (
+    (reasoning).item_id IS NULL
+    OR (next).item_id IS NOT NULL
+    OR (next).kind NOT IN ('text', 'media') AND (next).changed IS NOT TRUE)) IS TRUE;
+
+-- Voids reasoning that has lost its output, and a computer call with no screenshot, which nothing else can answer.
+CREATE FUNCTION turnlog.openai_responses_void_stranded(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    next turnlog.part;
+    unanswerable bigint[];
+BEGIN
+    FOR n IN REVERSE cardinality(parts)..1 LOOP
+        part := parts[n];
+        IF part.kind = 'result' AND part.variant = 'computer' AND part.raw IS NULL THEN
+            unanswerable := unanswerable || part.ref;
+        END IF;
+        IF part.ref = ANY (unanswerable)
+           OR part.kind = 'reasoning' AND NOT turnlog.openai_responses_is_followed(part, next) THEN
+            part.kind := 'void';
+            parts[n] := part;
+        END IF;
+        next := part;
+    END LOOP;
+    RETURN parts;
+END
+$$;
+
+-- An item's id is valid only behind the reasoning that it was made with. So after a gap in a reply, none is kept
+-- until there is reasoning again.
+CREATE FUNCTION turnlog.openai_responses_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
+RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    after_gap boolean;
+    kept turnlog.part[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY turnlog.openai_responses_void_stranded(parts) LOOP
+        IF part.role <> 'assistant' OR part.kind = 'reasoning' THEN
+            after_gap := false;
+        ELSIF part.kind = 'void' THEN
+            after_gap := true;
+        ELSIF after_gap AND part.item_id IS NOT NULL THEN
+            part := turnlog.without_item_id(part);
+        END IF;
+        kept := kept || part;
+    END LOOP;
+    RETURN kept;
+END
+$$;

@@ -1,0 +1,53 @@
+CREATE TYPE turnlog.format_traits AS (
+    list_key          text,
+    preamble_key      text,
+    is_default        boolean,
+    takes_plain       boolean,
+    replies_are_items boolean,
+    results_may_wait  boolean,
+    results_together  boolean,
+    alternates        boolean,
+    reuses_ids        boolean,
+    id_forbids        text,
+    max_id            int,
+    max_foreign_id    int,
+    name_forbids      text,
+    max_name          int,
+    max_cache_marks   int
+);
+
+-- What the rest of the schema knows of a format. Its folder's NAME_traits function returns one of these.
+CREATE FUNCTION turnlog.define_format(
+    list_key text DEFAULT NULL,              -- what a request calls its list. NULL if the format is only read
+    preamble_key text DEFAULT NULL,          -- where turn 0's instructions go, if not in the list
+    is_default boolean DEFAULT false,        -- for a message that names no format
+    takes_plain boolean DEFAULT false,       -- accepts {"role": "user" or "assistant", "content": "text"}
+    replies_are_items boolean DEFAULT false, -- one reply is several items, and each call is one of them
+    results_may_wait boolean DEFAULT false,  -- further assistant messages may stand between a call and its result
+    results_together boolean DEFAULT false,  -- the results of one reply must be in one message
+    alternates boolean DEFAULT false,        -- some models refuse two messages of one side in a row
+    reuses_ids boolean DEFAULT false,        -- accepts a call id that an earlier step used
+    id_forbids text DEFAULT '\ufffd',        -- a regular expression. U+FFFD may stand for a NUL, so no id may hold it
+    max_id int DEFAULT NULL,
+    max_foreign_id int DEFAULT NULL,         -- for a call from another format, where some models take less
+    name_forbids text DEFAULT '[^a-zA-Z0-9_-]',
+    max_name int DEFAULT 64,
+    max_cache_marks int DEFAULT NULL
+) RETURNS turnlog.format_traits
+LANGUAGE sql IMMUTABLE
+RETURN ROW(list_key, preamble_key, is_default, takes_plain, replies_are_items, results_may_wait, results_together,
+           alternates, reuses_ids, id_forbids, max_id, coalesce(max_foreign_id, max_id), name_forbids, max_name,
+           max_cache_marks)::turnlog.format_traits;
+
+-- Whether a call's id, or its tool's name, keeps to a format's rule. A NULL has no rule to break.
+CREATE FUNCTION turnlog.breaks_rule(word text, forbids text, max_length int) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (word = '' OR length(word) > max_length OR word COLLATE "C" ~ forbids) IS TRUE;
+
+-- A name that keeps to the rule. One that is too long ends in a hash of the whole, so that two stay apart.
+CREATE FUNCTION turnlog.valid_name(name text, forbids text, max_length int) RETURNS text
+LANGUAGE sql STABLE
+RETURN regexp_replace(
+    CASE WHEN length(name) <= max_length THEN name
+         ELSE left(name, max_length - 9) || '_' || left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), 8) END
+    COLLATE "C", forbids, '_', 'g');

@@ -1,0 +1,100 @@
+-- What a message adds to turnlog.calls and turnlog.wire_ids. The trigger, rebuild and verify share these.
+
+CREATE FUNCTION turnlog.calls_of(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.calls[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    part_no int := 0;
+    calls turnlog.calls[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY said.parts LOOP
+        part_no := part_no + 1;
+        CONTINUE WHEN part.kind <> 'call';
+        calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
+            NULL, NULL, said.pauses, e.task_id, left(turnlog.sanitised(part.name), 256))::turnlog.calls;
+    END LOOP;
+    RETURN calls;
+END
+$$;
+
+CREATE TYPE turnlog.answer AS (ref bigint, is_error boolean);
+
+-- The calls that a message closes.
+CREATE FUNCTION turnlog.answers_of(answers bigint[], parts turnlog.part[]) RETURNS turnlog.answer[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    nth int := 0;
+    closed turnlog.answer[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        CONTINUE WHEN part.kind <> 'result';
+        nth := nth + 1;
+        IF answers[nth] IS NOT NULL AND part.pending IS NOT TRUE THEN
+            closed := closed || ROW(answers[nth], part.is_error)::turnlog.answer;
+        END IF;
+    END LOOP;
+    RETURN closed;
+END
+$$;
+
+CREATE FUNCTION turnlog.ids_of(e turnlog.trace_events, parts turnlog.part[]) RETURNS turnlog.wire_ids[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    ids turnlog.wire_ids[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.item_id IS NOT NULL THEN
+            ids := ids || ROW(e.task_id, turnlog.id_key(part.item_id), e.seq, e.step)::turnlog.wire_ids;
+        END IF;
+    END LOOP;
+    RETURN ids;
+END
+$$;
+
+CREATE FUNCTION turnlog.project_calls(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    call turnlog.calls;
+    answer turnlog.answer;
+    item turnlog.wire_ids;
+BEGIN
+    IF said.has_calls THEN
+        FOREACH call IN ARRAY turnlog.calls_of(e, said) LOOP
+            INSERT INTO turnlog.calls VALUES (call.*);
+        END LOOP;
+    END IF;
+    IF e.answers IS NOT NULL THEN
+        FOREACH answer IN ARRAY turnlog.answers_of(e.answers, said.parts) LOOP
+            UPDATE turnlog.calls c SET result_seq = e.seq, is_error = answer.is_error
+            WHERE c.task_id = e.task_id AND c.seq = turnlog.ref_seq(answer.ref) AND c.nth = turnlog.ref_nth(answer.ref);
+        END LOOP;
+    END IF;
+    IF said.has_item_ids THEN
+        FOREACH item IN ARRAY turnlog.ids_of(e, said.parts) LOOP
+            INSERT INTO turnlog.wire_ids VALUES (item.*) ON CONFLICT DO NOTHING;
+        END LOOP;
+    END IF;
+    RETURN true;
+END
+$$;
+
+-- A hidden message's ids are free again, and the calls that it answered are open again.
+CREATE FUNCTION turnlog.forget_calls(hidden turnlog.trace_events) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    one bigint;
+    item turnlog.wire_ids;
+BEGIN
+    DELETE FROM turnlog.calls c WHERE c.task_id = hidden.task_id AND c.seq = hidden.seq;
+    FOREACH one IN ARRAY coalesce(hidden.answers, '{}') LOOP
+        UPDATE turnlog.calls c SET result_seq = NULL, is_error = NULL
+        WHERE c.task_id = hidden.task_id AND c.seq = turnlog.ref_seq(one) AND c.nth = turnlog.ref_nth(one)
+          AND c.result_seq = hidden.seq;
+    END LOOP;
+    FOREACH item IN ARRAY turnlog.ids_of(hidden, coalesce((turnlog.reading_of(hidden)).parts, '{}')) LOOP
+        DELETE FROM turnlog.wire_ids w WHERE w.task_id = hidden.task_id AND w.key = item.key AND w.seq = hidden.seq;
+    END LOOP;
+END
+$$;

@@ -1,0 +1,122 @@
+-- How events change a task's head. The trigger, rebuild, verify and a read of the past all fold next_head over the log.
+
+CREATE FUNCTION turnlog.new_head(task text, tenant text, erased boolean) RETURNS turnlog.task_heads
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    head turnlog.task_heads;
+BEGIN
+    SELECT task, tenant, erased, '{}', '{}', '{}', false, false
+    INTO head.task_id, head.tenant, head.erased, head.hidden, head.formats, head.message_types,
+         head.has_streams, head.has_signed;
+    RETURN head;
+END
+$$;
+
+-- The event hides a message, or turns.
+CREATE FUNCTION turnlog.takes_away(event_type text, step bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN event_type = 'rewound' OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
+
+-- The earliest place at which an event changes what the model reads, if it does. Marking a stream changes no text.
+CREATE FUNCTION turnlog.touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN least(step, CASE WHEN event_type IN ('delta', 'delivery_claimed') THEN row_position END);
+
+-- The newest four summaries are kept. Hiding what one has seen voids it; adding to a turn takes that turn from it.
+CREATE FUNCTION turnlog.next_summaries(summaries turnlog.standing_summary[], e turnlog.trace_events)
+RETURNS turnlog.standing_summary[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    summary turnlog.standing_summary;
+    standing turnlog.standing_summary[];
+BEGIN
+    IF e.event_type = 'compacted' AND e.scrubbed IS NULL THEN
+        RETURN ROW(e.seq, e.last_turn, e.covers)::turnlog.standing_summary || summaries[1:3];
+    END IF;
+    FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
+        CONTINUE WHEN turnlog.takes_away(e.event_type, e.step) AND e.turn_no <= summary.last_turn
+            AND coalesce(e.target_seq < summary.seq, true);
+        IF turnlog.touched_position(e.step, e.row_position, e.event_type) IS NOT NULL OR e.delivery = 'pending' THEN
+            summary.covers := summary.covers - turnlog.whole_turns(e.turn_no, e.turn_no);
+        END IF;
+        standing := standing || summary;
+    END LOOP;
+    RETURN standing;
+END
+$$;
+
+CREATE FUNCTION turnlog.described(details json, data json) RETURNS json
+LANGUAGE sql STABLE
+RETURN turnlog.with_keys(coalesce(details, '{}'), turnlog.readable(data)::text)::json;
+
+-- How a message counts among a head's formats.
+CREATE FUNCTION turnlog.dialect(format text, plain boolean) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN plain THEN 'plain' ELSE format END;
+
+CREATE FUNCTION turnlog.with_new(list text[], entry text) RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN entry <> ALL (list) AND entry IS NOT NULL THEN list || entry ELSE list END;
+
+-- A task's head after one event, but for ready_at.
+CREATE FUNCTION turnlog.next_head(head turnlog.task_heads, e turnlog.trace_events) RETURNS turnlog.task_heads
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    summaries turnlog.standing_summary[];
+BEGIN
+    IF e.role IS NOT NULL THEN
+        head.formats := turnlog.with_new(head.formats, turnlog.dialect(e.format, e.plain));
+        head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
+        head.has_signed := head.has_signed OR e.signed IS TRUE;
+    ELSIF e.event_type = 'delta' THEN
+        head.has_streams := true;
+    ELSIF e.event_type = 'erased' THEN
+        RETURN turnlog.new_head(e.task_id, e.tenant, true);
+    ELSIF e.event_type = 'task_described' THEN
+        head.details := turnlog.described(head.details, e.data);
+        head.owner := head.details ->> 'owner';
+        head.title := turnlog.sanitised(head.details ->> 'title');
+    ELSIF e.event_type = 'rewound' THEN
+        head.hidden := head.hidden + e.covers;
+        head.live_turn := CASE WHEN head.live_turn < e.turn_no THEN head.live_turn END;
+    ELSIF turnlog.is_live(e.delivery) THEN
+        head.live_turn := e.turn_no;
+    ELSIF e.delivery IS NOT NULL THEN
+        head.live_turn := nullif(head.live_turn, e.turn_no);
+    END IF;
+    IF e.message_type IS NOT NULL THEN
+        head.message_types := turnlog.with_new(head.message_types, e.message_type);
+    END IF;
+    IF head.summaries IS NOT NULL OR e.covers IS NOT NULL THEN
+        summaries := turnlog.next_summaries(head.summaries, e);
+        -- A redaction has covers if it removed a summary, of which a replay then finds no trace.
+        IF summaries IS DISTINCT FROM head.summaries OR e.event_type = 'redacted' AND e.covers IS NOT NULL THEN
+            head.summaries := summaries;
+            head.summaries_seq := e.seq;
+        END IF;
+    END IF;
+    RETURN head;
+END
+$$;
+
+-- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
+CREATE FUNCTION turnlog.due_at(task text) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (turnlog.first_due(task)).due_at;
+END
+$$;
+
+CREATE FUNCTION turnlog.save_head(head turnlog.task_heads) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE turnlog.task_heads h
+    SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
+         reply_format, formats, message_types, has_streams, has_signed) =
+        (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
+         head.details, head.rebuilt_at, head.hidden, head.summaries,
+         head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed)
+    WHERE h.task_id = head.task_id;
+    RETURN true;
+END
+$$;

@@ -1,0 +1,120 @@
+-- Why a step cannot simply be sent as stored. A step with an open call has no row here: turnlog.calls says so.
+--
+--   flawed     a message that its own format may refuse, alone or beside its neighbours
+--   instruction  the same, of a message for the model alone
+--   stranded   a message that ends in reasoning, until the output that it led to arrives
+--   guest      a result for this step stands in a later one; see pair_results
+--   stream     streamed text, until a message completes it
+--   failure    the model gets a line in place of the user's notice
+--   marks      a message with cache marks, which only the newest few keep
+--   retracted, redacted, discarded   the message, stream or notice is hidden
+
+CREATE FUNCTION turnlog.hides(reason text) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN reason IN ('retracted', 'redacted', 'discarded');
+
+-- Whether a message that is sound in itself is out of place where admission has put it.
+CREATE FUNCTION turnlog.is_misplaced(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    rules turnlog.format_traits := turnlog.traits(e.format);
+    first turnlog.part := said.parts[1];
+    joins boolean := e.step <> turnlog.position_of(e.turn_no, e.seq);
+BEGIN
+    IF e.reused_items IS NOT NULL THEN
+        RETURN true;
+    ELSIF said.has_results THEN
+        RETURN e.answers IS NULL OR array_position(e.answers, NULL) IS NOT NULL OR NOT joins
+            OR rules.results_together AND turnlog.ref_nth(e.answers[1]) > 1
+            OR turnlog.renames_a_result(said.parts);
+    ELSIF e.role = 'assistant' THEN
+        RETURN e.turn_no = 0 -- it may be what a context begins with
+            OR e.reused IS NOT NULL AND (joins OR NOT rules.reuses_ids OR cardinality(said.parts) > 2)
+            OR joins AND (NOT rules.replies_are_items OR first.item_id IS NULL AND first.kind IS DISTINCT FROM 'call');
+    END IF;
+    RETURN false;
+END
+$$;
+
+CREATE FUNCTION turnlog.renames_a_result(parts turnlog.part[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF turnlog.is_alias(part.id) THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
+CREATE FUNCTION turnlog.repair(e turnlog.trace_events, reason text, step bigint, seq int, marks int[] DEFAULT NULL)
+RETURNS turnlog.repairs
+LANGUAGE sql IMMUTABLE
+RETURN ROW(step, seq, (e).seq, (e).task_id, reason, marks)::turnlog.repairs;
+
+-- The rows that an event adds.
+CREATE FUNCTION turnlog.repairs_of(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.repairs[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    needed turnlog.repairs[] := '{}';
+BEGIN
+    IF e.event_type IN ('retracted', 'redacted') AND e.step IS NOT NULL THEN
+        RETURN ARRAY[turnlog.repair(e, e.event_type, e.step, e.target_seq)];
+    ELSIF e.row_status = 'discarded' THEN
+        RETURN ARRAY[turnlog.repair(e, 'discarded', e.row_position, turnlog.slot_of(e.row_position))];
+    ELSIF e.role IS NULL AND e.step IS NOT NULL THEN
+        RETURN ARRAY[turnlog.repair(e, CASE WHEN e.ending IS NULL THEN 'stream' ELSE 'failure' END, e.step, e.seq)];
+    ELSIF e.role IS NOT NULL AND e.row_status = 'retracted' THEN
+        RETURN ARRAY[turnlog.repair(e, 'retracted', e.step, e.seq)];
+    ELSIF said.role IS NULL THEN
+        RETURN needed;
+    END IF;
+    IF said.flawed OR turnlog.is_misplaced(e, said) THEN
+        needed := needed || turnlog.repair(e, CASE WHEN e.role = 'system' THEN 'instruction' ELSE 'flawed' END,
+                                           e.step, e.seq);
+    END IF;
+    IF said.stranded THEN
+        needed := needed || turnlog.repair(e, 'stranded', e.step, e.seq);
+    END IF;
+    IF said.marks IS NOT NULL THEN
+        needed := needed || turnlog.repair(e, 'marks', e.step, e.seq, said.marks);
+    END IF;
+    IF e.answers IS NOT NULL AND e.step = turnlog.position_of(e.turn_no, e.seq) THEN
+        needed := needed || ARRAY(
+            SELECT DISTINCT turnlog.repair(e, 'guest', (turnlog.event_at(e.task_id, turnlog.ref_seq(ref))).step, e.seq)
+            FROM unnest(e.answers) AS ref WHERE ref IS NOT NULL);
+    END IF;
+    RETURN needed;
+END
+$$;
+
+-- The reasons that an event ends: a reply's stream, and reasoning before it in its step.
+CREATE FUNCTION turnlog.mended_by(e turnlog.trace_events) RETURNS turnlog.repairs[]
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN (e).role = 'assistant' THEN
+    CASE WHEN (e).row_status IS NOT NULL THEN ARRAY[turnlog.repair(e, 'stream', (e).row_position, NULL)] END
+    || CASE WHEN turnlog.slot_of((e).step) <> (e).seq THEN ARRAY[turnlog.repair(e, 'stranded', (e).step, NULL)] END END;
+
+CREATE FUNCTION turnlog.project_repairs(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    repair turnlog.repairs;
+BEGIN
+    FOREACH repair IN ARRAY coalesce(turnlog.mended_by(e), '{}') LOOP
+        DELETE FROM turnlog.repairs r WHERE r.task_id = e.task_id AND r.step = repair.step AND r.reason = repair.reason;
+    END LOOP;
+    IF e.event_type = 'redacted' THEN -- what was read from its payload goes with that
+        DELETE FROM turnlog.repairs r
+        WHERE r.task_id = e.task_id AND r.seq = e.target_seq
+          AND r.reason IN ('flawed', 'instruction', 'stranded', 'marks', 'guest')
+          AND r.step BETWEEN turnlog.position_of(e.turn_no) AND e.step;
+    END IF;
+    FOREACH repair IN ARRAY turnlog.repairs_of(e, said) LOOP
+        INSERT INTO turnlog.repairs VALUES (repair.*) ON CONFLICT DO NOTHING;
+    END LOOP;
+    RETURN true;
+END
+$$;

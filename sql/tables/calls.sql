@@ -1,0 +1,17 @@
+CREATE TABLE turnlog.calls (
+    step       bigint NOT NULL,
+    key        bigint NOT NULL, -- a hash of the provider's id, which can be kilobytes long
+    seq        int NOT NULL,    -- the message that made it
+    nth        int NOT NULL,    -- among that message's calls
+    part_no    int NOT NULL,    -- among that message's parts
+    attempt    int,
+    result_seq int,
+    is_error   boolean,
+    pauses     boolean,         -- it was made while a tool of the provider's own was running
+    task_id    text COLLATE "C" NOT NULL,
+    name       text NOT NULL,
+    PRIMARY KEY (task_id, seq, nth)
+);
+
+CREATE INDEX calls_by_id ON turnlog.calls (task_id, key, result_seq) WHERE key IS NOT NULL;
+CREATE INDEX calls_open ON turnlog.calls (task_id, step) WHERE result_seq IS NULL;
