@@ -217,7 +217,7 @@ def test_an_insert_cannot_set_a_stamp(db, connection, role):
 
 @pytest.mark.parametrize("role", ["turnlog_service", "turnlog_admin"])
 @pytest.mark.parametrize(
-    ("event_type", "data", "delivery", "seen"),
+    ("event_type", "data", "delivery"),
     [
         ("erased", "{}", None),
         ("redacted", '{"seq": 1}', None),
