@@ -1,14 +1,5 @@
 -- A format's reader turns its messages into parts, and its writer does the reverse. Parts are never stored.
 
-CREATE TYPE turnlog.media AS (
-    type     text, -- image, file or audio
-    url      text, -- inline bytes are a data: URL
-    file_id  text,
-    provider text, -- whose file_id it is
-    name     text,
-    text     text  -- a plain-text document
-);
-
 CREATE TYPE turnlog.part AS (
     role     text,    -- system, user, assistant or tool
     kind     text,    -- text, media, call, result, reasoning, hosted_call, hosted_result, opaque, or void (never sent)
@@ -52,21 +43,11 @@ CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.new_part(role, 'void', changed => true);
 
-CREATE FUNCTION turnlog.new_media(
-    type text, url text, file_id text, provider text, name text DEFAULT NULL, words text DEFAULT NULL
-) RETURNS turnlog.media[]
-LANGUAGE sql IMMUTABLE
-RETURN ARRAY[ROW(type, url, file_id, provider, name, words)::turnlog.media];
-
 -- A result that is neither a string nor such a list is a return value that nobody serialised. It is sent as JSON text.
 CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN json_typeof(content) = 'array'
     AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);
-
-CREATE FUNCTION turnlog.media_type(url text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN substring(left(url, 200) FROM '^data:([^;,]+)');
 
 -- Neighbouring blocks of a reply are one text, split by citations. Any others are separate lines.
 CREATE FUNCTION turnlog.joined_text(parts turnlog.part[]) RETURNS text

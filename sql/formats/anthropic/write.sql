@@ -11,21 +11,11 @@ BEGIN
 END
 $$;
 
--- The words of an inline text file. NULL if it is not UTF-8 in base64.
-CREATE FUNCTION turnlog.inline_text(url text) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN convert_from(decode(substring(url FROM '^data:[^,]*;base64,(.*)'), 'base64'), 'UTF8');
-EXCEPTION WHEN data_exception THEN
-    RETURN NULL;
-END
-$$;
-
 CREATE FUNCTION turnlog.anthropic_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     media_type text := replace(turnlog.media_type(m.url), 'image/jpg', 'image/jpeg');
-    words text := CASE WHEN media_type LIKE 'text/%' THEN turnlog.inline_text(m.url) ELSE m.text END;
+    words text := m.text;
     source text := CASE
         WHEN words IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(words))
         WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL

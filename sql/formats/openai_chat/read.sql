@@ -23,7 +23,7 @@ BEGIN
             WHEN 'image_url' THEN turnlog.new_media('image',
                 coalesce(block #>> '{image_url,url}', block ->> 'image_url'), NULL, NULL)
             WHEN 'file' THEN turnlog.new_media('file',
-                turnlog.openai_file_url(block #>> '{file,file_data}'),
+                turnlog.as_url(block #>> '{file,file_data}'),
                 block #>> '{file,file_id}', 'openai', block #>> '{file,filename}')
             WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
         END;

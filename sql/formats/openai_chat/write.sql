@@ -37,7 +37,7 @@ BEGIN
             THEN format('{"type":"file","file":{"file_id":%s}}', to_json(m.file_id))
         WHEN turnlog.media_type(m.url) IS NOT NULL
             THEN format('{"type":"file","file":{"filename":%s,"file_data":%s}}',
-                to_json(turnlog.openai_file_name(m)), to_json(m.url))
+                to_json(turnlog.file_name(m)), to_json(m.url))
     END;
 END
 $$;

@@ -26,7 +26,7 @@ BEGIN
         media := CASE type
             WHEN 'input_image' THEN turnlog.new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
             WHEN 'input_file' THEN turnlog.new_media('file',
-                coalesce(block ->> 'file_url', turnlog.openai_file_url(block ->> 'file_data')),
+                coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
                 block ->> 'file_id', 'openai', block ->> 'filename')
             WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
         END;

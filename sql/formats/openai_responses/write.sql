@@ -5,7 +5,7 @@ DECLARE
         WHEN m.provider = 'openai' AND m.file_id IS NOT NULL THEN '"file_id":' || to_json(m.file_id)::text
         WHEN m.type = 'image' THEN '"image_url":' || to_json(m.url)::text
         WHEN turnlog.media_type(m.url) IS NULL THEN '"file_url":' || to_json(m.url)::text
-        ELSE format('"filename":%s,"file_data":%s', to_json(turnlog.openai_file_name(m)), to_json(m.url))
+        ELSE format('"filename":%s,"file_data":%s', to_json(turnlog.file_name(m)), to_json(m.url))
     END;
 BEGIN
     RETURN CASE
