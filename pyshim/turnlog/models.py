@@ -83,6 +83,23 @@ class ToolCall:
     state: str
     result_seq: int | None
     created_at: datetime
+    call: str
+    approval: Literal["asked", "approved", "denied"] | None
+    dispatched: bool
+
+
+@dataclass(frozen=True, slots=True)
+class OpenCall:
+    """A call with no result. Name it by `call`."""
+
+    call: str
+    turn_id: str
+    name: str
+    arguments: Any
+    """A dict, or a `str` if what the model wrote is no JSON object."""
+    approval: Literal["asked", "approved"] | None
+    dispatched: bool
+    provider_id: str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,8 @@ _SQL_TYPES = {
         "bigint": "after before after_seq",
         "interval": "lease traces_older_than",
         "timestamptz": "created_at before_at",
-        "boolean": "any_tenant",
+        "text[]": "calls",
+        "boolean": "approved is_error any_tenant",
     }.items()
     for name in names.split()
 }
@@ -58,6 +59,8 @@ def _as_text(name: str, value: Any) -> str | None:
 
 
 def _spelled(value: Any, sql_type: str | None) -> str:
+    if sql_type == "text[]":  # an array's elements are quoted as JSON's strings are
+        return "{" + encode([str(element) for element in value], "a list")[1:-1] + "}"
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, float) and sql_type == "interval":

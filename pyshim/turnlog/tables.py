@@ -13,7 +13,7 @@ metadata = MetaData(schema="turnlog")
 _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
     BigInteger(): "position input_tokens output_tokens",
     Integer(): "seq last_seq part_no result_seq attempt claims",
-    Boolean(): "gated summarised streamed",
+    Boolean(): "gated summarised streamed dispatched",
     JSON(): "attachments interactions details usage",
     DateTime(timezone=True): "created_at updated_at pending_since lease_until since",
 }
@@ -36,7 +36,9 @@ messages = _view(
 )
 tasks = _view("tasks", "task_id", "owner title details created_at updated_at last_seq preview")
 tool_calls = _view(
-    "tool_calls", "task_id seq part_no", "turn_id name state result_seq position created_at"
+    "tool_calls",
+    "task_id seq part_no",
+    "turn_id name state result_seq position created_at call approval dispatched",
 )
 reasoning = _view("reasoning", "task_id seq", "turn_id content streamed position created_at")
 usage = _view("usage", "task_id seq", "turn_id model input_tokens output_tokens usage created_at")

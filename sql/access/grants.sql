@@ -10,7 +10,7 @@ TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
     -- A view calls these with its reader's rights. None reads a table.
-    turnlog.current_tenant, turnlog.is_visible, turnlog.join_deltas
+    turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
@@ -23,6 +23,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.append, turnlog.append_event, turnlog.retract, turnlog.rewind, turnlog.compact, turnlog.fork,
     turnlog.submit, turnlog.claim, turnlog.renew, turnlog.dispatch, turnlog.suspend, turnlog.requeue,
     turnlog.complete, turnlog.fail, turnlog.cancel, turnlog.fail_json, turnlog.compact_json,
+    turnlog.open_calls, turnlog.answer, turnlog.answer_json, turnlog.request_approval, turnlog.decide, turnlog.advance,
     turnlog.pop, turnlog.clear, turnlog.export,
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,

@@ -1,9 +1,11 @@
--- A fork has no claims, so it keeps of a claim's move only what it did to the turn or its stream.
+-- A fork has no claims, so it keeps of a claim's move only what it did to the turn, its calls or its stream.
 -- NULL if the fork does not need it.
 CREATE FUNCTION turnlog.forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF e.event_type LIKE 'delivery\_%' THEN
+    IF e.event_type = 'delivery_dispatched' AND e.answers IS NOT NULL THEN
+        e.event_type := 'call_dispatched';
+    ELSIF e.event_type LIKE 'delivery\_%' THEN
         IF e.ending IS NULL AND e.row_position IS NULL THEN
             RETURN NULL;
         END IF;

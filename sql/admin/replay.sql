@@ -108,7 +108,14 @@ $$;
 CREATE FUNCTION turnlog.replayed_rows(task text)
 RETURNS TABLE (call turnlog.calls, item turnlog.wire_ids, repair turnlog.repairs)
 LANGUAGE plpgsql STABLE SET enable_nestloop = off AS $$
+DECLARE
+    move turnlog.trace_events;
+    moves turnlog.trace_events[];
 BEGIN
+    FOR move IN SELECT l.* FROM turnlog.trace_events l
+             WHERE l.task_id = task AND l.role IS NULL AND l.answers IS NOT NULL LOOP
+        moves := moves || move;
+    END LOOP;
     RETURN QUERY
     WITH events AS MATERIALIZED (
         SELECT * FROM turnlog.replayed_steps(task)
@@ -120,10 +127,12 @@ BEGIN
     ), standing AS (
         SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog.hides(a.reason))
     )
-    SELECT turnlog.answered(c.call, a.seq, (a.answer).is_error), NULL::turnlog.wire_ids, NULL::turnlog.repairs
+    SELECT turnlog.replayed_call(c.call, a.seq, (a.answer).is_error, m.asked_seq, m.approved_seq, m.dispatched_seq),
+           NULL::turnlog.wire_ids, NULL::turnlog.repairs
     FROM (SELECT unnest(s.calls) AS call FROM standing s) c
     LEFT JOIN (SELECT s.seq, unnest(s.answers) AS answer FROM standing s) a
         ON (a.answer).ref = turnlog.call_ref((c.call).seq, (c.call).nth)
+    LEFT JOIN turnlog.call_moves(moves) m ON m.ref = turnlog.call_ref((c.call).seq, (c.call).nth)
     UNION ALL
     SELECT DISTINCT NULL::turnlog.calls, unnest(s.items), NULL::turnlog.repairs FROM standing s
     UNION ALL
@@ -132,11 +141,16 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.answered(call turnlog.calls, result_seq int, is_error boolean) RETURNS turnlog.calls
+CREATE FUNCTION turnlog.replayed_call(
+    call turnlog.calls, result_seq int, is_error boolean, asked_seq int, approved_seq int, dispatched_seq int
+) RETURNS turnlog.calls
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     call.result_seq := result_seq;
     call.is_error := is_error;
+    call.asked_seq := asked_seq;
+    call.approved_seq := approved_seq;
+    call.dispatched_seq := dispatched_seq;
     RETURN call;
 END
 $$;

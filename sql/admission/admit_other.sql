@@ -64,9 +64,11 @@ BEGIN
             turn := turnlog.begun_turn(e.task_id, e.turn_id, e.attempt, head);
             RETURN turnlog.admit_ending(turnlog.in_turn(e, turn), turn, head.hidden);
         WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended',
-                              'delivery_expired', 'delivery_requeued') THEN
+                              'delivery_expired', 'delivery_requeued', 'delivery_steered') THEN
             turn := turnlog.begun_turn(e.task_id, e.turn_id, e.attempt, head);
             RETURN turnlog.admit_move(turnlog.in_turn(e, turn), turn, head.hidden);
+        WHEN e.event_type IN ('approval_requested', 'call_approved', 'call_dispatched') THEN
+            RETURN turnlog.admit_call_move(e, head);
         WHEN e.event_type LIKE 'trace._%' THEN
             -- A trace may name a turn that does not exist yet.
             turn := turnlog.standing_turn(e.task_id, NULL, e.attempt, head);

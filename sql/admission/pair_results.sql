@@ -41,6 +41,14 @@ DECLARE
     call turnlog.calls;
 BEGIN
     IF aliased.seq IS NOT NULL THEN
+        -- A handle still has its call's key after an export and import, which changes every seq.
+        SELECT c.* INTO call FROM turnlog.calls c
+        WHERE c.task_id = e.task_id AND c.key = aliased.key AND c.result_seq IS NULL AND NOT c.step <@ hidden
+          AND (turnlog.call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE
+        ORDER BY c.seq = aliased.seq DESC, c.step DESC, c.part_no = aliased.part_no DESC, c.seq, c.nth LIMIT 1;
+        IF FOUND THEN
+            RETURN call;
+        END IF;
         SELECT c.* INTO call FROM turnlog.calls c
         WHERE c.task_id = e.task_id AND c.seq = aliased.seq AND c.part_no = aliased.part_no AND c.result_seq IS NULL
           AND NOT c.step <@ hidden AND (turnlog.call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE;
@@ -85,6 +93,7 @@ DECLARE
     call turnlog.calls;
     answers bigint[];
     is_guest boolean;
+    is_awaited boolean;
 BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         CONTINUE WHEN part.kind <> 'result';
@@ -102,6 +111,7 @@ BEGIN
         IF part.pending OR call.pauses THEN
             e.continues := true;
         END IF;
+        is_awaited := is_awaited OR coalesce(call.asked_seq, call.dispatched_seq) IS NOT NULL;
     END LOOP;
     e.answers := CASE WHEN e.step IS NOT NULL THEN answers END;
     IF said.text IS NOT NULL AND is_guest IS NOT TRUE THEN
@@ -111,6 +121,9 @@ BEGIN
     END IF;
     IF is_guest THEN
         e.step := turnlog.position_of(e.turn_no, e.seq);
+    END IF;
+    IF is_awaited THEN
+        RETURN turnlog.resumed(e, ARRAY(SELECT ref FROM unnest(turnlog.answers_of(answers, said.parts))), hidden);
     END IF;
     RETURN e;
 END

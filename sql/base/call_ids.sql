@@ -26,13 +26,19 @@ CREATE FUNCTION turnlog.is_alias(id text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN starts_with(id, 'call_tl');
 
+-- What callers name a call by. It is an alias whose hash is the call's key.
+CREATE FUNCTION turnlog.call_handle(key bigint, seq int, part_no int) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN 'call_tl' || lpad(to_hex(key), 16, '0') || lpad(to_hex(seq), 8, '0') || lpad(to_hex(part_no), 4, '0');
+
 -- The call that an alias names. NULLs for any other id.
-CREATE FUNCTION turnlog.aliased_call(id text, OUT seq int, OUT part_no int)
+CREATE FUNCTION turnlog.aliased_call(id text, OUT key bigint, OUT seq int, OUT part_no int)
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    digits text[] := regexp_match(id, '^call_tl[0-9a-f]{16}([0-9a-f]{8})([0-9a-f]{4})$');
+    digits text[] := regexp_match(id, '^call_tl([0-9a-f]{16})([0-9a-f]{8})([0-9a-f]{4})$');
 BEGIN
-    seq := ('x' || digits[1])::bit(32)::int;
-    part_no := ('x' || digits[2])::bit(16)::int;
+    key := ('x' || digits[1])::bit(64)::bigint;
+    seq := ('x' || digits[2])::bit(32)::int;
+    part_no := ('x' || digits[3])::bit(16)::int;
 END
 $$;

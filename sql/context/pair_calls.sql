@@ -22,11 +22,30 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.unknown_outcome(call turnlog.part) RETURNS turnlog.part
+-- A step's parts after an event has moved some of its calls. From the request for approval until it is dispatched,
+-- a call is known not to have run.
+CREATE FUNCTION turnlog.with_stand_ins(parts turnlog.part[], moved bigint[], event_type text) RETURNS turnlog.part[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+BEGIN
+    FOR n IN 1..cardinality(parts) LOOP
+        part := parts[n];
+        CONTINUE WHEN (part.kind = 'call' AND part.ref = ANY (moved)) IS NOT TRUE;
+        part.output := CASE event_type
+            WHEN 'approval_requested' THEN '"This tool call has not run. It needs approval, which has not been given."'
+            WHEN 'call_approved' THEN '"This tool call has not run. It was approved, but has not been started."' END;
+        parts[n] := part;
+    END LOOP;
+    RETURN parts;
+END
+$$;
+
+CREATE FUNCTION turnlog.stand_in(call turnlog.part) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result turnlog.part := turnlog.new_part('tool', 'result', is_error => true,
-        output => '"No result was recorded for this tool call. Its outcome is unknown, and it may have run."');
+    result turnlog.part := turnlog.new_part('tool', 'result', is_error => true, output => coalesce(
+        call.output, '"No result was recorded for this tool call. Its outcome is unknown, and it may have run."'));
 BEGIN
     result.ref := call.ref;
     RETURN turnlog.answering(call, result);
@@ -66,7 +85,7 @@ BEGIN
             FROM numbered n LEFT JOIN judged j USING (ref)
             WHERE n.kind <> 'result' OR j.stays IS NOT FALSE OR n.ord = j.last_result
             UNION ALL
-            SELECT turnlog.unknown_outcome(call), message_end, CASE WHEN rules.results_together THEN 1 ELSE 2 END, ref, 0
+            SELECT turnlog.stand_in(call), message_end, CASE WHEN rules.results_together THEN 1 ELSE 2 END, ref, 0
             FROM judged WHERE last_result IS NULL AND ((call).native AND (call).pending) IS NOT TRUE
         ) AS placed
         ORDER BY place, rank, CASE WHEN rules.results_together THEN ref END, ord, ref);

@@ -3,14 +3,14 @@
 -- What rendering needs of an event.
 CREATE TYPE turnlog.step_event AS (
     seq int, turn_no int, role text, format text, data json, wire text, plain boolean, message_type text,
-    row_position bigint, ending text, answers bigint[], reused int[], reused_items int[]
+    row_position bigint, ending text, answers bigint[], reused int[], reused_items int[], event_type text
 );
 
--- The events that put something in a context: messages, the first delta of each stream, and failures.
+-- The events that put something in a context: messages, the first delta of each stream, failures, and calls' moves.
 CREATE VIEW turnlog.step_events AS
 SELECT e.task_id, e.step, e.seq,
        ROW(e.seq, e.turn_no, e.role, e.format, e.data, e.wire, e.plain, e.message_type,
-           e.row_position, e.ending, e.answers, e.reused, e.reused_items)::turnlog.step_event AS event
+           e.row_position, e.ending, e.answers, e.reused, e.reused_items, e.event_type)::turnlog.step_event AS event
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.event_type NOT IN ('retracted', 'redacted');
 
 -- What no message holds: text that was streamed, or the model's line in place of a failure's notice.
@@ -229,6 +229,10 @@ DECLARE
     parts turnlog.part[] := '{}';
 BEGIN
     FOREACH e IN ARRAY events LOOP
+        IF e.role IS NULL AND e.answers IS NOT NULL THEN
+            parts := turnlog.with_stand_ins(parts, e.answers, e.event_type);
+            CONTINUE;
+        END IF;
         FOREACH part IN ARRAY CASE
             WHEN e.seq <@ survey.hidden THEN ARRAY[turnlog.void_part(coalesce(e.role, 'assistant'))]
             WHEN e.role IS NULL THEN turnlog.bare_parts(f, e)

@@ -75,7 +75,7 @@ BEGIN
           OR e.attempt IS NULL AND turn.due_at > clock_timestamp() THEN
         PERFORM turnlog.refuse('wrong_state',
             format('turn %s of task %s has no lease that is over', turn.turn_id, e.task_id));
-    ELSIF turn.delivery_status = 'dispatched' THEN
+    ELSIF turn.delivery_status = 'dispatched' OR turnlog.has_call_in_flight(turn) THEN
         e.delivery := 'outcome_unknown';
     ELSIF turnlog.lacks_question(turn) THEN
         RETURN turnlog.end_turn(e, turn, 'cancelled');
@@ -86,6 +86,19 @@ BEGIN
         e.due_at := least(turn.due_at, clock_timestamp());
     END IF;
     RETURN turnlog.settle_stream(e, e.turn_no, 'streaming', 'interrupted');
+END
+$$;
+
+-- Whether a later turn has been claimed.
+CREATE FUNCTION turnlog.is_overtaken(turn turnlog.turns, hidden int8multirange) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM turnlog.turns t
+        WHERE t.task_id = task AND t.turn_no > turn.turn_no AND t.claims > 0
+          AND NOT turnlog.is_rewound(t.turn_no, hidden));
 END
 $$;
 
@@ -104,16 +117,28 @@ BEGIN
             format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
     ELSIF turnlog.lacks_question(turn) THEN
         RETURN turnlog.end_turn(e, turn, 'cancelled');
-    ELSIF EXISTS (
-        SELECT FROM turnlog.turns t
-        WHERE t.task_id = e.task_id AND t.turn_no > turn.turn_no AND t.claims > 0
-          AND NOT turnlog.is_rewound(t.turn_no, hidden)
-    ) THEN
+    ELSIF turnlog.is_overtaken(turn, hidden) THEN
         PERFORM turnlog.refuse('wrong_state',
             format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
     END IF;
     e.delivery := 'pending';
     e.due_at := clock_timestamp();
+    RETURN e;
+END
+$$;
+
+-- The turn stays pending, in its place. See agent/steering.sql.
+CREATE FUNCTION turnlog.admit_steering(e turnlog.trace_events, turn turnlog.turns) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF turnlog.last_move(turn) = 'delivery_steered' THEN
+        RETURN NULL;
+    ELSIF turn.moved_seq IS NOT NULL THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('turn %s of task %s has begun or ended, so it cannot steer', turn.turn_id, e.task_id));
+    END IF;
+    e.delivery := turn.delivery_status;
+    e.due_at := turn.due_at;
     RETURN e;
 END
 $$;
@@ -124,7 +149,9 @@ RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
     IF turn.delivery_status IS NULL THEN
-        PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was not submitted', turn.turn_id, e.task_id));
+        PERFORM turnlog.require_submitted(turn);
+    ELSIF e.event_type = 'delivery_steered' THEN
+        RETURN turnlog.admit_steering(e, turn);
     ELSIF e.event_type = 'delivery_expired' THEN
         RETURN turnlog.admit_expiry(e, turn);
     ELSIF e.event_type = 'delivery_requeued' THEN
@@ -143,6 +170,7 @@ BEGIN
     ELSIF turn.delivery_status = 'dispatched' THEN
         RETURN NULL;
     ELSE
+        e := turnlog.with_approved_calls(e, turn);
         e.delivery := 'dispatched';
         e.due_at := turn.due_at;
     END IF;

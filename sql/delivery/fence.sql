@@ -18,6 +18,16 @@ LANGUAGE sql STABLE
 RETURN turnlog.refuse('turn_ended', format(
     'turn %s of task %s has ended: %s', (turn).turn_id, (turn).task_id, coalesce((turn).ending, 'it was rewound')));
 
+CREATE FUNCTION turnlog.require_submitted(turn turnlog.turns) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF turn.delivery_status IS NULL THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('turn %s of task %s was not submitted', turn.turn_id, turn.task_id));
+    END IF;
+END
+$$;
+
 -- A worker may write to a turn that has not ended. If the turn was submitted, it must hold the lease.
 CREATE FUNCTION turnlog.is_closed_to(attempt int, holder int, delivery_status text, due_at timestamptz, ending text)
 RETURNS boolean

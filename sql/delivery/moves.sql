@@ -1,15 +1,5 @@
 -- Each of these appends one event, and holds no rule of its own.
 
-CREATE FUNCTION turnlog.submit(
-    task_id text, message json, turn_id text DEFAULT NULL, format text DEFAULT NULL,
-    event_id text DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
-) RETURNS turnlog.receipt
-LANGUAGE sql
-RETURN turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL, meta, expected_seq,
-    format => format, delivery => 'pending', tenant => tenant);
-
-COMMENT ON FUNCTION turnlog.submit IS 'Appends a user message and queues its turn for a worker.';
-
 CREATE FUNCTION turnlog.renew(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL,
     lease interval DEFAULT NULL, tenant text DEFAULT NULL
@@ -21,13 +11,17 @@ RETURN turnlog.append_event(task_id, 'delivery_renewed', json_build_object('leas
 COMMENT ON FUNCTION turnlog.renew IS 'Restarts the lease, for as long as the claim asked unless told otherwise.';
 
 CREATE FUNCTION turnlog.dispatch(
-    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
+    task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL, call text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
-RETURN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attempt => attempt, tenant => tenant);
+RETURN CASE WHEN call IS NULL
+    THEN turnlog.append_event(task_id, 'delivery_dispatched', '{}', turn_id, attempt => attempt, tenant => tenant)
+    ELSE turnlog.append_event(task_id, 'call_dispatched', json_build_object('call', call), turn_id,
+        'turnlog.dispatch:' || attempt::text || ':' || call, attempt, tenant => tenant) END;
 
 COMMENT ON FUNCTION turnlog.dispatch IS
-    'From here on the turn is never redelivered by itself. Commit this before a side effect.';
+    'Commit this before a side effect. The turn is then not redelivered by itself: '
+    'given a call, until that has its result; else never.';
 
 CREATE FUNCTION turnlog.suspend(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL

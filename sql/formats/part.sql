@@ -5,7 +5,8 @@ CREATE TYPE turnlog.part AS (
     kind     text,    -- text, media, call, result, reasoning, hosted_call, hosted_result, opaque, or void (never sent)
     raw      json,    -- the block as stored, if its own format can send that
     text     text,    -- the words; a call's arguments
-    output   json,    -- a result's text, as a JSON string, so that translating it need not decode it
+    output   json,    -- a result's text, as a JSON string, so that translating it need not decode it.
+                      -- Of a call: what stands in for its result, if more is known than that it has none
     id       text,    -- of the call. NULL where the format has none, and a result is then paired by name
     name     text,    -- of the tool
     variant  text,    -- the sort of tool, unless a plain function

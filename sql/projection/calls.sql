@@ -11,7 +11,8 @@ BEGIN
         part_no := part_no + 1;
         CONTINUE WHEN part.kind <> 'call';
         calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
-            NULL, NULL, said.pauses, e.task_id, left(turnlog.sanitised(part.name), 256))::turnlog.calls;
+            NULL, NULL, said.pauses, e.task_id, left(turnlog.sanitised(part.name), 256),
+            NULL, NULL, NULL)::turnlog.calls;
     END LOOP;
     RETURN calls;
 END
@@ -77,6 +78,34 @@ BEGIN
         END LOOP;
     END IF;
     RETURN true;
+END
+$$;
+
+-- What the events that move calls have made of each. The trigger asks it of one event, and a replay of them all.
+CREATE FUNCTION turnlog.call_moves(events turnlog.trace_events[])
+RETURNS TABLE (ref bigint, asked_seq int, approved_seq int, dispatched_seq int)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT moved, max(e.seq) FILTER (WHERE e.event_type = 'approval_requested'),
+           max(e.seq) FILTER (WHERE e.event_type = 'call_approved'),
+           max(e.seq) FILTER (WHERE e.event_type IN ('call_dispatched', 'delivery_dispatched'))
+    FROM unnest(events) e, unnest(e.answers) AS moved GROUP BY moved;
+END
+$$;
+
+CREATE FUNCTION turnlog.move_calls(e turnlog.trace_events) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    move record;
+BEGIN
+    FOR move IN SELECT * FROM turnlog.call_moves(ARRAY[e]) LOOP
+        UPDATE turnlog.calls c
+        SET asked_seq = coalesce(move.asked_seq, c.asked_seq),
+            approved_seq = coalesce(move.approved_seq, c.approved_seq),
+            dispatched_seq = coalesce(move.dispatched_seq, c.dispatched_seq)
+        WHERE c.task_id = e.task_id AND c.seq = turnlog.ref_seq(move.ref) AND c.nth = turnlog.ref_nth(move.ref);
+    END LOOP;
 END
 $$;
 

@@ -33,7 +33,7 @@ RETURN ROW(
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
     'complete', (e).created_at, (e).seq, (e).message_type, (said).text, (said).attachments, (said).interactions,
-    (e).delivery, NULL
+    CASE WHEN (e).role = 'user' THEN (e).delivery END, NULL
 )::turnlog.lines;
 
 -- A row that no message makes: a stream, or a failure's notice.

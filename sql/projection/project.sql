@@ -1,4 +1,4 @@
--- What follows from an event that is no message, beyond rows of the transcript.
+-- What follows from an event that is no message, or a result that requeues its turn, beyond rows of the transcript.
 CREATE FUNCTION turnlog.project_other(e turnlog.trace_events) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -13,6 +13,8 @@ BEGIN
         END LOOP;
     ELSIF turnlog.takes_away(e.event_type, e.step) THEN
         PERFORM turnlog.forget_calls(turnlog.event_at(e.task_id, e.target_seq));
+    ELSIF e.answers IS NOT NULL THEN
+        PERFORM turnlog.move_calls(e);
     END IF;
     RETURN true;
 END
@@ -37,7 +39,7 @@ BEGIN
     END IF;
     IF e.role = 'user' THEN
         done := turnlog.add_turn(turnlog.opened_turn(e, head.hidden));
-    ELSIF e.role IS NULL THEN
+    ELSIF e.role IS NULL OR e.delivery IS NOT NULL THEN
         done := turnlog.project_other(e);
     END IF;
     IF said.parts IS NOT NULL AND e.row_status IS DISTINCT FROM 'retracted' THEN

@@ -65,7 +65,7 @@ BEGIN
         RETURN ARRAY[turnlog.repair(e, e.event_type, e.step, e.target_seq)];
     ELSIF e.row_status = 'discarded' THEN
         RETURN ARRAY[turnlog.repair(e, 'discarded', e.row_position, turnlog.slot_of(e.row_position))];
-    ELSIF e.role IS NULL AND e.step IS NOT NULL THEN
+    ELSIF e.role IS NULL AND e.step IS NOT NULL AND e.answers IS NULL THEN
         RETURN ARRAY[turnlog.repair(e, CASE WHEN e.ending IS NULL THEN 'stream' ELSE 'failure' END, e.step, e.seq)];
     ELSIF e.role IS NOT NULL AND e.row_status = 'retracted' THEN
         RETURN ARRAY[turnlog.repair(e, 'retracted', e.step, e.seq)];

@@ -1,7 +1,11 @@
 CREATE VIEW turnlog.every_tool_call AS
 SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name,
        CASE WHEN c.is_error THEN 'error' WHEN c.result_seq IS NULL THEN 'open' ELSE 'answered' END AS state,
-       c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
+       c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant,
+       turnlog.call_handle(c.key, c.seq, c.part_no) AS call,
+       CASE WHEN c.approved_seq IS NOT NULL THEN 'approved' WHEN c.asked_seq IS NULL THEN NULL
+            WHEN c.is_error THEN 'denied' ELSE 'asked' END AS approval,
+       c.dispatched_seq IS NOT NULL AS dispatched
 FROM turnlog.calls c
 JOIN turnlog.trace_events e ON e.task_id = c.task_id AND e.seq = c.seq
 JOIN turnlog.task_heads h ON h.task_id = c.task_id AND NOT h.erased
@@ -11,7 +15,8 @@ CREATE OR REPLACE VIEW turnlog.tool_calls WITH (security_barrier) AS
 SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tool_calls IS
-    'Each call''s name and state (open, answered or error), without payload. position sorts it among turnlog.messages.';
+    'Each call''s name, state (open, answered or error) and approval (asked, approved or denied), without payload. '
+    'position sorts it among turnlog.messages.';
 
 CREATE FUNCTION turnlog.list_tool_calls(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_tool_call
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

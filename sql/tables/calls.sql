@@ -10,6 +10,11 @@ CREATE TABLE turnlog.calls (
     pauses     boolean,         -- it was made while a tool of the provider's own was running
     task_id    text COLLATE "C" NOT NULL,
     name       text NOT NULL,
+
+    -- The events that have moved it; see agent/admit_call_move.sql.
+    asked_seq      int,
+    approved_seq   int,
+    dispatched_seq int,
     PRIMARY KEY (task_id, seq, nth)
 );
 

@@ -19,7 +19,7 @@ CREATE TABLE turnlog.trace_events (
     nonce        int NOT NULL, -- tells this event from a rolled-back one that had the same seq
     role         text,         -- message: user (opens a turn), assistant, system (for the model alone) or tool
     message_type text,
-    answers      bigint[],     -- message: for its nth result, the call_ref that it answers
+    answers      bigint[],     -- message: for its nth result, the call_ref that it answers; else the calls it moves
     reused       int[],        -- message: the nth calls whose id an earlier call has
     row_position bigint,       -- a transcript row, other than a new message's own, that the event makes or changes
     row_status   text,         -- and that row's new status

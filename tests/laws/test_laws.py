@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 import turnlog
+from tests.laws.agent_rules import AgentRules
 from tests.support import talk
 from tests.support.every_event import tables_holding
 from tests.support.pending import awaits_core
@@ -60,7 +61,7 @@ def reply(format, text, ids, thinks):
     return [{"role": "assistant", "content": [thought(format), *blocks]}]
 
 
-class Conversation(RuleBasedStateMachine):
+class Conversation(AgentRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
         self.owner, self.tasks = owner, []

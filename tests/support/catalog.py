@@ -67,6 +67,10 @@ def sample_arguments(task, filled):
         "through_turn": "answered",
         "name": "whole",
         "worker": "worker",
+        "call": filled.call,
+        "calls": [filled.call],
+        "output": '"Sunny"',
+        "approved": True,
     }
 
 

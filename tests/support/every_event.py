@@ -17,10 +17,11 @@ PLACES = SHOWN | WITHHELD
 
 @dataclass
 class Filled:
-    """The seq of the event that holds each place's text, and the live claim on turn "working"."""
+    """The seq of the event that holds each place's text, and turn "working"'s claim and call."""
 
     seqs: dict
     attempt: int
+    call: str
 
 
 def places_in(text, mark):
@@ -44,7 +45,9 @@ def fill(store, task, mark):
     receipts["working"] = store.submit(task, user(say["working"]), "working")
     claim = store.claim("worker", 3600, task_id=task)
     receipts["queued"] = store.submit(task, user(say["queued"]), "queued")
-    return Filled({place: receipt.seq for place, receipt in receipts.items()}, claim.attempt)
+    store.append(task, calls("openai_chat", "open"), attempt=claim.attempt)
+    seqs = {place: receipt.seq for place, receipt in receipts.items()}
+    return Filled(seqs, claim.attempt, store.open_calls(task)[0].call)
 
 
 def _answered_turn(store, task, say):

@@ -1,11 +1,12 @@
 """The methods of `Store` and `AsyncStore`, written once: one statement each, and no rules."""
 
 from turnlog.operations.admin import Admin
+from turnlog.operations.agent import Agent
 from turnlog.operations.context import Contexts
 from turnlog.operations.delivery import Delivery
 from turnlog.operations.views import Views
 from turnlog.operations.writing import Writing
 
 
-class Operations(Writing, Delivery, Contexts, Views, Admin):
+class Operations(Writing, Delivery, Agent, Contexts, Views, Admin):
     """Wherever JSON is wanted, a `str` is taken as JSON text and stored as it is."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from turnlog.codec import decoder
 from turnlog.models import (
@@ -27,6 +27,7 @@ class Delivery(Base):
         event_id: str | None = None,
         meta: Any = None,
         expected_seq: int | None = None,
+        if_busy: Literal["queue", "reject", "interrupt", "steer"] | None = None,
     ) -> Statement[Receipt]:
         """Append a user message and queue it for a worker. `turn_id` makes it safe to retry."""
         return self._write(
@@ -38,6 +39,7 @@ class Delivery(Base):
             event_id=event_id,
             meta=meta,
             expected_seq=expected_seq,
+            if_busy=if_busy,
         )
 
     @operation
@@ -68,9 +70,11 @@ class Delivery(Base):
         return self._write("renew", task_id=task_id, turn_id=turn_id, attempt=attempt, lease=lease)
 
     @operation
-    def dispatch(self, task_id: str, turn_id: str, attempt: int) -> Statement[Receipt]:
-        """Say that effects which must not be repeated may now begin."""
-        return self._write("dispatch", task_id=task_id, turn_id=turn_id, attempt=attempt)
+    def dispatch(
+        self, task_id: str, turn_id: str, attempt: int, call: str | None = None
+    ) -> Statement[Receipt]:
+        """Say that effects which must not be repeated may now begin: one call's, or the turn's."""
+        return self._write("dispatch", task_id=task_id, turn_id=turn_id, attempt=attempt, call=call)
 
     @operation
     def suspend(self, task_id: str, turn_id: str, attempt: int) -> Statement[Receipt]:

@@ -1,0 +1,37 @@
+-- The call that a handle names. A call that has been hidden is not found.
+CREATE FUNCTION turnlog.required_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := head.task_id;
+    named record := turnlog.aliased_call(handle);
+    call turnlog.calls;
+BEGIN
+    SELECT c.* INTO call FROM turnlog.calls c
+    WHERE c.task_id = task AND c.seq = named.seq AND c.part_no = named.part_no;
+    IF (call.key = named.key AND NOT call.step <@ head.hidden) IS NOT TRUE THEN
+        PERFORM turnlog.refuse('not_found', format(
+            'task %s has no call "%s": pass the "call" that open_calls or tool_calls gives', task, left(handle, 60)));
+    END IF;
+    RETURN call;
+END
+$$;
+
+CREATE FUNCTION turnlog.refuse_call(call turnlog.calls, reason text, problem text) RETURNS void
+LANGUAGE sql STABLE
+RETURN turnlog.refuse(reason, format('call %s of task %s %s',
+    turnlog.call_handle((call).key, (call).seq, (call).part_no), (call).task_id, problem));
+
+CREATE FUNCTION turnlog.unanswered_calls(task text, steps int8range) RETURNS SETOF turnlog.calls
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT c.* FROM turnlog.calls c
+    WHERE c.task_id = task AND c.result_seq IS NULL AND c.step >= lower(steps) AND c.step < upper(steps);
+END
+$$;
+
+CREATE FUNCTION turnlog.unanswered_calls(turn turnlog.turns) RETURNS SETOF turnlog.calls
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM turnlog.unanswered_calls(
+        (turn).task_id, range_merge(turnlog.whole_turns((turn).turn_no, (turn).turn_no)));
+END;

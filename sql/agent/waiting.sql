@@ -1,0 +1,67 @@
+-- A turn can wait for its calls in two ways: for decisions, or for the results of calls that a lost worker dispatched.
+
+CREATE FUNCTION turnlog.last_move(turn turnlog.turns) RETURNS text
+LANGUAGE sql STABLE
+RETURN (turnlog.event_at((turn).task_id, (turn).moved_seq)).event_type;
+
+-- Whether the turn's present attempt has dispatched a call that has no result, other than these.
+CREATE FUNCTION turnlog.has_call_in_flight(turn turnlog.turns, settled bigint[] DEFAULT '{}') RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog.unanswered_calls(turn) c
+                   WHERE c.dispatched_seq > turn.attempt AND turnlog.call_ref(c.seq, c.nth) <> ALL (settled));
+END
+$$;
+
+-- Whether these calls are the last that a turn was waiting for.
+CREATE FUNCTION turnlog.waits_only_for(turn turnlog.turns, settled bigint[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+BEGIN
+    IF turn.delivery_status = 'waiting' THEN
+        RETURN turnlog.last_move(turn) = 'approval_requested' AND NOT EXISTS (
+            SELECT FROM turnlog.unanswered_calls(turn) c
+            WHERE turnlog.is_undecided(c) AND turnlog.call_ref(c.seq, c.nth) <> ALL (settled));
+    ELSIF turn.delivery_status = 'outcome_unknown' THEN
+        RETURN NOT turnlog.has_call_in_flight(turn, settled) AND NOT EXISTS (
+            SELECT FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.seq BETWEEN turn.attempt AND turn.moved_seq
+              AND e.event_type = 'delivery_dispatched');
+    END IF;
+    RETURN false;
+END
+$$;
+
+-- An approval or a result requeues its turn if it settles the last such call, and requeue would be allowed.
+CREATE FUNCTION turnlog.resumed(e turnlog.trace_events, settled bigint[], hidden int8multirange)
+RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn turnlog.turns := turnlog.turn_at(e.task_id, e.turn_no);
+BEGIN
+    IF turnlog.waits_only_for(turn, settled) THEN
+        IF NOT turnlog.lacks_question(turn) AND NOT turnlog.is_overtaken(turn, hidden) THEN
+            e.delivery := 'pending';
+            e.due_at := clock_timestamp();
+        END IF;
+    END IF;
+    RETURN e;
+END
+$$;
+
+-- Before a turn is claimed: the user has moved on from the approvals that earlier turns are waiting for.
+CREATE FUNCTION turnlog.cancel_overtaken(next turnlog.turns, for_tenant text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    task text := next.task_id;
+    turn turnlog.turns;
+BEGIN
+    FOR turn IN SELECT q.* FROM turnlog.queued_turns q
+                WHERE q.task_id = task AND q.turn_no < next.turn_no AND q.delivery_status = 'waiting' LOOP
+        IF turnlog.last_move(turn) = 'approval_requested' THEN
+            PERFORM turnlog.cancel(task, turn.turn_id, tenant => for_tenant);
+        END IF;
+    END LOOP;
+END
+$$;
