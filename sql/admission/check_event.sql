@@ -54,11 +54,11 @@ BEGIN
             ('tenant', nullif(e.tenant, '')), ('event_id', e.event_id), ('turn_id', e.turn_id)
         ) AS ids (name, id) WHERE id IS NOT NULL;
     END IF;
-    IF NOT turnlog.is_small_object(e.data::text) THEN
+    IF NOT turnlog.is_small_object(e.data) THEN
         PERFORM turnlog.check_payload(
             CASE e.event_type WHEN 'message' THEN 'a message' ELSE 'data' END, e.data, e.event_type LIKE 'trace.%');
     END IF;
-    IF NOT turnlog.is_small_object(e.meta::text) THEN
+    IF NOT turnlog.is_small_object(e.meta) THEN
         e.meta := CASE WHEN json_typeof(e.meta) <> 'null' THEN e.meta END;
         PERFORM turnlog.check_payload('meta', e.meta, false);
     END IF;
@@ -74,9 +74,10 @@ END
 $$;
 
 -- Cheap tests that nearly every event passes. If it does, the checks above would find nothing.
-CREATE FUNCTION turnlog.is_small_object(payload text) RETURNS boolean
+CREATE FUNCTION turnlog.is_small_object(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN ascii(payload) = ascii('{') AND octet_length(payload) < 1000000 AND turnlog.brackets(payload) < 200;
+RETURN ascii(payload::text) = ascii('{') AND octet_length(payload::text) < 1000000
+    AND turnlog.brackets(payload::text) < 200;
 
 CREATE FUNCTION turnlog.are_short_ids(task_id text, event_type text, tenant text, event_id text, turn_id text)
 RETURNS boolean

@@ -7,13 +7,12 @@ CREATE FUNCTION turnlog.on_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     e turnlog.trace_events := NEW; -- on Citus, NEW has a shard's row type
-    payload text := e.data;
     head turnlog.task_heads;
     last turnlog.neighbour;
     said turnlog.reading;
 BEGIN
     IF (turnlog.are_short_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
-        AND turnlog.is_small_object(payload) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
+        AND turnlog.is_small_object(e.data) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
         IF e.copied THEN
             RETURN e; -- fork's copies were admitted once already
         END IF;
@@ -25,7 +24,7 @@ BEGIN
     END IF;
 
     head := turnlog.lock_task(e.task_id, e.tenant);
-    IF e.event_id IS NOT NULL OR e.turn_id IS NOT NULL AND said.role = 'user' THEN
+    IF coalesce(e.event_id, e.turn_id) IS NOT NULL THEN
         IF turnlog.is_retry(e, said.role = 'user', head.hidden) THEN
             RETURN NULL;
         END IF;
@@ -36,20 +35,23 @@ BEGIN
     e.nonce := random() * 2e9;
     e.created_at := coalesce(e.created_at, clock_timestamp());
 
-    IF said.role IS NOT NULL THEN
-        e := turnlog.admit_message(e, said, head, last);
-    ELSE
+    IF said.role IS NULL THEN
         e := turnlog.admit_other(e, head);
         IF e.seq IS NULL THEN
             RETURN NULL;
         END IF;
+    ELSE
+        e := turnlog.admit_message(e, said, head, last);
     END IF;
     IF e.expected_seq <> e.seq - 1 THEN
         PERFORM turnlog.refuse('seq_mismatch',
             format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
     END IF;
 
-    RETURN turnlog.project(e, said, head);
+    IF said.role IS NULL THEN
+        RETURN turnlog.project_other(e, head);
+    END IF;
+    RETURN turnlog.project_message(e, said, head);
 END
 $$;
 

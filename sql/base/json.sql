@@ -14,11 +14,15 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog.has_escapes(source json) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN strpos(source::text, '\u') > 0;
+
 -- One NUL or lone surrogate anywhere makes every json operator fail, so all parsing is of this copy.
 CREATE FUNCTION turnlog.readable(source json) RETURNS json
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 BEGIN
-    IF strpos(source::text, '\u') = 0 THEN
+    IF NOT turnlog.has_escapes(source) THEN
         RETURN source;
     END IF;
     RETURN replace(

@@ -16,7 +16,7 @@ RETURN U&' \0009\000A\000B\000C\000D\001C\001D\001E\001F\0085\00A0\1680\2000\200
 -- True of the empty text too.
 CREATE FUNCTION turnlog.ends_in_whitespace(words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN strpos(turnlog.whitespace(), right(words, 1)) > 0;
+RETURN words COLLATE "C" ~ ('^$|[' || turnlog.whitespace() || ']$');
 
 CREATE FUNCTION turnlog.is_blank(words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE

@@ -71,6 +71,7 @@ DECLARE
     sendable boolean := CASE WHEN e.plain THEN (f.rules).takes_plain ELSE e.format = f.format END;
     items json[] := turnlog.items_of(e.data, e.wire);
     item json;
+    readable json;
     item_no int := 0;
     read turnlog.part[];
     part turnlog.part;
@@ -83,8 +84,8 @@ BEGIN
     END IF;
     FOREACH item IN ARRAY items LOOP
         item_no := item_no + 1;
-        read := CASE WHEN e.plain THEN turnlog.plain_parts(turnlog.readable(item))
-                     ELSE turnlog.read(e.format, turnlog.readable(item)) END;
+        readable := turnlog.readable(item);
+        read := CASE WHEN e.plain THEN turnlog.plain_parts(readable) ELSE turnlog.read(e.format, readable) END;
         IF NOT sendable AND cardinality(items) = 1 THEN
             RETURN read;
         END IF;

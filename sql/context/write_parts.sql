@@ -16,8 +16,11 @@ BEGIN
         END IF;
         intact := intact + ((part.ord = first_ord + intact AND part.changed IS NOT TRUE) IS TRUE)::int;
     END LOOP;
-    RETURN CASE WHEN intact = cardinality(parts) THEN original::text
-                ELSE turnlog.write(format, parts, turnlog.readable(original)) END;
+    IF intact = cardinality(parts) THEN
+        RETURN original::text;
+    END IF;
+    original := turnlog.readable(original);
+    RETURN turnlog.write(format, parts, original);
 END
 $$;
 

@@ -79,6 +79,9 @@ BEGIN
         END IF;
         IF part.kind = 'result' THEN
             said.has_results := true;
+            IF turnlog.is_alias(part.id) THEN
+                said.flawed := true;
+            END IF;
         ELSIF part.kind = 'call' THEN
             said.has_calls := true;
             IF turnlog.is_misnamed(part.id, part.name, turnlog.traits(format)) THEN
@@ -96,7 +99,7 @@ BEGIN
     IF speaks AND said.role <> 'system' OR said.role = 'user' THEN
         said.text := coalesce(turnlog.joined_text(parts), '');
         said.attachments := CASE WHEN turnlog.all_media(parts) IS NOT NULL THEN turnlog.attachments_of(parts) END;
-        said.flawed := said.flawed OR said.role = 'tool';
+        said.flawed := said.flawed OR nullif(said.role = 'tool', false);
     END IF;
     RETURN said;
 END
@@ -113,7 +116,7 @@ $$;
 -- Text that the transcript will not hold as it is, or that some format refuses: blank, or ending in whitespace.
 CREATE FUNCTION turnlog.is_untidy(words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.ends_in_whitespace(words) OR words COLLATE "C" ~ turnlog.control_characters();
+RETURN words COLLATE "C" ~ ('^$|[' || turnlog.whitespace() || ']$|' || turnlog.control_characters());
 
 -- Applies meta's audience, attachments and interactions. A message for the model alone makes no transcript row.
 CREATE FUNCTION turnlog.with_meta(said turnlog.reading, meta json) RETURNS turnlog.reading
@@ -138,8 +141,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     shown text := turnlog.sanitised(said.text);
 BEGIN
-    said.flawed := said.flawed OR was_unreadable OR shown <> said.text
-        OR said.plain AND (said.role = 'assistant' OR turnlog.is_blank(shown));
+    said.flawed := nullif(said.flawed OR was_unreadable OR shown <> said.text
+        OR said.plain AND (said.role = 'assistant' OR turnlog.is_blank(shown)), false);
     said.text := CASE
         WHEN said.role = 'user' OR NOT turnlog.is_blank(shown) THEN shown
         WHEN coalesce(said.attachments, said.interactions) IS NOT NULL THEN shown END;
@@ -191,14 +194,19 @@ $$;
 CREATE FUNCTION turnlog.read_message(format text, data json, meta json) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    readable json := turnlog.readable(data);
-    said turnlog.reading := coalesce(turnlog.read_plain(readable), turnlog.read_in_format(format, readable));
+    is_unreadable boolean;
+    said turnlog.reading;
 BEGIN
+    IF turnlog.has_escapes(data) THEN
+        is_unreadable := turnlog.readable(data)::text <> data::text;
+        data := turnlog.readable(data);
+    END IF;
+    said := coalesce(turnlog.read_plain(data), turnlog.read_in_format(format, data));
     IF meta IS NOT NULL THEN
         said := turnlog.with_meta(said, turnlog.readable(meta));
     END IF;
-    IF readable::text <> data::text OR turnlog.is_untidy(said.text) THEN
-        said := turnlog.tidied(said, readable::text <> data::text);
+    IF is_unreadable OR turnlog.is_untidy(said.text) THEN
+        said := turnlog.tidied(said, is_unreadable);
     END IF;
     RETURN said;
 END

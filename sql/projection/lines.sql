@@ -25,11 +25,10 @@ RETURN array_remove(ARRAY[row_position, nullif(
          THEN turnlog.own_position(role, turn_no, seq, CASE WHEN role IS NOT NULL THEN row_position END) END,
     row_position)], NULL);
 
-CREATE FUNCTION turnlog.message_line(e turnlog.trace_events, said turnlog.reading, at_position bigint)
-RETURNS turnlog.lines
+CREATE FUNCTION turnlog.message_line(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.lines
 LANGUAGE sql IMMUTABLE
 RETURN ROW(
-    (e).task_id, at_position, (e).seq, (e).turn_id, (e).tenant,
+    (e).task_id, turnlog.own_position((e).role, (e).turn_no, (e).seq, (e).row_position), (e).seq, (e).turn_id, (e).tenant,
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
     'complete', (e).created_at, (e).seq, (e).message_type, (said).text, (said).attachments, (said).interactions,
@@ -74,7 +73,7 @@ BEGIN
         line := CASE WHEN line.position IS NULL THEN turnlog.bare_line(e, at_position) ELSE line END;
     ELSIF at_position = turnlog.own_position(e.role, e.turn_no, e.seq, e.row_position)
           AND (said.text IS NOT NULL OR e.role = 'user' OR e.row_position IS NOT NULL) THEN
-        line := turnlog.message_line(e, said, at_position);
+        line := turnlog.message_line(e, said);
         line.seq := coalesce(stream.seq, line.seq);
         line.created_at := coalesce(stream.created_at, line.created_at);
     END IF;

@@ -13,6 +13,12 @@ CREATE FUNCTION turnlog.hides(reason text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN reason IN ('retracted', 'redacted', 'discarded');
 
+-- False of a message that begins its step after turn 0, and of a result for just the first call that began its step.
+CREATE FUNCTION turnlog.may_be_misplaced(step bigint, seq int, answers bigint[], has_results boolean) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN has_results THEN answers IS DISTINCT FROM ARRAY[turnlog.call_ref(turnlog.slot_of(step), 1)]
+            ELSE step < turnlog.position_of(1) OR turnlog.slot_of(step) <> seq END;
+
 -- Whether a message that is sound in itself is out of place where admission has put it.
 CREATE FUNCTION turnlog.is_misplaced(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -25,27 +31,12 @@ BEGIN
         RETURN true;
     ELSIF said.has_results THEN
         RETURN e.answers IS NULL OR array_position(e.answers, NULL) IS NOT NULL OR NOT joins
-            OR rules.results_together AND turnlog.ref_nth(e.answers[1]) > 1
-            OR turnlog.renames_a_result(said.parts);
+            OR rules.results_together AND turnlog.ref_nth(e.answers[1]) > 1;
     ELSIF e.role = 'assistant' THEN
         RETURN e.turn_no = 0 -- it may be what a context begins with
             OR e.reused IS NOT NULL AND (joins OR NOT rules.reuses_ids OR cardinality(said.parts) > 2)
             OR joins AND (NOT rules.replies_are_items OR first.item_id IS NULL AND first.kind IS DISTINCT FROM 'call');
     END IF;
-    RETURN false;
-END
-$$;
-
-CREATE FUNCTION turnlog.renames_a_result(parts turnlog.part[]) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    part turnlog.part;
-BEGIN
-    FOREACH part IN ARRAY parts LOOP
-        IF turnlog.is_alias(part.id) THEN
-            RETURN true;
-        END IF;
-    END LOOP;
     RETURN false;
 END
 $$;
