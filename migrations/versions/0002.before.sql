@@ -5,7 +5,7 @@ ALTER TABLE turnlog.trace_events
     DROP exposed;
 ALTER TABLE turnlog.trace_events
     ADD step bigint, ADD continues boolean, ADD reused_items int[], ADD covers int8multirange, ADD seen json,
-    ADD wire text, ADD plain boolean, ADD signed boolean;
+    ADD wire text, ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int;
 ALTER TABLE turnlog.trace_events ALTER wire SET STORAGE MAIN;
 DO $$
 BEGIN

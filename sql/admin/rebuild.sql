@@ -49,14 +49,17 @@ $$;
 CREATE FUNCTION turnlog.project_again(task text) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
-    reading record;
+    outdated record;
+    kept turnlog.kept_reading;
     line turnlog.lines;
     replayed record;
     written int := 0;
 BEGIN
-    FOR reading IN SELECT * FROM turnlog.outdated_readings(task) LOOP
-        UPDATE turnlog.trace_events e SET wire = reading.wire, plain = reading.plain, signed = reading.signed
-        WHERE e.task_id = task AND e.seq = reading.seq;
+    FOR outdated IN SELECT * FROM turnlog.outdated_readings(task) LOOP
+        kept := outdated.current;
+        UPDATE turnlog.trace_events e
+        SET (wire, plain, signed, bytes, media) = (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media)
+        WHERE e.task_id = task AND e.seq = outdated.seq;
     END LOOP;
     PERFORM turnlog.add_turn(t) FROM turnlog.replayed_turns(task) t;
     FOR line IN SELECT * FROM turnlog.replayed_lines(task) LOOP

@@ -13,6 +13,7 @@ BEGIN
     e.data := '{}';
     e.meta := CASE WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
     e.wire := NULL;
+    e.bytes := NULL;
     e.scrubbed := true;
     RETURN e;
 END
@@ -32,7 +33,8 @@ BEGIN
         removed := removed + (e.scrubbed IS NULL)::int;
         e := turnlog.scrubbed(e, keep_digest);
         UPDATE turnlog.trace_events l
-        SET (data, meta, wire, digest, row_position, scrubbed) = (e.data, e.meta, e.wire, e.digest, e.row_position, true)
+        SET (data, meta, wire, bytes, digest, row_position, scrubbed) =
+            (e.data, e.meta, e.wire, e.bytes, e.digest, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
     END LOOP;
     RETURN removed;

@@ -10,9 +10,12 @@ BEGIN
 END
 $$;
 
--- What a message's reader makes of it, as the log has it and as it would be now. Only where the two differ.
+-- The columns of the log that a message's reader fills.
+CREATE TYPE turnlog.kept_reading AS (wire text, plain boolean, signed boolean, bytes int, media int);
+
+-- Those columns as the log has them and as they would be now, where the two differ.
 CREATE FUNCTION turnlog.outdated_readings(task text)
-RETURNS TABLE (seq int, stored json, wire text, plain boolean, signed boolean)
+RETURNS TABLE (seq int, stored turnlog.kept_reading, current turnlog.kept_reading)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     e turnlog.trace_events;
@@ -21,9 +24,12 @@ BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l WHERE l.task_id = task AND l.role IS NOT NULL AND l.scrubbed IS NULL
     LOOP
         said := turnlog.reading_of(e);
-        IF (e.wire, e.plain, e.signed) IS DISTINCT FROM (said.wire, said.plain, said.signed) THEN
-            RETURN QUERY SELECT e.seq, json_build_object('wire', e.wire, 'plain', e.plain, 'signed', e.signed),
-                                said.wire, said.plain, said.signed;
+        seq := e.seq;
+        stored := ROW(e.wire, e.plain, e.signed, e.bytes, e.media);
+        current := ROW(said.wire, said.plain, said.signed, turnlog.message_bytes(e.data, said.wire, said.inline_bytes),
+                       said.media);
+        IF stored IS DISTINCT FROM current THEN
+            RETURN NEXT;
         END IF;
     END LOOP;
 END
@@ -86,8 +92,7 @@ BEGIN
                       FROM turnlog.replayed_rows(task) r) AS replayed_rows (k)
         WHERE (k).key IS NOT NULL
         UNION ALL
-        SELECT 'trace_events', o.seq::text, o.stored::text,
-               json_build_object('wire', o.wire, 'plain', o.plain, 'signed', o.signed)::text
+        SELECT 'trace_events', o.seq::text, to_json(o.stored)::text, to_json(o.current)::text
         FROM turnlog.outdated_readings(task) o;
     ELSIF expected.erased THEN
         RETURN QUERY SELECT 'trace_events', min(e.seq)::text, '{}', NULL

@@ -13,6 +13,8 @@ CREATE TYPE turnlog.reading AS (
     pauses       boolean, -- a tool of the provider's own is still running
     stranded     boolean, -- it ends in reasoning, which needs the output that comes next
     marks        int[],
+    media        int,     -- images and files
+    inline_bytes int,     -- their base64
     attachments  json,
     interactions json
 );
@@ -54,6 +56,20 @@ BEGIN
 END
 $$;
 
+-- The length of the base64 in these media. Given a text, only of those that it holds.
+CREATE FUNCTION turnlog.inline_bytes(media turnlog.media[], within text) RETURNS int
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0) FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma
+            WHERE starts_with(m.url, 'data:') AND (strpos(within, substr(m.url, comma + 1, 200)) = 0) IS NOT TRUE);
+END
+$$;
+
+-- What trace_events.bytes holds.
+CREATE FUNCTION turnlog.message_bytes(data json, wire text, inline_bytes int) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN octet_length(coalesce(wire, data::text)) - coalesce(inline_bytes, 0);
+
 -- What a message's parts add up to.
 CREATE FUNCTION turnlog.read_parts(format text, parts turnlog.part[]) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
@@ -77,6 +93,10 @@ BEGIN
         IF part.item_id IS NOT NULL THEN
             said.has_item_ids := true;
         END IF;
+        IF part.media IS NOT NULL THEN
+            said.media := coalesce(said.media, 0) + cardinality(part.media);
+            said.inline_bytes := coalesce(said.inline_bytes, 0) + turnlog.inline_bytes(part.media, NULL);
+        END IF;
         IF part.kind = 'result' THEN
             said.has_results := true;
             IF turnlog.is_alias(part.id) THEN
@@ -98,7 +118,7 @@ BEGIN
     END IF;
     IF speaks AND said.role <> 'system' OR said.role = 'user' THEN
         said.text := coalesce(turnlog.joined_text(parts), '');
-        said.attachments := CASE WHEN turnlog.all_media(parts) IS NOT NULL THEN turnlog.attachments_of(parts) END;
+        said.attachments := CASE WHEN said.media IS NOT NULL THEN turnlog.attachments_of(parts) END;
         said.flawed := said.flawed OR nullif(said.role = 'tool', false);
     END IF;
     RETURN said;

@@ -20,13 +20,15 @@ LANGUAGE plpgsql AS $$
 DECLARE
     done boolean;
 BEGIN
+    e.wire := said.wire;
+    e.bytes := turnlog.message_bytes(e.data, said.wire, said.inline_bytes);
     IF said.plain THEN
         e.plain := true;
-    ELSIF said.parts IS NOT NULL AND e.row_status IS DISTINCT FROM 'retracted' THEN
+    ELSE
         e.signed := said.signed;
-        done := turnlog.project_calls(e, said);
+        e.media := said.media;
+        done := e.row_status IS DISTINCT FROM 'retracted' AND turnlog.project_calls(e, said);
     END IF;
-    e.wire := said.wire;
     IF e.row_status IS NOT NULL THEN
         done := turnlog.project_lines(e, said);
     ELSIF said.text IS NOT NULL THEN

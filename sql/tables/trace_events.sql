@@ -43,6 +43,8 @@ CREATE TABLE turnlog.trace_events (
     wire         text,         -- its request form, if that is not data: items joined by commas
     plain        boolean,      -- only a role and a string, which several formats take as it is
     signed       boolean,      -- has reasoning that is signed over everything before it
+    bytes        int,          -- of its request form, less inline images and files
+    media        int,          -- how many images and files it has
     PRIMARY KEY (task_id, seq)
 );
 
