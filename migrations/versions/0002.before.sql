@@ -37,3 +37,6 @@ ALTER TABLE turnlog.wire_ids ADD PRIMARY KEY (task_id, key, seq);
 -- include sql/tables/turns.sql
 -- include sql/tables/calls.sql
 -- include sql/tables/repairs.sql
+
+ALTER TABLE turnlog.task_heads ADD switched_seq int, ADD deleted_seq int, ADD deleted_turns int;
+-- include sql/tables/retired_ids.sql

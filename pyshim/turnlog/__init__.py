@@ -34,6 +34,7 @@ from turnlog.models import (
     Task,
     ToolCall,
     Usage,
+    Version,
 )
 from turnlog.store import AsyncStore, Store
 
@@ -70,5 +71,6 @@ __all__ = [
     "TurnlogError",
     "Unavailable",
     "Usage",
+    "Version",
     "WrongState",
 ]

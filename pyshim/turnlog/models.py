@@ -1,7 +1,7 @@
 """What the store returns. Each field is a column of the SQL function or view behind it."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Literal
 
 Format = Literal["openai_chat", "openai_responses", "anthropic"]
@@ -116,7 +116,7 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The tokens that one event reports."""
+    """What one response cost. The input includes the cached tokens, and the output reasoning."""
 
     seq: int
     turn_id: str
@@ -124,6 +124,20 @@ class Usage:
     input_tokens: int | None
     output_tokens: int | None
     usage: Any
+    cached_tokens: int | None
+    cache_write_tokens: int | None
+    reasoning_tokens: int | None
+    task_id: str
+    owner: str | None
+    day: date
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """One version of a turn, and whether it is the one shown."""
+
+    turn_id: str
+    current: bool
 
 
 @dataclass(frozen=True, slots=True)

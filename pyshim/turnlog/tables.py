@@ -5,13 +5,26 @@ They have their own `MetaData`, so your `create_all` and your Alembic never see 
 
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, DateTime, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Date,
+    DateTime,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
 from sqlalchemy.types import TypeEngine
 
 metadata = MetaData(schema="turnlog")
 
 _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
-    BigInteger(): "position input_tokens output_tokens",
+    BigInteger(): "position input_tokens output_tokens"
+    " cached_tokens cache_write_tokens reasoning_tokens",
+    Date(): "day",
     Integer(): "seq last_seq part_no result_seq attempt claims",
     Boolean(): "gated summarised streamed dispatched",
     JSON(): "attachments interactions details usage",
@@ -20,10 +33,10 @@ _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
 _TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
 
 
-def _view(name: str, key: str, others: str) -> Table:
+def _view(name: str, key: str, others: str, added: str = "") -> Table:
     columns = [
         Column(column, _TYPES.get(column, Text()), primary_key=column in key.split())
-        for column in f"{key} {others} tenant".split()
+        for column in f"{key} {others} tenant {added}".split()
     ]
     return Table(name, metadata, *columns)
 
@@ -41,7 +54,12 @@ tool_calls = _view(
     "turn_id name state result_seq position created_at call approval dispatched",
 )
 reasoning = _view("reasoning", "task_id seq", "turn_id content streamed position created_at")
-usage = _view("usage", "task_id seq", "turn_id model input_tokens output_tokens usage created_at")
+usage = _view(
+    "usage",
+    "task_id seq",
+    "turn_id model input_tokens output_tokens usage created_at",
+    "cached_tokens cache_write_tokens reasoning_tokens owner day",
+)
 queue = _view(
     "queue",
     "task_id position",

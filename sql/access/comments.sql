@@ -35,6 +35,8 @@ COMMENT ON TABLE turnlog.task_heads IS
 COMMENT ON TABLE turnlog.turns IS 'Internal. One row per turn, written when it opens, moves or ends.';
 COMMENT ON TABLE turnlog.calls IS 'Internal. Every tool call that is not hidden, and the result that answers it.';
 COMMENT ON TABLE turnlog.wire_ids IS 'Internal. The item ids in use, which a request may not repeat.';
+COMMENT ON TABLE turnlog.retired_ids IS
+    'Internal. Hashes of the ids that a task used before it was deleted, so that a late retry is refused.';
 COMMENT ON TABLE turnlog.repairs IS 'Internal. The few steps that cannot be sent to a model as stored, and why.';
 
 COMMENT ON TABLE turnlog.allowed_types IS

@@ -9,6 +9,7 @@ GRANT SELECT ON turnlog.messages, turnlog.tasks, turnlog.tool_calls, turnlog.ale
 TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
+    turnlog.versions,
     -- A view calls these with its reader's rights. None reads a table.
     turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
@@ -27,11 +28,12 @@ GRANT EXECUTE ON FUNCTION
     turnlog.pop, turnlog.clear, turnlog.export,
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
+    turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.record_usage,
     -- For the views, as above.
-    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.token_count
+    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report
 TO turnlog_service, turnlog_admin;
 
-GRANT SELECT ON turnlog.status, turnlog.all_queue TO turnlog_admin;
+GRANT SELECT ON turnlog.status, turnlog.all_queue, turnlog.all_usage TO turnlog_admin;
 GRANT SELECT, INSERT, UPDATE, DELETE ON turnlog.allowed_types, turnlog.placeholders TO turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.verify, turnlog.rebuild, turnlog.erase, turnlog.redact, turnlog.prune, turnlog.task_ids,

@@ -15,6 +15,7 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant)
         VALUES (task_id, 'erased', '~0', 0, head.tenant);
     END IF;
+    DELETE FROM turnlog.retired_ids r WHERE r.task_id = task_id;
     DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq <= (SELECT max(seq) FROM (
         SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased'
         ORDER BY l.seq LIMIT budget) AS batch);

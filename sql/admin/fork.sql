@@ -1,11 +1,15 @@
 -- A fork has no claims, so it keeps of a claim's move only what it did to the turn, its calls or its stream.
--- NULL if the fork does not need it.
+-- It has one line of turns, so the same goes for a rewind or a switch. NULL if the fork does not need it.
 CREATE FUNCTION turnlog.forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
+    IF turnlog.changes_line(e.event_type) THEN
+        e.turn_no := turnlog.turn_of(e.row_position);
+        e.covers := NULL;
+    END IF;
     IF e.event_type = 'delivery_dispatched' AND e.answers IS NOT NULL THEN
         e.event_type := 'call_dispatched';
-    ELSIF e.event_type LIKE 'delivery\_%' THEN
+    ELSIF e.event_type LIKE 'delivery\_%' OR turnlog.changes_line(e.event_type) THEN
         IF e.ending IS NULL AND e.row_position IS NULL THEN
             RETURN NULL;
         END IF;
@@ -43,14 +47,14 @@ DECLARE
 BEGIN
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type <> 'snapshot' ORDER BY l.seq
+        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type NOT IN ('snapshot', 'deleted')
+        ORDER BY l.seq
     LOOP
-        CONTINUE WHEN NOT CASE e.event_type
+        e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
+        CONTINUE WHEN e.seq IS NULL OR NOT CASE e.event_type
             WHEN 'task_described' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
             ELSE e.turn_no <= through AND NOT turnlog.is_rewound(e.turn_no, source.hidden) END;
-        e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
-        CONTINUE WHEN e.seq IS NULL;
         INSERT INTO turnlog.trace_events (
             task_id, seq, turn_id, event_type, format, data, meta, created_at, tenant, turn_no, nonce, role, message_type,
             answers, reused, row_position, row_status, ending, target_seq, text_range, last_turn, copied, scrubbed,
@@ -75,11 +79,11 @@ BEGIN
     PERFORM turnlog.check_id('task_id', task_id), turnlog.check_id('new_task_id', new_task_id);
     PERFORM turnlog.lock_task(least(task_id, new_task_id), tenant),
             turnlog.lock_task(greatest(task_id, new_task_id), tenant);
-    IF turnlog.last_seq(task_id) = 0 THEN
+    source := turnlog.read_head(task_id, tenant);
+    IF turnlog.last_seq(task_id) = coalesce(source.deleted_seq, 0) THEN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', task_id));
     ELSIF turnlog.last_seq(new_task_id) = 0 THEN
         turn := CASE WHEN through_turn IS NOT NULL THEN turnlog.required_turn(task_id, through_turn) END;
-        source := turnlog.read_head(task_id, tenant);
         IF turnlog.is_rewound(turn.turn_no, source.hidden) THEN
             PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was rewound', through_turn, task_id));
         END IF;
@@ -88,7 +92,7 @@ BEGIN
             PERFORM turnlog.rebuild(new_task_id);
         END IF;
     ELSIF (turnlog.keyed_event(new_task_id, 'turnlog.fork', NULL)).seq IS NULL THEN
-        PERFORM turnlog.refuse('key_conflict', format('task %s already exists', new_task_id));
+        PERFORM turnlog.refuse('key_conflict', format('task %s exists, or did', new_task_id));
     END IF;
     RETURN turnlog.append_event(
         new_task_id, 'trace.forked', json_build_object('from', task_id, 'through_turn', through_turn),

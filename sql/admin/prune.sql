@@ -22,16 +22,18 @@ LANGUAGE plpgsql AS $$
 DECLARE
     seqs int[];
     at_seq int;
+    first int;
     last int;
 BEGIN
     IF cardinality(turnlog.prunable(task, traces_before, 1)) = 0 OR (turnlog.lock_task(task, NULL)).erased THEN
         RETURN 0;
     END IF;
     seqs := turnlog.prunable(task, traces_before, max_rows);
+    first := (SELECT coalesce(h.deleted_seq, 0) + 1 FROM turnlog.task_heads h WHERE h.task_id = task);
     last := turnlog.last_seq(task);
     FOREACH at_seq IN ARRAY seqs LOOP
         DELETE FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (1, last)
+        WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (first, last)
           AND coalesce(e.event_id, e.row_status) IS NULL AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
         IF NOT FOUND THEN
             PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_digest => true);

@@ -39,10 +39,10 @@ DECLARE
     target turnlog.trace_events := turnlog.event_at(task_id, seq);
     copies int[];
     ends_summary boolean;
-    repeated_in int;
+    repeats int[];
     scrubbed int;
 BEGIN
-    IF target.seq IS NULL OR head.erased THEN
+    IF target.seq IS NULL OR head.erased OR seq = head.deleted_seq THEN
         PERFORM turnlog.refuse('not_found', format('task %s has no event %s', left(task_id, 512), seq));
     ELSIF target.event_type = 'delivery_claimed' THEN
         PERFORM turnlog.refuse('invalid_input', 'a claim holds only its worker and its terms, which a replay needs');
@@ -50,8 +50,9 @@ BEGIN
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         RETURN 0;
     END IF;
-    SELECT s.superseded_by INTO repeated_in FROM turnlog.reasoning_streams s
-    WHERE s.task_id = task_id AND s.seq = target.target_seq;
+    repeats := turnlog.repeats_of(target) || ARRAY(
+        SELECT s.superseded_by FROM turnlog.reasoning_streams s
+        WHERE s.task_id = task_id AND s.seq = target.target_seq AND s.superseded_by IS NOT NULL);
     copies := turnlog.copies_of(target);
     ends_summary := EXISTS (SELECT FROM turnlog.trace_events e
                             WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
@@ -62,7 +63,7 @@ BEGIN
     IF ends_summary OR target.event_type = 'task_described' THEN
         PERFORM turnlog.rebuild_head(task_id);
     END IF;
-    RETURN scrubbed + CASE WHEN repeated_in IS NULL THEN 0 ELSE turnlog.redact(task_id, repeated_in) END;
+    RETURN scrubbed + (SELECT coalesce(sum(turnlog.redact(task_id, again)), 0) FROM unnest(repeats) AS again);
 END
 $$;
 

@@ -29,8 +29,8 @@ BEGIN
         IF e.role = 'user' THEN
             turns[e.turn_no] := turnlog.opened_turn(e, hidden);
             queued := CASE WHEN e.delivery IS NULL THEN queued ELSE queued || e.turn_no END;
-        ELSIF e.event_type = 'rewound' THEN
-            hidden := hidden + e.covers;
+        ELSIF turnlog.changes_line(e.event_type) THEN
+            hidden := turnlog.flipped(hidden, e.covers);
             FOREACH turn_no IN ARRAY queued LOOP
                 CONTINUE WHEN turn_no < e.turn_no;
                 turns[turn_no] := turnlog.moved_turn(turns[turn_no], e);

@@ -3,7 +3,8 @@
 CREATE FUNCTION turnlog.scrubbed(e turnlog.trace_events, keep_digest boolean) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    paid record := turnlog.usage_of(CASE WHEN e.wire IS NOT NULL THEN e.data END, e.meta);
+    paid turnlog.usage_report := turnlog.report_of(
+        e.format, CASE WHEN turnlog.may_report(e.role, e.plain, e.wire) THEN e.data END, e.meta);
 BEGIN
     IF e.role <> 'user' THEN
         e.row_position := (turnlog.line_of(e)).position;

@@ -35,6 +35,17 @@ BEGIN
 END
 $$;
 
+-- Marks the stream that is running in the turns that an event hides: those shown from its own on.
+CREATE FUNCTION turnlog.interrupt_hidden(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    running int := CASE WHEN head.live_turn >= e.turn_no THEN head.live_turn
+                        ELSE turnlog.last_standing((turnlog.turn_at(e.task_id, NULL)).turn_no, head.hidden) END;
+BEGIN
+    RETURN CASE WHEN running >= e.turn_no THEN turnlog.settle_stream(e, running, 'streaming', 'interrupted') ELSE e END;
+END
+$$;
+
 -- Returns NULL for a retry, which must not hide the turns that have replaced these.
 CREATE FUNCTION turnlog.admit_rewind(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
@@ -48,9 +59,7 @@ BEGIN
         RETURN NULL;
     END IF;
     e.covers := turnlog.whole_turns(turn.turn_no, latest) - head.hidden;
-    RETURN turnlog.settle_stream(turnlog.in_turn(e, turn),
-        CASE WHEN head.live_turn >= turn.turn_no THEN head.live_turn ELSE turnlog.last_standing(latest, head.hidden) END,
-        'streaming', 'interrupted');
+    RETURN turnlog.interrupt_hidden(turnlog.in_turn(e, turn), head);
 END
 $$;
 

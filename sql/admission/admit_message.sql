@@ -16,12 +16,12 @@ END
 $$;
 
 -- A user's message, or what its batch has for the model alone just before it, begins a step of the next turn.
-CREATE FUNCTION turnlog.place_in_new_turn(e turnlog.trace_events, has_streams boolean) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.place_in_new_turn(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     latest turnlog.turns := turnlog.turn_at(e.task_id, NULL);
 BEGIN
-    e.turn_no := latest.turn_no + 1;
+    e.turn_no := greatest(latest.turn_no, head.deleted_turns) + 1;
     e.step := turnlog.position_of(e.turn_no, e.seq);
     IF e.turn_id IS NULL THEN
         e.turn_id := '~' || e.turn_no;
@@ -35,8 +35,13 @@ BEGIN
         PERFORM turnlog.refuse_delivery();
     END IF;
     -- With no lease to lapse, this is the only sign that the turn before has lost its worker.
-    IF has_streams AND latest.delivery_status IS NULL AND e.role = 'user' THEN
-        e := turnlog.settle_stream(e, latest.turn_no, 'streaming', 'interrupted');
+    IF head.has_streams AND e.role = 'user' THEN
+        IF head.switched_seq IS NOT NULL THEN
+            latest := turnlog.turn_at(e.task_id, turnlog.last_standing(latest.turn_no, head.hidden));
+        END IF;
+        IF latest.delivery_status IS NULL THEN
+            e := turnlog.settle_stream(e, latest.turn_no, 'streaming', 'interrupted');
+        END IF;
     END IF;
     RETURN e;
 END
@@ -55,6 +60,7 @@ BEGIN
     END IF;
     IF turnlog.is_closed_to(e.attempt, turn.attempt, turn.delivery_status, turn.due_at, turn.ending)
        OR turnlog.is_rewound(turn.turn_no, head.hidden) THEN
+        turn := turnlog.replied_turn(e.task_id, e.turn_id, e.attempt, head);
         PERFORM turnlog.require_writer(turn, e.attempt, head.hidden);
     END IF;
     e.turn_no := turn.turn_no;
@@ -114,7 +120,7 @@ DECLARE
 BEGIN
     e.role := said.role;
     IF e.role = 'user' OR leads_in THEN
-        e := turnlog.place_in_new_turn(e, head.has_streams);
+        e := turnlog.place_in_new_turn(e, head);
     ELSIF e.delivery IS NOT NULL THEN
         PERFORM turnlog.refuse_delivery();
     ELSIF e.role = 'assistant' THEN

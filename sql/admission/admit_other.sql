@@ -30,6 +30,8 @@ BEGIN
         RETURN turnlog.admit_hiding(e);
     ELSIF e.event_type = 'rewound' THEN
         RETURN turnlog.admit_rewind(e, head);
+    ELSIF e.event_type = 'switched' THEN
+        RETURN turnlog.admit_switch(e, head);
     END IF;
     e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
     IF e.event_type = 'compacted' THEN
@@ -57,7 +59,7 @@ BEGIN
     e.seen := NULL;
     CASE
         WHEN e.event_type = 'delta' THEN
-            RETURN turnlog.admit_delta(e, turnlog.meant_turn(e.task_id, e.turn_id, e.attempt, head.live_turn), head.hidden);
+            RETURN turnlog.admit_delta(e, turnlog.replied_turn(e.task_id, e.turn_id, e.attempt, head), head.hidden);
         WHEN e.event_type = 'delivery_claimed' THEN
             RETURN turnlog.admit_claim(e);
         WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN
@@ -75,9 +77,9 @@ BEGIN
             e.turn_no := turn.turn_no;
             e.turn_id := coalesce(e.turn_id, turn.turn_id);
             RETURN e;
-        WHEN e.event_type IN ('retracted', 'rewound', 'compacted', 'snapshot', 'task_described')
-             -- These two arrive with a stamp that only the schema's owner can set.
-             OR e.event_type IN ('redacted', 'erased') AND e.target_seq IS NOT NULL THEN
+        WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'compacted', 'snapshot', 'task_described')
+             -- These arrive with a stamp that only the schema's owner can set.
+             OR e.event_type IN ('redacted', 'erased', 'deleted') AND e.target_seq IS NOT NULL THEN
             RETURN turnlog.admit_edit(e, head);
         ELSE
             PERFORM turnlog.refuse('invalid_input',

@@ -42,6 +42,15 @@ CREATE FUNCTION turnlog.is_rewound(turn_no int, hidden int8multirange) RETURNS b
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.position_of(turn_no) <@ hidden;
 
+CREATE FUNCTION turnlog.changes_line(event_type text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN event_type IN ('rewound', 'switched');
+
+-- What is hidden after such an event: of the positions that it covers, the shown are hidden and the hidden are shown.
+CREATE FUNCTION turnlog.flipped(hidden int8multirange, covers int8multirange) RETURNS int8multirange
+LANGUAGE sql IMMUTABLE
+RETURN (hidden - covers) + (covers - hidden);
+
 -- The number of the last turn, up to this one, that has not been rewound.
 CREATE FUNCTION turnlog.last_standing(turn_no int, hidden int8multirange) RETURNS int
 LANGUAGE sql IMMUTABLE
@@ -75,6 +84,13 @@ BEGIN
 END
 $$;
 
+-- The same for a reply or a delta. After a rewind, one that names no turn is late, and stays with the rewound turn,
+-- which refuses it. After a switch, the line that is shown goes on.
+CREATE FUNCTION turnlog.replied_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
+LANGUAGE sql STABLE
+RETURN CASE WHEN (head).switched_seq IS NULL THEN turnlog.meant_turn(task, name, attempt, (head).live_turn)
+            ELSE turnlog.standing_turn(task, name, attempt, head) END;
+
 -- The same for an ending or a move. If it names no turn, it also passes over those that no worker has begun.
 CREATE FUNCTION turnlog.begun_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
@@ -82,11 +98,11 @@ DECLARE
     turn turnlog.turns := turnlog.standing_turn(task, name, attempt, head);
 BEGIN
     WHILE name IS NULL AND attempt IS NULL AND turn.delivery_status = 'pending' LOOP
-        IF turn.follows = 0 THEN
+        turn := turnlog.turn_at(task, turn.follows);
+        IF turn.turn_no = 0 THEN
             PERFORM turnlog.refuse('wrong_state',
                 format('no turn of task %s has begun: name the pending one by its turn_id', task));
         END IF;
-        turn := turnlog.turn_at(task, turn.follows);
     END LOOP;
     RETURN turn;
 END

@@ -45,3 +45,14 @@ BEGIN
     RETURN head;
 END
 $$;
+
+-- For a function that works on what a task already holds.
+CREATE FUNCTION turnlog.lock_existing(task text, given_tenant text) RETURNS turnlog.task_heads
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF (turnlog.read_head(task, given_tenant)).task_id IS NULL THEN
+        PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task, 512)));
+    END IF;
+    RETURN turnlog.lock_task(task, turnlog.current_tenant(given_tenant));
+END
+$$;

@@ -24,6 +24,9 @@ BEGIN
     END IF;
 
     head := turnlog.lock_task(e.task_id, e.tenant);
+    IF head.deleted_seq IS NOT NULL THEN
+        e := turnlog.admit_after_deletion(e, said.role, head);
+    END IF;
     IF coalesce(e.event_id, e.turn_id) IS NOT NULL THEN
         IF turnlog.is_retry(e, said.role = 'user', head.hidden) THEN
             RETURN NULL;

@@ -10,7 +10,8 @@ DECLARE
 BEGIN
     FOR call IN SELECT c.* FROM turnlog.calls c WHERE c.task_id = e.task_id AND c.key = wanted AND c.result_seq IS NULL
     LOOP
-        CONTINUE WHEN call.step <@ hidden OR turnlog.call_ref(call.seq, call.nth) = ANY (taken);
+        CONTINUE WHEN call.step <@ hidden AND turnlog.turn_of(call.step) <> e.turn_no -- a switch may show it again
+            OR turnlog.call_ref(call.seq, call.nth) = ANY (taken);
         IF best.seq IS NULL THEN
             best := call;
         ELSIF turnlog.precedence(e, call) > turnlog.precedence(e, best) THEN
@@ -130,6 +131,7 @@ END
 $$;
 
 -- Stamps the calls and the item ids that repeat one which the conversation, or this very message, already has.
+-- A hidden turn after its own counts, because a switch may show the two together.
 CREATE FUNCTION turnlog.note_reused_ids(e turnlog.trace_events, parts turnlog.part[], hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
@@ -142,7 +144,8 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind = 'call' THEN
             wanted := turnlog.id_key(part.id);
-            PERFORM FROM turnlog.calls c WHERE c.task_id = e.task_id AND c.key = wanted AND NOT c.step <@ hidden LIMIT 1;
+            PERFORM FROM turnlog.calls c
+            WHERE c.task_id = e.task_id AND c.key = wanted AND (NOT c.step <@ hidden OR c.step > e.step) LIMIT 1;
             IF (FOUND OR wanted = ANY (calls)) AND part.id IS NOT NULL THEN
                 e.reused := e.reused || cardinality(calls) + 1;
             END IF;
@@ -151,7 +154,7 @@ BEGIN
         IF part.item_id IS NOT NULL THEN
             wanted := turnlog.id_key(part.item_id);
             PERFORM FROM turnlog.wire_ids w
-            WHERE w.task_id = e.task_id AND w.key = wanted AND NOT w.step <@ hidden LIMIT 1;
+            WHERE w.task_id = e.task_id AND w.key = wanted AND (NOT w.step <@ hidden OR w.step > e.step) LIMIT 1;
             IF FOUND OR wanted = ANY (items) THEN
                 e.reused_items := e.reused_items || cardinality(items) + 1;
             END IF;

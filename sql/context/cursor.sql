@@ -48,6 +48,8 @@ BEGIN
     seen := turnlog.parsed_cursor(e.seen);
     IF seen.task <> hashtext(e.task_id) OR seen.seq >= e.seq THEN
         PERFORM turnlog.refuse('invalid_input', format('seen is not the cursor of a context of task %s', e.task_id));
+    ELSIF seen.seq < head.switched_seq THEN
+        PERFORM turnlog.require_same_line(e, head.switched_seq);
     END IF;
     RETURN format('{"seq":%s,"gate":%s,"format":%s,"first_step":%s}',
         seen.seq, seen.gate, to_json(seen.format), seen.first_step);

@@ -23,6 +23,9 @@ BEGIN
             ('write', 'parts turnlog.part[], original json', 'text', 'STABLE', 'NULL'),
             -- The value under preamble_key, from the system messages that write has made.
             ('write_preamble', 'messages json[]', 'text', 'STABLE', 'NULL'),
+            -- What a whole response says of its cost, and the counts in that report's usage. See usage.sql.
+            ('report', 'payload json', 'turnlog.usage_report', 'STABLE', 'NULL'),
+            ('tokens', 'usage json', 'turnlog.token_counts', 'STABLE', 'NULL'),
             -- The lifetime in seconds of each cache mark in an item, or NULL.
             ('marks', 'item json', 'int[]', 'STABLE', 'NULL'),
             -- The item with its nth cache mark at the nth lifetime, and without it where that is NULL.

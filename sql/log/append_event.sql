@@ -27,11 +27,12 @@ BEGIN
     ELSIF event_type = 'snapshot' THEN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
-    IF event_type = 'rewound' THEN
+    IF turnlog.changes_line(event_type) THEN
         turn := turnlog.turn_named(task, coalesce(turnlog.readable(data) ->> 'turn_id', turn_id));
-        SELECT e.* INTO first FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.event_type = 'rewound' AND turnlog.is_rewound(turn.turn_no, e.covers)
-        ORDER BY e.seq DESC LIMIT 1;
+        first := turnlog.last_flip(task, turn.turn_no);
+        IF first.seq IS NULL OR event_type = 'switched' AND first.turn_id <> turn.turn_id THEN
+            RETURN turnlog.event_at(task, turn.seq);
+        END IF;
         RETURN first;
     END IF;
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;

@@ -15,7 +15,7 @@ $$;
 -- The event hides a message, or turns.
 CREATE FUNCTION turnlog.takes_away(event_type text, step bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN event_type = 'rewound' OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
+RETURN turnlog.changes_line(event_type) OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
 
 -- The earliest place at which an event changes what the model reads, if it does. Marking a stream changes no text.
 CREATE FUNCTION turnlog.touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
@@ -76,8 +76,13 @@ BEGIN
         head.details := turnlog.described(head.details, e.data);
         head.owner := head.details ->> 'owner';
         head.title := turnlog.sanitised(head.details ->> 'title');
-    ELSIF e.event_type = 'rewound' THEN
-        head.hidden := head.hidden + e.covers;
+    ELSIF e.event_type = 'deleted' THEN
+        head := turnlog.new_head(e.task_id, e.tenant, false);
+        head.deleted_seq := e.seq;
+        head.deleted_turns := e.last_turn;
+    ELSIF turnlog.changes_line(e.event_type) THEN
+        head.hidden := turnlog.flipped(head.hidden, e.covers);
+        head.switched_seq := CASE WHEN e.event_type = 'switched' THEN e.seq END;
         head.live_turn := CASE WHEN head.live_turn < e.turn_no THEN head.live_turn END;
     ELSIF turnlog.is_live(e.delivery) THEN
         head.live_turn := e.turn_no;
@@ -112,10 +117,12 @@ LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE turnlog.task_heads h
     SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
-         reply_format, formats, message_types, has_streams, has_signed) =
+         reply_format, formats, message_types, has_streams, has_signed,
+         switched_seq, deleted_seq, deleted_turns) =
         (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
          head.details, head.rebuilt_at, head.hidden, head.summaries,
-         head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed)
+         head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed,
+         head.switched_seq, head.deleted_seq, head.deleted_turns)
     WHERE h.task_id = head.task_id;
     RETURN true;
 END

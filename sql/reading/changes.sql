@@ -35,6 +35,9 @@ DECLARE
 BEGIN
     IF head.erased THEN
         PERFORM turnlog.refuse('task_erased', format('task %s was erased', task_id));
+    ELSIF since > 0 AND since < head.deleted_seq THEN
+        PERFORM turnlog.refuse('task_erased',
+            format('task %s was deleted: drop its rows, and start again without a cursor', task_id));
     ELSIF head.task_id IS NULL THEN
         RETURN;
     END IF;

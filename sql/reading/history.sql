@@ -57,7 +57,8 @@ BEGIN
     IF NOT (turnlog.read_head(task_id, tenant)).erased THEN
         RETURN QUERY
         SELECT e.seq, e.event_id, e.turn_id, e.event_type, e.format, e.data, e.meta, e.attempt, e.created_at
-        FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq > after_seq ORDER BY e.seq LIMIT max_rows;
+        FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq > after_seq AND e.event_type <> 'deleted'
+        ORDER BY e.seq LIMIT max_rows;
     END IF;
 END
 $$;

@@ -11,7 +11,8 @@ SELECT h.task_id, h.owner, h.title, h.details, first.created_at,
        h.tenant
 FROM turnlog.task_heads h
 CROSS JOIN LATERAL (
-    SELECT e.created_at FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1
+    SELECT e.created_at FROM turnlog.trace_events e
+    WHERE e.task_id = h.task_id AND e.seq > coalesce(h.deleted_seq, 0) ORDER BY e.seq LIMIT 1
 ) first
 WHERE NOT h.erased;
 

@@ -25,7 +25,11 @@ CREATE TABLE turnlog.task_heads (
     formats       text[] NOT NULL DEFAULT '{}', -- of its messages; a plain one counts as "plain"
     message_types text[] NOT NULL DEFAULT '{}', -- in the order of their first use
     has_streams   boolean NOT NULL DEFAULT false,
-    has_signed    boolean NOT NULL DEFAULT false
+    has_signed    boolean NOT NULL DEFAULT false,
+
+    switched_seq  int, -- the last switch, unless a rewind has come since
+    deleted_seq   int, -- the event that deleted all before it,
+    deleted_turns int  -- and the number of the last turn until then
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;

@@ -27,7 +27,7 @@ CREATE TABLE turnlog.trace_events (
     due_at       timestamptz,  -- when the turn became claimable, or when its lease ends
     target_seq   int,          -- delta: the first of its stream; retracted, redacted: the event hidden
     text_range   int[],        -- delta: {start, end} within its stream; hiding a stream: how much had been streamed
-    last_turn    int,          -- compacted: the last turn that it summarises, in whole or in part
+    last_turn    int,          -- compacted: the last turn that it summarises, in whole or in part; deleted: the last
     name         text COLLATE "C", -- snapshot: its name
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
     digest       bytea,        -- what a retry must match, once prune has removed the payload
@@ -36,7 +36,7 @@ CREATE TABLE turnlog.trace_events (
     step         bigint,       -- the step that it belongs to, if it bears on the context; see base/positions.sql
     continues    boolean,      -- result: the next reply still belongs to this step
     reused_items int[],        -- message: the nth item ids that an earlier item has
-    covers       int8multirange, -- the positions that a rewind hides, or that a summary stands for
+    covers       int8multirange, -- the positions that a rewind or switch hides or shows, or that a summary stands for
     seen         json,         -- reply: what it was made from; see context/cursor.sql
 
     -- What a message's reader made of it, kept here so that a read needs no join. rebuild renews it.

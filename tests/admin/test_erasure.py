@@ -2,6 +2,7 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -213,14 +214,17 @@ def test_redact_removes_the_text_from_every_row_of_the_task(store, admin, dump, 
 
 def test_every_event_but_a_claim_can_be_redacted_in_turn(store, admin, dump):
     attempt = fill(store, "t", "text").attempt
-    (claimed, _pending), paid = store.queue("t"), store.usage("t")
+    (claimed, _pending), paid = (
+        store.queue("t"),
+        [replace(row, owner=None) for row in store.usage("t")],
+    )
     for event in store.events("t"):
         if event.event_type != "delivery_claimed":
             admin.redact("t", event.seq)
             assert admin.verify("t") == [], event
     assert places_in(dump(), "text") == set()
     assert store.queue("t") == [claimed]  # no worker is handed a question that is gone
-    assert store.usage("t") == paid
+    assert [replace(row, owner=None) for row in store.usage("t")] == paid
     store.complete("t", "working", attempt)
     store.append("t", user("Still there?"))
     assert said(store.context("t")) == shown(store, "t") == [("user", "Still there?")]

@@ -18,7 +18,7 @@ GATE = {"allowed_types", "placeholders"}
 READS = dict(
     zip(
         ROLES,
-        [UI_READS, SERVICE_READS, SERVICE_READS | GATE | {"status", "all_queue"}],
+        [UI_READS, SERVICE_READS, SERVICE_READS | GATE | {"status", "all_queue", "all_usage"}],
         strict=True,
     )
 )
@@ -26,6 +26,7 @@ READS = dict(
 UI_CALLS = {
     *("changes", "list_messages", "list_tasks", "list_tool_calls"),
     *("current_tenant", "require_revision"),
+    *("versions",),
 }
 SERVICE_CALLS = UI_CALLS | {
     *("append", "append_event", "retract", "rewind", "compact", "fork", "submit", "claim"),
@@ -34,6 +35,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export"),
+    *("regenerate", "switch", "delete", "record_usage"),
 }
 ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
@@ -221,6 +223,7 @@ def test_an_insert_cannot_set_a_stamp(db, connection, role):
     ("event_type", "data", "delivery"),
     [
         ("erased", "{}", None),
+        ("deleted", "{}", None),
         ("redacted", '{"seq": 1}', None),
         ("stream_settled", "{}", None),
         ("message", '{"role": "user", "content": "Hi"}', "claimed"),

@@ -14,7 +14,14 @@ from tests.support.talk import assistant, said, shown, user
 OTHER_TENANT = "TL009"
 NOT_FOUND = "TL008"
 ACROSS_TENANTS = {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
-WHOLE_DATABASE = {"status", "allowed_types", "placeholders", "alembic_version"}
+WHOLE_DATABASE = {
+    "status",
+    "all_queue",
+    "all_usage",
+    "allowed_types",
+    "placeholders",
+    "alembic_version",
+}
 INSERT = """INSERT INTO turnlog.trace_events (task_id, event_type, data)
             VALUES ('t', 'message', '{"role": "user", "content": "Hi"}')"""
 UNFORWARDED = pytest.mark.not_on_citus(

@@ -62,6 +62,7 @@ def sample_arguments(task, filled):
         "seq": filled.seqs["question"],
         "messages": '{"role": "assistant", "content": "Hi"}',
         "message": '{"role": "user", "content": "Hi"}',
+        "response": '{"usage": {"prompt_tokens": 7}}',
         "event_type": "trace.note",
         "summary": '"So far"',
         "through_turn": "answered",

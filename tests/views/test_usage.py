@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.checks import every_format, held, lapse
 from tests.support.every_event import tables_holding
-from tests.support.pending import awaits_core
 from tests.support.talk import assistant, response, shown, user
 from turnlog import TurnEnded
 
@@ -52,7 +51,6 @@ def as_admin(dsn_as):
         yield connection
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("given", ["in the response", "in meta", "then redacted"])
 def test_each_count_means_the_same_for_every_provider(admin, db, format, given):
@@ -76,7 +74,6 @@ def test_null_cache_counts_take_nothing_from_the_input(store):
     assert totals(store) == (5, 2)
 
 
-@awaits_core
 def test_tokens_spent_on_compaction_count(store):
     reply = response("anthropic", "a", fresh=5, cached=100, output=2)
     compacting = {"input_tokens": 7000, "cache_read_input_tokens": 2000, "output_tokens": 300}
@@ -88,7 +85,6 @@ def test_tokens_spent_on_compaction_count(store):
     assert totals(store) == (9105, 302)
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("together", [False, True])
 def test_a_reply_logged_in_two_events_under_one_response_id_counts_once(
@@ -113,7 +109,6 @@ def test_replies_with_other_ids_or_none_each_count(store, format):
     assert totals(store, "t") == totals(store, "u") == (28, 8)
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("ending", ["cancel", "rewind"])
 def test_the_cost_of_a_refused_reply_can_be_recorded_without_its_text(store, db, format, ending):
@@ -134,7 +129,6 @@ def test_the_cost_of_a_refused_reply_can_be_recorded_without_its_text(store, db,
     assert tables_holding(db, "too late") == []
 
 
-@awaits_core
 def test_a_worker_that_lost_its_lease_can_record_its_cost_while_another_answers(store):
     store.submit("t", user("q"), "1")
     lapse(store, store.claim("w"))
@@ -144,7 +138,6 @@ def test_a_worker_that_lost_its_lease_can_record_its_cost_while_another_answers(
     assert totals(store) == (14, 4)
 
 
-@awaits_core
 def test_an_admin_sums_usage_by_tenant_and_model_in_one_query(store, as_admin):
     for n, (tenant, model) in enumerate([("acme", "m"), ("acme", "m"), ("acme", "n"), ("", "m")]):
         reply = response("openai_chat", "a", id=n) | {"model": model}
@@ -153,7 +146,6 @@ def test_an_admin_sums_usage_by_tenant_and_model_in_one_query(store, as_admin):
     assert sorted(as_admin.execute(query)) == [("", "m", 7), ("acme", "m", 14), ("acme", "n", 7)]
 
 
-@awaits_core
 def test_an_admin_finds_every_tenants_stuck_turns_in_one_query(store, as_admin):
     for tenant in ("acme", "globex"):
         own = store.for_tenant(tenant)
@@ -165,7 +157,6 @@ def test_an_admin_finds_every_tenants_stuck_turns_in_one_query(store, as_admin):
     assert as_admin.execute(query).fetchall() == [("acme", "acme"), ("globex", "globex")]
 
 
-@awaits_core
 @pytest.mark.parametrize("role", ["turnlog_service", "turnlog_ui"])
 @pytest.mark.parametrize("view", ["all_usage", "all_queue"])
 def test_only_an_admin_reads_across_tenants(dsn_as, role, view):
@@ -176,7 +167,6 @@ def test_only_an_admin_reads_across_tenants(dsn_as, role, view):
         connection.execute(f"SELECT FROM turnlog.{view}")
 
 
-@awaits_core
 def test_the_queue_says_since_when_a_turn_has_had_its_status(store):
     def assert_entered(status):
         [entry] = store.queue("t")

@@ -1,0 +1,117 @@
+-- The question that replaced a turn's, if the turn is hidden because of it: the opener that follows its rewind.
+CREATE FUNCTION turnlog.replacement_of(turn turnlog.turns) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    flip turnlog.trace_events := turnlog.last_flip(turn.task_id, turn.turn_no);
+    next turnlog.trace_events;
+BEGIN
+    IF flip.event_type = 'rewound' AND flip.turn_no = turn.turn_no THEN
+        SELECT e.* INTO next FROM turnlog.trace_events e
+        WHERE e.task_id = flip.task_id AND e.seq > flip.seq AND e.role IS DISTINCT FROM 'system' ORDER BY e.seq LIMIT 1;
+    END IF;
+    RETURN CASE WHEN next.role = 'user' THEN next END;
+END
+$$;
+
+-- The question that an earlier call stored, if this one repeats it. With no key, the old turn's id is the key.
+CREATE FUNCTION turnlog.regenerated_already(old turnlog.turns, question turnlog.trace_events, hidden int8multirange)
+RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first turnlog.trace_events := turnlog.keyed_event(old.task_id, question.event_id, question.turn_id);
+    is_keyed boolean := coalesce(question.event_id, question.turn_id) IS NOT NULL;
+BEGIN
+    IF NOT is_keyed AND turnlog.is_rewound(old.turn_no, hidden) THEN
+        first := turnlog.replacement_of(old);
+    END IF;
+    IF first.seq IS NULL THEN
+        RETURN NULL;
+    ELSIF first.role = 'user' AND first.turn_no > old.turn_no AND turnlog.may_have_named(first, question.turn_id)
+          AND (turnlog.turn_at(old.task_id, first.turn_no)).follows = old.follows
+          AND (question.scrubbed OR turnlog.holds(first, 'message', question.format, question.data, question.meta)) THEN
+        RETURN first;
+    ELSIF is_keyed THEN
+        PERFORM turnlog.refuse_key(first);
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+-- What a turn had for the model alone before its question goes before the same question again.
+CREATE FUNCTION turnlog.repeat_lead_ins(old turnlog.turns, new_turn text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    e turnlog.trace_events;
+BEGIN
+    FOR e IN
+        SELECT l.* FROM turnlog.trace_events l
+        WHERE l.task_id = old.task_id AND l.role = 'system'
+          AND l.step >= turnlog.position_of(old.turn_no) AND l.step < turnlog.position_of(old.turn_no, old.seq)
+        ORDER BY l.step, l.seq
+    LOOP
+        CONTINUE WHEN turnlog.is_hidden(e.task_id, e.step, e.seq, turnlog.last_seq(e.task_id));
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, meta, format, tenant, role)
+        VALUES (e.task_id, 'message', e.data, new_turn, e.meta, e.format, e.tenant, 'system');
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION turnlog.regenerate(
+    task_id text, turn_id text, message json DEFAULT NULL, new_turn_id text DEFAULT NULL, format text DEFAULT NULL,
+    event_id text DEFAULT NULL, meta json DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head turnlog.task_heads := turnlog.lock_existing(task_id, tenant);
+    old turnlog.turns := turnlog.required_turn(task_id, turn_id);
+    question turnlog.trace_events := turnlog.event_at(task_id, old.seq);
+    first turnlog.trace_events;
+BEGIN
+    question.format := turnlog.known_format(coalesce(format, question.format));
+    question.meta := coalesce(meta, CASE WHEN message IS NULL THEN question.meta END);
+    question.scrubbed := question.scrubbed AND message IS NULL;
+    question.data := coalesce(message, question.data);
+    question.turn_id := new_turn_id;
+    question.event_id := event_id;
+    IF old.turn_no = 0 THEN
+        PERFORM turnlog.refuse('invalid_input', 'turn 0 has no question, and so no versions');
+    ELSIF message IS NOT NULL AND turnlog.role_of(question.format, message, meta) <> 'user' THEN
+        PERFORM turnlog.refuse('invalid_input', 'a new version of a turn begins with a user message');
+    END IF;
+    first := turnlog.regenerated_already(old, question, head.hidden);
+    IF first.seq IS NOT NULL THEN
+        RETURN turnlog.receipt_of(first);
+    ELSIF message IS NULL AND turnlog.lacks_question(old) THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('the question of turn %s of task %s was removed: give a message', turn_id, task_id));
+    END IF;
+    PERFORM turnlog.switch(task_id, turn_id, NULL, head.tenant);
+    PERFORM turnlog.rewind(task_id, turn_id, head.tenant);
+    IF message IS NULL THEN
+        PERFORM turnlog.repeat_lead_ins(old, new_turn_id);
+    END IF;
+    RETURN turnlog.append_event(task_id, 'message', question.data, new_turn_id, event_id, NULL, question.meta,
+        format => question.format, delivery => CASE WHEN old.delivery_status IS NOT NULL THEN 'pending' END,
+        tenant => head.tenant);
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.regenerate IS
+    'Opens a new version of a turn, with the same question or this one, queued if the old one was. '
+    'A retry returns the first receipt.';
+
+-- The same message in the other versions of its turn: a question that was asked again, or what led in to it.
+CREATE FUNCTION turnlog.repeats_of(message turnlog.trace_events) RETURNS int[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := message.task_id;
+    place int := (turnlog.turn_at(task, message.turn_no)).follows;
+BEGIN
+    RETURN ARRAY(
+        SELECT e.seq FROM turnlog.turns t JOIN turnlog.trace_events e
+            ON e.task_id = t.task_id AND e.step BETWEEN turnlog.position_of(t.turn_no)
+                                                    AND turnlog.position_of(t.turn_no, t.seq)
+        WHERE t.task_id = task AND t.follows = place AND t.turn_no <> message.turn_no
+          AND e.role = message.role AND e.scrubbed IS NULL AND e.data::text = message.data::text);
+END
+$$;
