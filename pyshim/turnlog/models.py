@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, Literal
 
-Format = Literal["openai_chat", "openai_responses", "anthropic"]
+Format = Literal["openai_chat", "openai_responses", "anthropic", "gemini", "bedrock"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,6 +97,37 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog.keys_of(source json) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT json_object_keys(source));
+END
+$$;
+
+-- Unlike with_keys, this takes any JSON, and keeps a NUL: its escapes are hidden from the parser meanwhile.
+CREATE FUNCTION turnlog.without_keys(source json, removed text[]) RETURNS json
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF json_typeof(source) <> 'object' THEN
+        RETURN source;
+    ELSIF NOT turnlog.keys_of(turnlog.readable(source)) && removed THEN
+        RETURN source;
+    END IF;
+    RETURN replace(
+        turnlog.with_keys(replace(replace(source::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', removed), '\\u', '\u');
+END
+$$;
+
+-- One object with the last value, other than null, that any of these has for each key.
+CREATE FUNCTION turnlog.last_values(objects json[]) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT json_object_agg(key, value) FROM (
+        SELECT DISTINCT ON (key) key, value FROM unnest(objects) WITH ORDINALITY AS listed (object, n), json_each(object)
+        WHERE json_typeof(object) = 'object' AND json_typeof(value) <> 'null' ORDER BY key, n DESC) AS latest);
+END
+$$;
+
 CREATE FUNCTION turnlog.as_list(elements text[]) RETURNS text
 LANGUAGE sql STABLE
 RETURN '[' || array_to_string(elements, ',') || ']';

@@ -12,8 +12,8 @@ BEGIN
             result.original := NULL;
             result.native := false;
         END IF;
-        result.changed := result.changed OR call.changed AND result.id IS DISTINCT FROM call.id
-            OR result.id <> call.id OR call.changed AND result.name <> call.name;
+        result.changed := result.changed OR result.id <> call.id OR turnlog.is_alias(result.id) AND call.id IS NULL
+            OR (call.changed OR NOT call.native) AND (result.id IS DISTINCT FROM call.id OR result.name <> call.name);
     END IF;
     result.id := call.id;
     result.name := call.name;
@@ -92,6 +92,24 @@ BEGIN
 END
 $$;
 
+-- Whether the first input of a step is one of the format's own messages, and has all the results, under their own ids.
+CREATE FUNCTION turnlog.is_answered_at_once(parts turnlog.part[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT bool_and((p.native AND p.changed IS NOT TRUE AND p.message = first_input) IS TRUE)
+        FROM unnest(parts) p,
+             (SELECT i.message FROM unnest(parts) i WHERE i.role <> 'assistant' ORDER BY i.ord LIMIT 1) AS i (first_input)
+        WHERE p.kind = 'result');
+END
+$$;
+
+-- Whether a part would keep two messages of the user's apart, were it all that a reply has.
+CREATE FUNCTION turnlog.takes_a_turn(part turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (part).role <> 'assistant' OR (part).kind NOT IN ('text', 'reasoning', 'media')
+    OR (part).kind = 'text' AND NOT turnlog.is_blank((part).text);
+
 -- Matches each result to its call and leaves out those that have none, unless the step refers to items that only
 -- the provider holds. The step is put in order if anything stands between a call and its result, or one is missing.
 -- Returns NULL if nothing is left of it.
@@ -103,6 +121,7 @@ DECLARE
     refs bigint[] := '{}';
     asking bigint; -- the message whose calls are waiting
     waiting int := 0;
+    answered bigint;
     is_disordered boolean;
     refers boolean;
     has_content boolean;
@@ -113,7 +132,8 @@ BEGIN
             IF part.ref = ANY (refs) THEN
                 part := turnlog.answering(calls[array_position(refs, part.ref)], part);
                 waiting := waiting - (part.pending IS NOT TRUE)::int;
-                is_disordered := is_disordered OR part.pending OR rules.results_together AND cardinality(refs) > 1;
+                is_disordered := is_disordered OR part.pending OR rules.results_together AND part.ref < answered;
+                answered := part.ref;
             ELSE
                 CONTINUE WHEN (refers AND part.ref IS NULL AND part.raw IS NOT NULL) IS NOT TRUE;
             END IF;
@@ -127,11 +147,12 @@ BEGIN
                 asking := part.message;
             END IF;
         END IF;
-        has_content := has_content OR part.kind <> 'void';
+        has_content := has_content OR part.kind <> 'void' AND (NOT rules.alternates OR turnlog.takes_a_turn(part));
         part.ord := cardinality(paired) + 1;
         paired := paired || part;
     END LOOP;
-    RETURN CASE WHEN is_disordered OR waiting > 0 THEN turnlog.in_call_order(paired, rules)
+    RETURN CASE WHEN waiting > 0 OR is_disordered AND NOT (rules.results_together AND turnlog.is_answered_at_once(paired))
+                    THEN turnlog.in_call_order(paired, rules)
                 WHEN has_content THEN paired END;
 END
 $$;

@@ -126,7 +126,8 @@ CREATE FUNCTION turnlog.named_call(
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF is_taken OR call.id IS NULL AND NOT call.native OR turnlog.breaks_rule(
-        call.id, rules.id_forbids, CASE WHEN call.native THEN rules.max_id ELSE rules.max_foreign_id END) THEN
+        call.id, CASE WHEN call.native THEN rules.id_forbids ELSE rules.foreign_id_forbids END,
+        CASE WHEN call.native THEN rules.max_id ELSE rules.max_foreign_id END) THEN
         call.id := turnlog.call_alias(call.id, seq, part_no);
         call.changed := true;
     END IF;

@@ -28,6 +28,7 @@ $$;
 CREATE FUNCTION turnlog.share_a_message(first turnlog.part, next turnlog.part, are_items boolean) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE
+    WHEN (next).joins IS NOT NULL THEN (next).joins
     WHEN ((first).native IS TRUE) <> ((next).native IS TRUE) THEN false
     WHEN (next).native THEN (next).message = (first).message AND NOT (are_items AND (next).original IS NOT NULL)
     ELSE (next).role = (first).role AND ((next).kind = 'result' OR (next).message IS NOT DISTINCT FROM (first).message)

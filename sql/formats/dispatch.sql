@@ -13,6 +13,8 @@ BEGIN
             ('traits', '', 'turnlog.format_traits', 'IMMUTABLE', 'NULL'),
             -- Whether this message or block is plainly the format's, to tell a caller who named another.
             ('recognises', 'source json', 'boolean', 'STABLE', 'false'),
+            -- What append stores: one response for the chunks of a stream, and nothing of the HTTP exchange.
+            ('receive', 'payload json', 'json', 'STABLE', 'payload'),
             -- The request items inside an SDK's response. NULL if the payload is a request item already.
             ('unwrap', 'payload json', 'text[]', 'STABLE', 'NULL'),
             -- One item as parts: at least one.

@@ -26,7 +26,8 @@ CREATE TYPE turnlog.part AS (
     turn_no  int,
     ref      bigint,  -- a call_ref: of a call, and of the results that answer it
     original json,    -- on the first part of a native message: that message as stored,
-    siblings int      -- and how many parts it has
+    siblings int,     -- and how many parts it has
+    joins    boolean  -- whether it is of one message with the part before it, where arrange has decided that
 );
 
 CREATE FUNCTION turnlog.new_part(
@@ -38,7 +39,7 @@ CREATE FUNCTION turnlog.new_part(
 ) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN ROW(role, kind, raw, words, output, id, name, variant, media, is_error, item_id, caller, pending, signed,
-           doubtful, changed, NULL, message, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
+           doubtful, changed, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
 
 CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
@@ -49,6 +50,19 @@ CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN json_typeof(content) = 'array'
     AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);
+
+-- For a format that takes only an object as a call's arguments. Anything else is wrapped in one.
+CREATE FUNCTION turnlog.arguments_object(arguments text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF turnlog.is_blank(arguments) THEN
+        RETURN '{}';
+    ELSIF NOT turnlog.nests_too_deep(arguments) AND turnlog.is_json_object(arguments) THEN
+        RETURN turnlog.readable(arguments::json)::text;
+    END IF;
+    RETURN format('{"input":%s}', to_json(arguments));
+END
+$$;
 
 -- Neighbouring blocks of a reply are one text, split by citations. Any others are separate lines.
 CREATE FUNCTION turnlog.joined_text(parts turnlog.part[]) RETURNS text

@@ -9,6 +9,7 @@ CREATE TYPE turnlog.format_traits AS (
     alternates        boolean,
     reuses_ids        boolean,
     id_forbids        text,
+    foreign_id_forbids text,
     max_id            int,
     max_foreign_id    int,
     name_forbids      text,
@@ -28,6 +29,7 @@ CREATE FUNCTION turnlog.define_format(
     alternates boolean DEFAULT false,        -- some models refuse two messages of one side in a row
     reuses_ids boolean DEFAULT false,        -- accepts a call id that an earlier step used
     id_forbids text DEFAULT '\ufffd',        -- a regular expression. U+FFFD may stand for a NUL, so no id may hold it
+    foreign_id_forbids text DEFAULT NULL,    -- for a call from another format, where some models are stricter
     max_id int DEFAULT NULL,
     max_foreign_id int DEFAULT NULL,         -- for a call from another format, where some models take less
     name_forbids text DEFAULT '[^a-zA-Z0-9_-]',
@@ -36,8 +38,8 @@ CREATE FUNCTION turnlog.define_format(
 ) RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
 RETURN ROW(list_key, preamble_key, is_default, takes_plain, replies_are_items, results_may_wait, results_together,
-           alternates, reuses_ids, id_forbids, max_id, coalesce(max_foreign_id, max_id), name_forbids, max_name,
-           max_cache_marks)::turnlog.format_traits;
+           alternates, reuses_ids, id_forbids, coalesce(foreign_id_forbids, id_forbids), max_id,
+           coalesce(max_foreign_id, max_id), name_forbids, max_name, max_cache_marks)::turnlog.format_traits;
 
 -- Whether a call's id, or its tool's name, keeps to a format's rule. A NULL has no rule to break.
 CREATE FUNCTION turnlog.breaks_rule(word text, forbids text, max_length int) RETURNS boolean

@@ -61,10 +61,7 @@ BEGIN
     ELSIF json_typeof(meta) = 'null' THEN
         RETURN NULL;
     ELSIF turnlog.readable(meta) -> 'usage' IS NOT NULL THEN
-        -- Its \u escapes are hidden from the parser meanwhile, so that NUL survives.
-        shared := replace(
-            turnlog.with_keys(replace(replace(meta::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', '{usage}'),
-            '\\u', '\u');
+        shared := turnlog.without_keys(meta, '{usage}');
     END IF;
     RETURN array_fill(shared, ARRAY[size - 1]) || meta;
 END
@@ -146,6 +143,7 @@ DECLARE
     batch json[];
     metas json[];
 BEGIN
+    messages := turnlog.receive(format, messages);
     IF json_typeof(messages) = 'array' THEN
         batch := ARRAY(SELECT json_array_elements(messages));
         IF cardinality(batch) = 0 THEN

@@ -34,7 +34,7 @@ BEGIN
             OR rules.results_together AND turnlog.ref_nth(e.answers[1]) > 1;
     ELSIF e.role = 'assistant' THEN
         RETURN e.turn_no = 0 -- it may be what a context begins with
-            OR e.reused IS NOT NULL AND (joins OR NOT rules.reuses_ids OR cardinality(said.parts) > 2)
+            OR e.reused IS NOT NULL AND (joins OR NOT rules.reuses_ids OR e.reused <> '{1}')
             OR joins AND (NOT rules.replies_are_items OR first.item_id IS NULL AND first.kind IS DISTINCT FROM 'call');
     END IF;
     RETURN false;

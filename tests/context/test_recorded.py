@@ -7,13 +7,12 @@ import msgspec
 import pytest
 
 from tests.support.checks import every_format
-from tests.support.pending import awaits_core
-from tests.support.talk import FORMATS, items, said, shown, story, user
+from tests.support.talk import DIALECTS, FORMATS, items, said, shown, story, user
 from tests.support.wire import assert_valid, recorded, without_alias
 
-COUNTS = {"openai_chat": 59, "openai_responses": 68, "anthropic": 93}
+COUNTS = {"openai_chat": 59, "openai_responses": 68, "anthropic": 93, "gemini": 60, "bedrock": 40}
 # The Chat recordings are by far the longest, so they are spread over more test workers.
-SHARDS = {"openai_chat": 6, "openai_responses": 1, "anthropic": 1}
+SHARDS = dict.fromkeys(FORMATS, 1) | {"openai_chat": 6}
 FOLLOW_UP = "And one more thing."
 EVERY_WINDOW = """
     SELECT format, last_turns, turnlog.context(%(task)s, format, last_turns)::text
@@ -38,13 +37,13 @@ def squeezed(lines):
 def test_a_recording_comes_back_byte_for_byte(store, shared, format):
     lines = (shared / "conversations" / f"{format}.jsonl").read_bytes().splitlines()
     assert len(lines) == COUNTS[format]
-    key = "input" if format == "openai_responses" else "messages"
+    key, system_key = DIALECTS[format].list_key, DIALECTS[format].preamble_key
     for line in map(msgspec.json.Decoder(Line).decode, lines):
         messages = b",".join(line.messages).decode()
         system = bytes(line.system).decode()
         prompt = system and f'{{"role":"system","content":{system}}},'
         store.append(line.id, f"[{prompt}{messages}]", format)
-        expected = "{" + (system and f'"system":{system},') + f'"{key}":[{messages}]}}'
+        expected = "{" + (system and f'"{system_key}":{system},') + f'"{key}":[{messages}]}}'
         assert without_alias(line.id, store.context_json(line.id, format)) == expected, line.id
 
 
@@ -62,7 +61,7 @@ def test_the_transcript_has_what_was_said_and_no_tool_payload(store, db, format)
         )
         stored = "\n".join(text for (text,) in rows)
         for kind, *_, payload in story({"messages": messages}):
-            if kind in ("call", "result") and not any(payload in text for _, text in spoken):
+            if kind in ("call", "result") and payload and not any(payload in text for _, text in spoken):
                 assert payload not in stored, task
                 checked += 1
     assert checked > 0
@@ -77,7 +76,6 @@ def test_translating_a_recording_loses_no_visible_text(store, format):
             assert all(letter in told for letter in squeezed(shown(store, task))), (task, target)
 
 
-@awaits_core
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "shard"), [(format, n) for format in FORMATS for n in range(SHARDS[format])]

@@ -4,6 +4,7 @@ To add a format, subclass `Dialect` and list it in DIALECTS. Every test of FORMA
 """
 
 import json
+import re
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this tool call. Its outcome is unknown, and it may have run."
@@ -11,6 +12,8 @@ UNKNOWN_OUTCOME = (
 
 
 def _blocks(content):
+    if isinstance(content, dict):  # a whole systemInstruction
+        return content["parts"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
@@ -124,14 +127,106 @@ class Anthropic(Dialect):
         results = [
             ("result", block["tool_use_id"], _text(block.get("content")))
             for block in blocks
-            if block["type"] == "tool_result"
+            if block.get("type") == "tool_result"
         ]
-        made = [("call", block["id"]) for block in blocks if block["type"] == "tool_use"]
+        made = [("call", block["id"]) for block in blocks if block.get("type") == "tool_use"]
         return results + self.spoken(item) + made if results or made else None
 
 
-DIALECTS = {"openai_chat": Chat(), "openai_responses": Responses(), "anthropic": Anthropic()}
-FORMATS = list(DIALECTS)
+def _either(part, camel):
+    """Gemini spells a field in two ways."""
+    return part.get(camel) or part.get(re.sub("[A-Z]", lambda c: f"_{c[0].lower()}", camel))
+
+
+class Gemini(Dialect):
+    list_key = "contents"
+    preamble_key = "systemInstruction"
+
+    def message(self, role, text):
+        parts = [{"text": text}] if isinstance(text, str) else text
+        return {"role": "model" if role == "assistant" else role, "parts": parts}
+
+    def calls(self, ids, text, name, arguments):
+        made = [
+            {"functionCall": {"id": id, "name": name, "args": json.loads(arguments)}} for id in ids
+        ]
+        for first in made[:1]:
+            first["thoughtSignature"] = "skip_thought_signature_validator"
+        return [self.message("assistant", [{"text": text}, *made] if text else made)]
+
+    def result(self, id, output):
+        answer = {"id": id, "name": "look_up", "response": {"output": output}}
+        return self.message("user", [{"functionResponse": answer}])
+
+    def response(self, id, text, fresh, cached, output):
+        usage = {"promptTokenCount": fresh + cached, "cachedContentTokenCount": cached}
+        return {
+            "candidates": [{"content": self.message("assistant", text), "finishReason": "STOP"}],
+            "usageMetadata": usage | {"candidatesTokenCount": output},
+            "modelVersion": "m",
+            "responseId": id,
+        }
+
+    def told(self, item):
+        if "parts" not in item:
+            return None
+        role = "assistant" if item.get("role") == "model" else item.get("role", "user")
+        results, made = [], []
+        for part in item["parts"]:
+            if call := _either(part, "functionCall"):
+                made.append(("call", call.get("id")))
+            elif answer := _either(part, "functionResponse"):
+                output = answer["response"].get("output", answer["response"].get("error"))
+                text = output if isinstance(output, str) else json.dumps(answer["response"])
+                results.append(("result", answer.get("id"), text))
+        text = _text([part for part in item["parts"] if not part.get("thought")])
+        return results + ([(role, text)] if text else []) + made
+
+
+class Bedrock(Dialect):
+    def message(self, role, text):
+        return {"role": role, "content": [{"text": text}] if isinstance(text, str) else text}
+
+    def calls(self, ids, text, name, arguments):
+        made = [
+            {"toolUse": {"toolUseId": id, "name": name, "input": json.loads(arguments)}}
+            for id in ids
+        ]
+        return [assistant([{"text": text}, *made] if text else made)]
+
+    def result(self, id, output):
+        content = [{"text": output}] if isinstance(output, str) else output
+        return user([{"toolResult": {"toolUseId": id, "content": content}}])
+
+    def response(self, id, text, fresh, cached, output):
+        usage = {"inputTokens": fresh, "cacheReadInputTokens": cached, "outputTokens": output}
+        message = self.message("assistant", text)
+        return {"output": {"message": message}, "stopReason": "end_turn", "usage": usage}
+
+    def told(self, item):
+        """Neighbours of one side are merged here, so each text block counts as a message."""
+        blocks = item.get("content")
+        if not isinstance(blocks, list) or any("type" in block for block in blocks):
+            return None
+        told = []
+        for block in blocks:
+            if "toolUse" in block:
+                told.append(("call", block["toolUse"]["toolUseId"]))
+            elif answer := block.get("toolResult"):
+                told.append(("result", answer["toolUseId"], _text(answer["content"])))
+            elif text := _text(block.get("citationsContent", {}).get("content", [block])):
+                told.append((item["role"], text))
+        return told
+
+
+DIALECTS = {
+    "openai_chat": Chat(),
+    "openai_responses": Responses(),
+    "anthropic": Anthropic(),
+    "gemini": Gemini(),
+    "bedrock": Bedrock(),
+}
+FORMATS = list(DIALECTS)[:3]
 
 
 def user(text, format="openai_chat"):

@@ -1,16 +1,3 @@
--- Anthropic takes only an object as a tool's input, so anything else is wrapped in one.
-CREATE FUNCTION turnlog.anthropic_input(arguments text) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF turnlog.is_blank(arguments) THEN
-        RETURN '{}';
-    ELSIF NOT turnlog.nests_too_deep(arguments) AND turnlog.is_json_object(arguments) THEN
-        RETURN turnlog.readable(arguments::json)::text;
-    END IF;
-    RETURN format('{"input":%s}', to_json(arguments));
-END
-$$;
-
 CREATE FUNCTION turnlog.anthropic_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -71,7 +58,7 @@ BEGIN
                 THEN turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text))) END
             WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw,
                 format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
-                    to_json(part.id), to_json(part.name), turnlog.anthropic_input(part.text)))
+                    to_json(part.id), to_json(part.name), turnlog.arguments_object(part.text)))
             WHEN part.kind = 'result' THEN turnlog.anthropic_write_result(part)
             ELSE coalesce(part.raw::text,
                 CASE WHEN part.role = 'user' THEN turnlog.anthropic_write_media(part.media[1]) END)

@@ -1,0 +1,71 @@
+-- Converse names a format where others name a media type.
+CREATE FUNCTION turnlog.bedrock_formats() RETURNS TABLE (kind text, format text, media_type text)
+LANGUAGE sql IMMUTABLE
+BEGIN ATOMIC
+    SELECT 'image', name, turnlog.type_by_name(name) FROM unnest('{png,jpeg,gif,webp}'::text[]) AS name
+    UNION ALL
+    SELECT 'document', name, turnlog.type_by_name(name) FROM unnest('{pdf,csv,doc,docx,xls,xlsx,html,txt,md}'::text[]) AS name
+    UNION ALL
+    VALUES ('video', 'mp4', 'video/mp4'), ('video', 'webm', 'video/webm'), ('video', 'mpeg', 'video/mpeg'),
+           ('video', 'mpg', 'video/mpeg'), ('video', 'mov', 'video/quicktime'), ('video', 'mkv', 'video/x-matroska'),
+           ('video', 'flv', 'video/x-flv'), ('video', 'wmv', 'video/x-ms-wmv'), ('video', 'three_gp', 'video/3gpp');
+END;
+
+-- NULL if the block is not media.
+CREATE FUNCTION turnlog.bedrock_read_media(block json) RETURNS turnlog.media[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    sort text := split_part(left(block::text, 40), '"', 2);
+    body json := block -> sort;
+    source json := body -> 'source';
+    label text := (SELECT f.media_type FROM turnlog.bedrock_formats() f WHERE (f.kind, f.format) = (sort, body ->> 'format'));
+BEGIN
+    IF sort NOT IN ('image', 'document', 'video', 'audio') THEN
+        RETURN NULL;
+    ELSIF num_nonnulls(source -> 'bytes', source -> 's3Location', source -> 'text', source -> 'content') <> 1
+          OR label IS NULL AND sort <> 'audio' AND (sort <> 'document' OR body -> 'format' IS NOT NULL) THEN
+        PERFORM turnlog.refuse_message('bedrock', NULL,
+            format('a block of %s needs a "format" that Converse knows, and one "source": bytes or s3Location', sort));
+    END IF;
+    RETURN turnlog.new_media(replace(sort, 'document', 'file'),
+        CASE WHEN source -> 'bytes' IS NOT NULL THEN turnlog.data_url(
+            coalesce(label, sort || '/' || (body ->> 'format')), turnlog.required_base64('bedrock', 'bytes', source -> 'bytes')) END,
+        source #>> '{s3Location,uri}', 'bedrock', body ->> 'name',
+        coalesce(source ->> 'text', (SELECT string_agg(b ->> 'text', E'\n') FROM unnest(turnlog.elements(source -> 'content')) b)));
+END
+$$;
+
+CREATE FUNCTION turnlog.bedrock_is_misnamed(m turnlog.media) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (m).type = 'file' AND ((m).name COLLATE "C" ~ '^[][\w() -]{1,200}$' AND strpos((m).name, '  ') = 0) IS NOT TRUE;
+
+-- A document's name may be in a request only once. Its place in the log makes it so, and never changes.
+CREATE FUNCTION turnlog.bedrock_document_name(name text, part turnlog.part, nth bigint) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat(
+    coalesce(nullif(trim(left(regexp_replace(name COLLATE "C", '[^][\w()-]+', ' ', 'g'), 150)), ''), 'document'),
+    ' (', concat_ws('-', turnlog.ref_seq((part).message), (part).ord, nth), ')');
+
+-- One of Bedrock's own blocks, under a name that is free if it is a document.
+CREATE FUNCTION turnlog.bedrock_renamed(block json, part turnlog.part, nth bigint) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN block -> 'document' IS NULL OR (part).item_id IS NOT NULL THEN block::text
+            ELSE '{"document":' || turnlog.with_keys(block -> 'document', json_build_object(
+                'name', turnlog.bedrock_document_name(block #>> '{document,name}', part, nth))::text) || '}' END;
+
+-- Converse fetches nothing by URL. nth is the place among a result's media.
+CREATE FUNCTION turnlog.bedrock_write_media(m turnlog.media, part turnlog.part, nth bigint) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    bytes text := nullif(coalesce(turnlog.text_as_base64(m.text), turnlog.inline_base64(m.url)), '');
+    known record;
+BEGIN
+    SELECT f.kind, f.format INTO known FROM turnlog.bedrock_formats() f
+    WHERE f.media_type = turnlog.media_type(m.url) OR f.format = 'txt' AND m.text IS NOT NULL
+    ORDER BY f.format = 'txt', f.format LIMIT 1;
+    RETURN '{"' || known.kind || '":{"format":"' || known.format || '",'
+        || CASE WHEN known.kind = 'document'
+                THEN '"name":' || to_json(turnlog.bedrock_document_name(m.name, part, nth))::text || ',' ELSE '' END
+        || '"source":{"bytes":' || to_json(bytes)::text || '}}}';
+END
+$$;

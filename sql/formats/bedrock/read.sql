@@ -1,0 +1,202 @@
+CREATE TYPE turnlog.bedrock_message AS (role text, content json);
+
+CREATE TYPE turnlog.bedrock_block AS (
+    text json, "toolUse" json, "toolResult" json, "reasoningContent" json, "citationsContent" json, "cachePoint" json,
+    type json
+);
+
+-- A toolUse or a toolResult.
+CREATE TYPE turnlog.bedrock_exchange AS ("toolUseId" json, name text, input json, content json, status text, type text);
+
+-- The name of the one document in a block, which a request may hold only once. NULL if it must get another anyway.
+CREATE FUNCTION turnlog.bedrock_item_id(media turnlog.media[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT CASE WHEN count(DISTINCT m.name) = count(*) AND NOT bool_or(turnlog.bedrock_is_misnamed(m))
+                        THEN 'document ' || min(m.name) END
+            FROM unnest(media) m WHERE m.type = 'file');
+END
+$$;
+
+-- A result that is more than one text. What Converse would refuse in it is mended here.
+CREATE FUNCTION turnlog.bedrock_read_output(result turnlog.part, content json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    block json;
+    media turnlog.media[];
+    lines text[];
+    blocks text[] := '{}';
+BEGIN
+    FOREACH block IN ARRAY turnlog.elements(content) LOOP
+        media := CASE WHEN coalesce(block -> 'text', block -> 'json') IS NULL THEN turnlog.bedrock_read_media(block) END;
+        result.media := result.media || media;
+        IF media IS NULL THEN
+            lines := lines || nullif(coalesce(block ->> 'text', block ->> 'json', block #>> '{}'), '');
+        END IF;
+        IF media IS NOT NULL OR block -> 'searchResult' IS NOT NULL OR json_typeof(block -> 'json') = 'object'
+           OR (block -> 'text')::text LIKE '"_%"' AND block -> 'type' IS NULL THEN
+            blocks := blocks || block::text;
+        ELSE
+            blocks := blocks || ('{"text":' || to_json(lines[cardinality(lines)])::text || '}');
+            result.changed := true;
+        END IF;
+    END LOOP;
+    result.output := to_json(coalesce(array_to_string(lines, E'\n'), ''));
+    IF json_typeof(content) IS DISTINCT FROM 'array' OR result.is_error AND array_remove(blocks, NULL) = '{}' THEN
+        result.output := to_json(CASE WHEN json_typeof(content) <> 'array' THEN content #>> '{}' ELSE '' END);
+        result.raw := NULL;
+        result.changed := true;
+    ELSIF result.changed THEN
+        result.raw := format('{"toolResult":%s}',
+            turnlog.with_keys(result.raw -> 'toolResult', '{"content":' || turnlog.as_list(blocks) || '}'));
+    END IF;
+    IF result.media IS NOT NULL THEN
+        result.item_id := turnlog.bedrock_item_id(result.media);
+        result.changed := result.changed
+            OR result.item_id IS NULL AND EXISTS (SELECT FROM unnest(result.media) m WHERE m.type = 'file');
+    END IF;
+    RETURN result;
+END
+$$;
+
+CREATE FUNCTION turnlog.bedrock_read_exchange(role text, block json, call json, body json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    x turnlog.bedrock_exchange := json_populate_record(
+        NULL::turnlog.bedrock_exchange, CASE WHEN json_typeof(body) = 'object' THEN body END);
+    id text := coalesce(x."toolUseId" #>> '{}', '');
+    lacks_id boolean := json_typeof(x."toolUseId") IS DISTINCT FROM 'string';
+    words json;
+    result turnlog.part;
+BEGIN
+    IF call IS NOT NULL AND role = 'assistant' AND x.name <> '' THEN
+        RETURN turnlog.new_part(role, CASE WHEN x.type = 'server_tool_use' THEN 'opaque' ELSE 'call' END, block,
+            coalesce(x.input #>> '{}', '{}'), id => id, name => x.name,
+            changed => lacks_id OR json_typeof(x.input) IS DISTINCT FROM 'object');
+    ELSIF call IS NOT NULL OR role = 'system' OR json_typeof(body) <> 'object' OR x.status NOT IN ('success', 'error') THEN
+        PERFORM turnlog.refuse_message('bedrock', NULL, CASE
+            WHEN call IS NULL THEN 'a toolResult belongs in a user message, and its "status" is success or error'
+            ELSE 'a toolUse needs a "name", and belongs in an assistant message' END);
+    ELSIF role = 'assistant' THEN
+        RETURN turnlog.new_part(role, 'hosted_result', block, id => id);
+    END IF;
+    words := x.content #> '{0,text}';
+    result := turnlog.new_part('tool', 'result', block, output => words, id => id,
+        is_error => nullif(x.status = 'error', false), changed => lacks_id);
+    RETURN CASE WHEN words::text LIKE '"_%"'
+                 AND octet_length(x.content::text) - octet_length(words::text) <= length('[{"text": }]')
+        THEN result ELSE turnlog.bedrock_read_output(result, x.content) END;
+END
+$$;
+
+CREATE FUNCTION turnlog.bedrock_read_other(role text, block json, b turnlog.bedrock_block) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    thought json := b."reasoningContent";
+    media turnlog.media[];
+    item_id text;
+BEGIN
+    IF thought IS NOT NULL THEN
+        IF role <> 'assistant' OR num_nonnulls(thought #>> '{reasoningText,text}', thought ->> 'redactedContent') <> 1 THEN
+            PERFORM turnlog.refuse_message('bedrock', NULL,
+                'reasoningContent belongs in an assistant message, and has "reasoningText" or "redactedContent"');
+        END IF;
+        RETURN turnlog.new_part(role, 'reasoning', block, thought #>> '{reasoningText,text}',
+            signed => coalesce(thought #>> '{reasoningText,signature}', thought ->> 'redactedContent') <> '');
+    ELSIF b."citationsContent" IS NOT NULL THEN
+        RETURN turnlog.new_part(role, 'text', block, (
+            SELECT string_agg(c ->> 'text', '') FROM unnest(turnlog.elements(b."citationsContent" -> 'content')) c));
+    ELSIF b."cachePoint" IS NOT NULL THEN
+        RETURN turnlog.new_part(role, 'opaque', block, variant => 'cache point');
+    ELSIF role = 'system' AND block -> 'guardContent' IS NULL THEN
+        PERFORM turnlog.refuse_message('bedrock', NULL, 'a system prompt holds only text, guardContent and cachePoint');
+    ELSIF block #>> '{guardContent,text,text}' IS NOT NULL THEN
+        RETURN turnlog.new_part(role, 'text', block, block #>> '{guardContent,text,text}');
+    END IF;
+    media := turnlog.bedrock_read_media(block);
+    item_id := turnlog.bedrock_item_id(media);
+    RETURN turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, block, media => media,
+        item_id => item_id, changed => media IS NOT NULL AND role <> 'user' OR (media[1]).type = 'file' AND item_id IS NULL);
+END
+$$;
+
+CREATE FUNCTION turnlog.bedrock_read_block(role text, block json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    b turnlog.bedrock_block := json_populate_record(
+        NULL::turnlog.bedrock_block, CASE WHEN json_typeof(block) = 'object' THEN block END);
+    body json := coalesce(b.text, b."toolUse", b."toolResult");
+BEGIN
+    -- Only a block that is longer than its one known key allows has its keys counted.
+    IF (octet_length(block::text) - octet_length(body::text)
+        <= CASE WHEN b.text IS NULL THEN length('{"toolResult": }') ELSE length('{"text": }') END) IS NOT TRUE THEN
+        IF json_typeof(block) <> 'object' OR b.type IS NOT NULL OR cardinality(turnlog.keys_of(block)) <> 1
+           OR turnlog.null_keys(block) <> '{}' THEN
+            PERFORM turnlog.refuse_message('bedrock', block,
+                'each block of content must be an object with one key, such as "text", and no "type"');
+        END IF;
+    END IF;
+    IF b.text IS NULL THEN
+        RETURN CASE WHEN body IS NULL THEN turnlog.bedrock_read_other(role, block, b)
+                    ELSE turnlog.bedrock_read_exchange(role, block, b."toolUse", body) END;
+    ELSIF json_typeof(b.text) <> 'string' THEN
+        PERFORM turnlog.refuse_message('bedrock', NULL, 'a block''s "text" must be a string');
+    END IF;
+    RETURN turnlog.new_part(role, 'text', block, b.text #>> '{}', changed => b.text::text = '""');
+END
+$$;
+
+-- Marks the blocks that Converse refuses for what stands, or does not stand, beside them.
+CREATE FUNCTION turnlog.bedrock_in_company(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT CASE
+            WHEN p.kind = 'hosted_result' AND first_value(p.kind) OVER (PARTITION BY p.id ORDER BY n) <> 'opaque'
+                THEN turnlog.void_part(p.role)
+            WHEN p.variant = 'cache point' AND coalesce(lag(p.kind) OVER (ORDER BY n), 'reasoning') = 'reasoning'
+              OR p.kind = 'reasoning' AND n = cardinality(parts)
+              OR p.kind = 'media' AND (p.media[1]).type = 'file' AND NOT bool_or(p.raw -> 'text' IS NOT NULL) OVER ()
+              OR bool_and(p.variant IS NOT NULL OR p.kind = 'text' AND turnlog.is_blank(p.text)) OVER ()
+                THEN turnlog.marked_changed(parts[n])
+            ELSE parts[n] END
+        FROM generate_subscripts(parts, 1) AS n, unnest(parts[n:n]) AS p ORDER BY n);
+END
+$$;
+
+CREATE FUNCTION turnlog.bedrock_read(message json) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    m turnlog.bedrock_message := json_populate_record(NULL::turnlog.bedrock_message, message);
+    block json;
+    part turnlog.part;
+    is_simple boolean := true;
+    parts turnlog.part[];
+BEGIN
+    IF m.role = 'system' AND json_typeof(m.content) = 'string' THEN
+        RETURN ARRAY[turnlog.new_part(m.role, 'text', words => m.content #>> '{}', changed => true)];
+    ELSIF (m.role IN ('user', 'assistant', 'system') AND json_typeof(m.content) = 'array') IS NOT TRUE THEN
+        PERFORM turnlog.refuse_message('bedrock', message,
+            '"role" must be system, user or assistant, and "content" a list of blocks');
+    END IF;
+    FOREACH block IN ARRAY turnlog.elements(m.content) LOOP
+        part := turnlog.bedrock_read_block(m.role, block);
+        is_simple := is_simple AND (part.kind IN ('call', 'result') OR part.kind = 'text' AND NOT turnlog.is_blank(part.text));
+        parts := parts || part;
+    END LOOP;
+    IF parts IS NULL THEN
+        RETURN ARRAY[turnlog.new_part(m.role, 'text', changed => true)];
+    ELSIF NOT is_simple THEN
+        parts := turnlog.bedrock_in_company(parts);
+    END IF;
+    IF m.role = 'system' THEN
+        parts[1].doubtful := true;
+    ELSIF turnlog.has_other_keys(message, m.role, m.content, length('{"role": "", "content": }')) THEN
+        IF message ->> 'tool_calls' IS NOT NULL THEN
+            PERFORM turnlog.refuse_message('bedrock', message);
+        END IF;
+        parts[1].changed := true;
+    END IF;
+    RETURN parts;
+END
+$$;

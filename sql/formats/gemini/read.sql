@@ -1,0 +1,151 @@
+CREATE TYPE turnlog.gemini_content AS (role text, parts json, content json);
+
+CREATE TYPE turnlog.gemini_part AS (
+    text json, thought text, type json, "thoughtSignature" json, thought_signature json,
+    "functionCall" json, function_call json, "functionResponse" json, function_response json,
+    "inlineData" json, inline_data json, "fileData" json, file_data json
+);
+
+-- A functionCall or a functionResponse.
+CREATE TYPE turnlog.gemini_exchange AS (
+    id json, name text, args json, response json, parts json, "partialArgs" json, partial_args json
+);
+
+-- Only Gemini can fetch from its Files API, from Cloud Storage and from YouTube.
+CREATE FUNCTION turnlog.gemini_read_media(part json) RETURNS turnlog.media[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    inline json := turnlog.gemini_field(part, 'inlineData', 'inline_data');
+    source json := coalesce(inline, turnlog.gemini_field(part, 'fileData', 'file_data'));
+    media_type text := turnlog.gemini_field(source, 'mimeType', 'mime_type') #>> '{}';
+    url text := turnlog.gemini_field(source, 'fileUri', 'file_uri') #>> '{}';
+    is_private boolean := url !~ '^https?:' OR url ~ '^https?://([^/]*\.)?(generativelanguage\.|youtube\.com|youtu\.be)';
+BEGIN
+    IF coalesce(CASE WHEN inline IS NULL THEN url ELSE media_type END, '') = '' THEN
+        PERFORM turnlog.refuse_message('gemini', NULL, 'media needs inlineData with a "mimeType", or fileData with a "fileUri"');
+    ELSIF inline IS NOT NULL THEN
+        url := turnlog.data_url(media_type, turnlog.required_base64('gemini', 'data', inline -> 'data'));
+    END IF;
+    RETURN turnlog.new_media(
+        coalesce(substring(coalesce(media_type, turnlog.type_by_name(url)) FROM '^(image|audio|video)/'), 'file'),
+        CASE WHEN is_private IS NOT TRUE THEN url END, CASE WHEN is_private THEN url END, 'gemini',
+        turnlog.gemini_field(source, 'displayName', 'display_name') #>> '{}');
+END
+$$;
+
+-- A response that only wraps a text is that text in other formats. Any other is its JSON.
+CREATE FUNCTION turnlog.gemini_read_result(raw json, x turnlog.gemini_exchange) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    key text := split_part(left(x.response::text, 30), '"', 2);
+    output json := CASE WHEN key IN ('output', 'result', 'content', 'error') THEN x.response -> key END;
+    result turnlog.part;
+BEGIN
+    IF json_typeof(x.response) IS DISTINCT FROM 'object' THEN
+        output := to_json(coalesce(x.response #>> '{}', ''));
+        raw := NULL;
+    ELSIF (json_typeof(output) = 'string' AND CASE
+              WHEN octet_length(x.response::text) - octet_length(output::text) - length(key) <= length('{"": }') THEN true
+              ELSE turnlog.keys_of(x.response) = ARRAY[key] END) IS NOT TRUE THEN
+        key := CASE WHEN x.response ->> 'error' NOT IN ('false', '') THEN 'error' END;
+        output := to_json(x.response::text);
+    END IF;
+    result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''), name => x.name,
+        is_error => nullif(key = 'error', false), changed => raw IS NULL OR json_typeof(x.id) <> 'string');
+    IF x.parts IS NOT NULL THEN
+        result.media := nullif(ARRAY(SELECT (turnlog.gemini_read_media(p))[1] FROM unnest(turnlog.elements(x.parts)) p), '{}');
+    END IF;
+    RETURN result;
+END
+$$;
+
+CREATE FUNCTION turnlog.gemini_read_exchange(role text, raw json, call json, response json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    body json := coalesce(call, response);
+    x turnlog.gemini_exchange := json_populate_record(
+        NULL::turnlog.gemini_exchange, CASE WHEN json_typeof(body) = 'object' THEN body END);
+BEGIN
+    IF (x.name <> '' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
+        PERFORM turnlog.refuse_message('gemini', NULL, CASE
+            WHEN call IS NULL THEN 'a functionResponse needs a "name", and belongs in a user content'
+            ELSE 'a functionCall needs a "name", and belongs in a model content' END);
+    ELSIF call IS NULL THEN
+        RETURN turnlog.gemini_read_result(raw, x);
+    ELSIF coalesce(x."partialArgs", x.partial_args) IS NOT NULL THEN
+        PERFORM turnlog.refuse_message('gemini', NULL, 'a functionCall has "partialArgs": join them into "args" first');
+    END IF;
+    RETURN turnlog.new_part(role, 'call', raw, coalesce(x.args #>> '{}', '{}'), id => nullif(x.id #>> '{}', ''),
+        name => x.name, changed => json_typeof(x.args) <> 'object' OR json_typeof(x.id) <> 'string');
+END
+$$;
+
+CREATE FUNCTION turnlog.gemini_read_part(role text, raw json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    p turnlog.gemini_part := json_populate_record(
+        NULL::turnlog.gemini_part, CASE WHEN json_typeof(raw) = 'object' THEN raw END);
+    call json := coalesce(p."functionCall", p.function_call);
+    response json := coalesce(p."functionResponse", p.function_response);
+    kinds int := num_nonnulls(p.text, call, response, p."inlineData", p.inline_data, p."fileData", p.file_data);
+    signature text := coalesce(p."thoughtSignature", p.thought_signature);
+BEGIN
+    IF signature <> '""' THEN
+        signature := turnlog.required_base64('gemini', 'thoughtSignature', signature::json);
+    END IF;
+    IF kinds > 1 OR p.type IS NOT NULL OR json_typeof(raw) <> 'object' OR json_typeof(p.text) <> 'string' THEN
+        PERFORM turnlog.refuse_message('gemini', raw,
+            'each part must be an object with one kind of data, such as a "text" string, and no "type"');
+    ELSIF coalesce(call, response) IS NOT NULL THEN
+        RETURN turnlog.gemini_read_exchange(role, raw, call, response);
+    ELSIF p.text IS NOT NULL THEN
+        RETURN turnlog.new_part(role, CASE WHEN p.thought = 'true' AND role = 'assistant' THEN 'reasoning' ELSE 'text' END,
+            raw, p.text #>> '{}');
+    ELSIF role = 'system' THEN
+        PERFORM turnlog.refuse_message('gemini', NULL, 'a system prompt holds only text parts');
+    ELSIF kinds = 1 THEN
+        RETURN turnlog.new_part(role, 'media', raw, media => turnlog.gemini_read_media(raw));
+    ELSIF turnlog.keys_of(raw) <@ '{thought}' THEN
+        RETURN turnlog.void_part(role);
+    END IF;
+    RETURN turnlog.new_part(role, 'opaque', raw); -- a signature by itself, or what a tool of Google's own did
+END
+$$;
+
+-- A system message has "parts", or as its "content" a string, a list of parts or a whole systemInstruction.
+CREATE FUNCTION turnlog.gemini_prompt_parts(message json) RETURNS json
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(message -> 'parts', message #> '{content,parts}', CASE json_typeof(message -> 'content')
+    WHEN 'string' THEN ('[{"text":' || (message -> 'content')::text || '}]')::json ELSE message -> 'content' END);
+
+CREATE FUNCTION turnlog.gemini_read(content json) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    c turnlog.gemini_content := json_populate_record(NULL::turnlog.gemini_content, content);
+    role text := CASE WHEN c.role = 'model' THEN 'assistant' WHEN c.role = 'system' THEN c.role
+                      WHEN c.role IS NULL OR c.role IN ('user', 'function', '') THEN 'user' END;
+    raw json;
+    parts turnlog.part[];
+BEGIN
+    IF role = 'system' THEN
+        c.parts := turnlog.gemini_prompt_parts(content);
+    END IF;
+    IF role IS NULL OR json_typeof(c.parts) IS DISTINCT FROM 'array' THEN
+        PERFORM turnlog.refuse_message('gemini', content,
+            'a content needs a list of "parts", and its "role" must be system, user or model');
+    END IF;
+    FOREACH raw IN ARRAY turnlog.elements(c.parts) LOOP
+        parts := parts || turnlog.gemini_read_part(role, raw);
+    END LOOP;
+    IF parts IS NULL THEN
+        RETURN ARRAY[turnlog.new_part(role, 'text', changed => true)];
+    ELSIF role = 'system' THEN
+        parts[1].doubtful := true;
+    ELSIF c.role IS NULL THEN
+        parts[1].changed := (parts[1]).changed OR turnlog.keys_of(content) <> '{parts}';
+    ELSIF turnlog.has_other_keys(content, c.role, c.parts, length('{"role": "", "parts": }')) THEN
+        parts[1].changed := true;
+    END IF;
+    RETURN parts;
+END
+$$;

@@ -1,0 +1,101 @@
+-- Another provider's file id means nothing here, and Gemini reads no Office document and no GIF.
+CREATE FUNCTION turnlog.gemini_write_media(m turnlog.media) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    media_type text := turnlog.media_type(m.url);
+BEGIN
+    RETURN CASE
+        WHEN m.text IS NOT NULL
+            THEN '{"inlineData":{"mimeType":"text/plain","data":"' || nullif(turnlog.text_as_base64(m.text), '') || '"}}'
+        WHEN media_type ~ '^(image/(png|jpeg|webp|hei[cf])$|audio/|video/|application/pdf$)'
+            THEN format('{"inlineData":{"mimeType":%s,"data":', to_json(media_type))
+                || to_json(nullif(turnlog.inline_base64(m.url), ''))::text || '}}'
+        WHEN m.url ~ '^https?:' OR m.provider = 'gemini' AND m.file_id IS NOT NULL
+            THEN format('{"fileData":{"mimeType":%s,"fileUri":%s}}', to_json(coalesce(
+                turnlog.type_by_name(m.name), turnlog.type_by_name(split_part(coalesce(m.url, m.file_id), '?', 1)),
+                CASE m.type WHEN 'image' THEN 'image/jpeg' WHEN 'audio' THEN 'audio/mpeg' WHEN 'video' THEN 'video/mp4'
+                            ELSE 'application/pdf' END)), to_json(coalesce(m.url, m.file_id)))
+    END;
+END
+$$;
+
+-- One of Gemini's own calls or results under another id or name. All else in it stays, its signature too.
+CREATE FUNCTION turnlog.gemini_mended(part turnlog.part, camel text, snake text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN turnlog.with_keys(part.raw, format('{"%s":%s}', camel, turnlog.with_keys(
+        turnlog.gemini_field(part.raw, camel, snake),
+        concat('{"name":', to_json(part.name), ',"id":' || to_json(part.id)::text,
+               CASE WHEN part.kind = 'call' THEN ',"args":' || turnlog.arguments_object(part.text) END, '}'),
+        CASE WHEN part.id IS NULL THEN '{id}' ELSE '{}' END::text[])), ARRAY[snake]);
+END
+$$;
+
+-- Any part but a call or a result.
+CREATE FUNCTION turnlog.gemini_write_other(part turnlog.part) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE
+        WHEN part.kind <> 'text' THEN coalesce(part.raw::text, turnlog.gemini_write_media(part.media[1]))
+        WHEN part.raw IS NOT NULL THEN turnlog.with_keys(part.raw, '{"text":' || to_json(part.text)::text || '}')
+        WHEN part.text <> '' THEN '{"text":' || to_json(part.text)::text || '}'
+    END;
+END
+$$;
+
+-- Newer models refuse anything beside results, and older ones media inside them: both follow in a content of their own.
+-- Gemini 3 wants a signature on a reply's first call, and documents a stand-in for the calls of other models.
+CREATE FUNCTION turnlog.gemini_write(parts turnlog.part[], original json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    results text[];
+    others text[];
+    signature text := ',"thoughtSignature":"skip_thought_signature_validator"';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.raw IS NULL AND part.kind = 'call' THEN
+            others := others || concat('{"functionCall":{', '"id":' || to_json(part.id)::text || ',', '"name":',
+                to_json(part.name), ',"args":', turnlog.arguments_object(part.text), '}', signature, '}');
+            signature := NULL;
+        ELSIF part.raw IS NULL AND part.kind = 'result' THEN
+            results := results || concat('{"functionResponse":{', '"id":' || to_json(part.id)::text || ',', '"name":',
+                to_json(part.name), CASE WHEN part.is_error THEN ',"response":{"error":' ELSE ',"response":{"output":' END,
+                coalesce(part.output, '""'), '}}}');
+            IF part.media IS NOT NULL THEN
+                others := others || ARRAY(SELECT turnlog.gemini_write_media(m) FROM unnest(part.media) m);
+            END IF;
+        ELSIF part.kind = 'result' THEN
+            results := results || CASE WHEN part.changed
+                THEN turnlog.gemini_mended(part, 'functionResponse', 'function_response') ELSE part.raw::text END;
+        ELSIF part.kind = 'call' THEN
+            others := others || CASE WHEN part.changed
+                THEN turnlog.gemini_mended(part, 'functionCall', 'function_call') ELSE part.raw::text END;
+            signature := NULL;
+        ELSE
+            others := others || CASE WHEN part.raw IS NULL OR part.changed THEN turnlog.gemini_write_other(part)
+                                     ELSE part.raw::text END;
+        END IF;
+    END LOOP;
+    RETURN nullif(concat_ws(',', '{"role":"user","parts":' || turnlog.as_list(results) || '}',
+        '{"role":"' || CASE part.role WHEN 'assistant' THEN 'model' WHEN 'tool' THEN 'user' ELSE part.role END
+        || '","parts":[' || coalesce(nullif(array_to_string(others, ','), ''),
+            CASE WHEN part.role = 'user' AND results IS NULL THEN '{"text":"' || turnlog.no_text() || '"}' END)
+        || ']}'), '');
+END
+$$;
+
+-- A whole systemInstruction comes back as it was given. Anything else is joined into one.
+CREATE FUNCTION turnlog.gemini_write_preamble(messages json[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first json := turnlog.readable(messages[1]);
+BEGIN
+    IF cardinality(messages) = 1 THEN
+        RETURN CASE WHEN json_typeof(first -> 'content') = 'object' THEN (first -> 'content')::text
+                    ELSE '{"parts":' || turnlog.gemini_prompt_parts(first)::text || '}' END;
+    END IF;
+    RETURN '{"parts":' || turnlog.as_list(ARRAY(
+        SELECT json_array_elements(turnlog.gemini_prompt_parts(turnlog.readable(m)))::text FROM unnest(messages) m)) || '}';
+END
+$$;
