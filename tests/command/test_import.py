@@ -142,7 +142,7 @@ BAD = {
     json.dumps(chat("a\0", user("a"))): "NUL",
     json.dumps(chat("x" * 600, user("a"))): "512 bytes",
     json.dumps(chat(["x"], user("a"))): '"id" must be',
-    json.dumps(chat("x", user("a")) | {"format": "gemini"}): '"format" must be',
+    json.dumps(chat("x", user("a")) | {"format": "cohere"}): '"format" must be',
     json.dumps(chat("x", user("a")) | {"message_meta": []}): "one entry for each",
     json.dumps(chat("x", user("a"), {}) | {"format": FORMATS[:2]}): "not a message",
     json.dumps(chat("x", user("caf\udce9")), ensure_ascii=False): "save the file as UTF-8",

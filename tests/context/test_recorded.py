@@ -61,7 +61,11 @@ def test_the_transcript_has_what_was_said_and_no_tool_payload(store, db, format)
         )
         stored = "\n".join(text for (text,) in rows)
         for kind, *_, payload in story({"messages": messages}):
-            if kind in ("call", "result") and payload and not any(payload in text for _, text in spoken):
+            if (
+                kind in ("call", "result")
+                and payload
+                and not any(payload in text for _, text in spoken)
+            ):
                 assert payload not in stored, task
                 checked += 1
     assert checked > 0

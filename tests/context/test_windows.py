@@ -116,7 +116,7 @@ def test_a_window_of_nothing_is_refused(store, argument, value):
 def test_an_unknown_format_is_refused(store):
     chat(store, 1)
     with pytest.raises(InvalidInput, match="format"):
-        store.context("t", "gemini")
+        store.context("t", "cohere")
 
 
 def test_a_task_with_no_events_has_an_empty_context(store):

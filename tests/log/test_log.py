@@ -274,7 +274,7 @@ def test_what_is_not_a_message_is_refused_with_its_batch_and_not_quoted(store, f
 @pytest.mark.parametrize(
     ("write", "named"),
     [
-        (lambda s: s.append("t", user("q"), "gemini"), "format"),
+        (lambda s: s.append("t", user("q"), "cohere"), "format"),
         (lambda s: s.append("t", []), "no messages"),
         (lambda s: s.append("", user("q")), "task_id"),
         (lambda s: s.append(None, user("q")), "task_id"),
