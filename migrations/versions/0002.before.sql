@@ -1,4 +1,67 @@
--- The tables of revision 0002. The old views and triggers are gone.
+-- The tables of revision 0002. The old views and triggers are gone, and the old functions are still there.
+
+-- What 0002.after.sql needs of the columns that go. It is kept aside, so that each event is written only once.
+CREATE UNLOGGED TABLE turnlog.old_stamps (
+    task_id      text COLLATE "C",
+    seq          int,
+    answers      bigint[], -- message: as in the new log
+    reused       int[],    -- message: as in the new log
+    reused_ids   text[],   -- message: its item ids that an earlier item has
+    exposed      int[],    -- summary: the turns that it does not stand for
+    was_in_force boolean,  -- summary: the model gets it
+    PRIMARY KEY (task_id, seq)
+);
+
+INSERT INTO turnlog.old_stamps (task_id, seq, exposed, was_in_force)
+SELECT e.task_id, e.seq, e.exposed, e.seq = (h.summaries[1]).seq
+FROM turnlog.trace_events e JOIN turnlog.task_heads h ON h.task_id = e.task_id WHERE e.event_type = 'compacted';
+
+-- Revision 0001 counted a message's parts as its own readers did, so only they can say which call a stamp means.
+-- A redacted message has no parts left. Its stamps then only say which message was answered.
+DO $$
+DECLARE
+    e turnlog.trace_events;
+    parts turnlog.part[];
+    asker turnlog.trace_events;
+    calls int[]; -- the numbers of the parts of asker that are calls
+    ref bigint;
+    part_no int;
+    kept record;
+BEGIN
+    FOR e IN SELECT * FROM turnlog.trace_events l WHERE num_nonnulls(l.answers, l.reused, l.clashes) > 0
+             ORDER BY l.task_id, l.seq LOOP
+        SELECT NULL::bigint[] AS answers, NULL::int[] AS reused, NULL::text[] AS reused_ids INTO kept;
+        IF e.scrubbed OR length(e.shape) = 1 AND e.answers IS NOT NULL THEN -- a shape has a letter for each part
+            kept.answers := (array_remove(e.answers, NULL))[:]; -- a slice starts at 1
+        ELSE
+            parts := (turnlog.reading_of(e)).parts;
+            SELECT array_agg(e.answers[n] ORDER BY n) FILTER (WHERE kind = 'result' AND e.answers IS NOT NULL),
+                   array_agg(nth ORDER BY n) FILTER (WHERE n = ANY (e.reused)),
+                   array_agg(item_id) FILTER (WHERE -n = ANY (e.clashes))
+            INTO kept.answers, kept.reused, kept.reused_ids
+            FROM (SELECT p.kind, p.item_id, p.ordinality AS n,
+                         count(*) FILTER (WHERE p.kind = 'call') OVER (ORDER BY p.ordinality) AS nth
+                  FROM unnest(parts) WITH ORDINALITY p) AS numbered;
+        END IF;
+        FOR nth IN 1..coalesce(cardinality(kept.answers), 0) LOOP
+            ref := kept.answers[nth];
+            part_no := ref & 65535;
+            CONTINUE WHEN ref IS NULL OR part_no = 1;
+            IF (asker.task_id, asker.seq) IS DISTINCT FROM (e.task_id, (ref >> 16)::int) THEN
+                asker := turnlog.event_at(e.task_id, (ref >> 16)::int);
+                calls := ARRAY(SELECT p.ordinality FROM unnest((turnlog.reading_of(asker)).parts) WITH ORDINALITY p
+                               WHERE p.kind = 'call' ORDER BY 1);
+            END IF;
+            kept.answers[nth] := ref - part_no + coalesce(array_position(calls, part_no), part_no);
+        END LOOP;
+        INSERT INTO turnlog.old_stamps (task_id, seq, answers, reused, reused_ids)
+        VALUES (e.task_id, e.seq, kept.answers, kept.reused, kept.reused_ids);
+    END LOOP;
+END
+$$;
+
+-- The projections are made again from the log, so a change to one needs no data move.
+TRUNCATE turnlog.transcript, turnlog.wire_ids;
 
 ALTER TABLE turnlog.trace_events
     DROP opener_seq, DROP shape, DROP wire, DROP items, DROP marks, DROP text_hash, DROP clashes, DROP block_hash,
@@ -29,7 +92,6 @@ ALTER TABLE turnlog.task_heads
     ADD formats text[] NOT NULL DEFAULT '{}', ADD message_types text[] NOT NULL DEFAULT '{}',
     ADD has_streams boolean NOT NULL DEFAULT false, ADD has_signed boolean NOT NULL DEFAULT false;
 
-DELETE FROM turnlog.wire_ids;
 ALTER TABLE turnlog.wire_ids DROP ref, DROP turn_no, DROP result_seq, DROP is_error, DROP repeats, DROP name, DROP format;
 ALTER TABLE turnlog.wire_ids ADD seq int NOT NULL, ADD step bigint NOT NULL;
 ALTER TABLE turnlog.wire_ids ADD PRIMARY KEY (task_id, key, seq);

@@ -100,7 +100,7 @@ def _generated(root: Path, revision: str) -> str:
         _step(root, "restore_grants"),
         _authored(root, revision, ".after"),
         *re.findall(r"^COMMENT ON .*?';$", _joined(root, tables), re.M | re.S),
-        _step(root, "hand_over", "reattach", "check_kept"),
+        _step(root, "publish", "hand_over", "reattach", "check_kept"),
     ]
     return "\n".join(steps)
 
