@@ -2,20 +2,23 @@
 -- makes the projections. What revision 0001 decided stands: the turn, the row, and the call that a result answers.
 
 -- As place_reply. The message's target_seq was set if it takes its stream's place in the context.
-CREATE FUNCTION turnlog.upgrade_reply(e turnlog.trace_events, last turnlog.neighbour, head turnlog.task_heads)
-RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.upgrade_reply(
+    e turnlog.trace_events, last turnlog.neighbour, head turnlog.task_heads, withheld boolean
+) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stream_seq int := nullif(turnlog.slot_of(e.row_position), e.seq);
 BEGIN
-    IF last.role IS NULL OR turnlog.turn_of(last.step) <> e.turn_no THEN
+    IF last.role IS NULL OR last.seq < e.seq - 1 OR turnlog.turn_of(last.step) <> e.turn_no OR e.signed THEN
         last := turnlog.last_message(e.task_id, e.turn_no);
     END IF;
     e.step := CASE WHEN e.target_seq IS NOT NULL THEN e.row_position
                    WHEN last.role = 'assistant' OR last.continues THEN last.step ELSE e.step END;
-    -- Revision 0001 took a reply to have seen all that the log held. Later thinking is signed over what it then sent.
+    -- Thinking is sent where revision 0001 sent it, because every later reply was signed over that. It took a reply
+    -- to have seen the whole log, with no window.
     IF e.signed THEN
-        e.seen := turnlog.what_was_seen(e, head, e.seq - 1);
+        e.seen := turnlog.with_keys(turnlog.what_was_seen(e, head, CASE WHEN withheld THEN -1 ELSE e.seq - 1 END),
+                                    json_build_object('format', e.format, 'first_step', 0)::text);
     END IF;
     IF stream_seq IS NOT NULL AND e.message_type IS NULL AND head.message_types <> '{}' THEN
         SELECT d.message_type INTO e.message_type FROM turnlog.trace_events d
@@ -127,7 +130,7 @@ BEGIN
             e.plain := said.plain;
             e.signed := said.signed;
             e.step := turnlog.position_of(e.turn_no, e.seq);
-            IF e.answers IS NOT NULL OR e.reused IS NOT NULL OR said.has_item_ids THEN
+            IF e.answers IS NOT NULL OR e.reused IS NOT NULL OR said.has_item_ids OR said.signed THEN
                 SELECT o.* INTO old FROM turnlog.old_stamps o WHERE o.task_id = task AND o.seq = e.seq;
                 e.answers := old.answers;
                 e.reused := old.reused;
@@ -135,7 +138,7 @@ BEGIN
                                        THEN turnlog.upgrade_item_ids(said.parts, old.reused_ids) END;
             END IF;
             IF e.role = 'assistant' THEN
-                e := turnlog.upgrade_reply(e, last, head);
+                e := turnlog.upgrade_reply(e, last, head, old.withheld);
                 has_pauses := has_pauses OR said.pauses;
             ELSIF e.role <> 'user' THEN
                 e := turnlog.upgrade_input(e, said, has_pauses);
@@ -174,10 +177,7 @@ BEGIN
         IF e.message_type IS NOT NULL THEN
             head.message_types := turnlog.with_new(head.message_types, e.message_type);
         END IF;
-        -- A message that has gone to an earlier step is not what its turn ends with.
-        last.role := CASE WHEN e.step = last.step OR turnlog.slot_of(e.step) = e.seq THEN e.role END;
-        last.step := CASE WHEN last.role IS NOT NULL THEN e.step END;
-        last.continues := e.continues;
+        last := ROW(e.seq, e.step, e.role, e.continues);
     END LOOP;
 END
 $$;

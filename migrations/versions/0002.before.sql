@@ -9,6 +9,7 @@ CREATE UNLOGGED TABLE turnlog.old_stamps (
     reused_ids   text[],   -- message: its item ids that an earlier item has
     exposed      int[],    -- summary: the turns that it does not stand for
     was_in_force boolean,  -- summary: the model gets it
+    withheld     boolean,  -- signed reply: the model does not get its thinking
     PRIMARY KEY (task_id, seq)
 );
 
@@ -59,6 +60,22 @@ BEGIN
     END LOOP;
 END
 $$;
+
+-- Revision 0001 sent no signed thinking after a row that it had cleaned up, or that the gate had ever closed on.
+INSERT INTO turnlog.old_stamps (task_id, seq, withheld)
+SELECT e.task_id, e.seq, true FROM turnlog.trace_events e JOIN (
+    SELECT t.task_id, min(t.position) AS position
+    FROM turnlog.transcript t JOIN turnlog.task_heads h ON h.task_id = t.task_id
+    JOIN turnlog.trace_events m ON m.task_id = t.task_id AND m.seq = coalesce(t.message_seq, t.seq)
+    LEFT JOIN turnlog.allowed_types a ON a.message_type = t.message_type
+    WHERE t.status IN ('complete', 'streaming', 'interrupted')
+      AND (t.turn_no BETWEEN 1 AND (h.summaries[1]).through AND t.turn_no <> ALL ((h.summaries[1]).exposed)) IS NOT TRUE
+      AND (hashtextextended(t.content, m.seq) <> m.text_hash
+           OR t.message_type IS NOT NULL AND (a.allowed_at <= t.created_at) IS NOT TRUE)
+    GROUP BY t.task_id
+) AS altered ON altered.task_id = e.task_id
+WHERE strpos(e.shape, 'K') > 0 AND coalesce(e.row_position, (e.turn_no::bigint << 32) + e.seq) > altered.position
+ON CONFLICT (task_id, seq) DO UPDATE SET withheld = true;
 
 -- The projections are made again from the log, so a change to one needs no data move.
 TRUNCATE turnlog.transcript, turnlog.wire_ids;
