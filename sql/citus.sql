@@ -35,27 +35,14 @@ BEGIN
 END
 $$;
 
--- The types, and the functions that need no table, go to the workers first. Left to Citus, they would go with the first
--- table that needs them, and an owner who is no superuser cannot do that.
+-- The types go to the workers first, and each function as soon as the tables that it needs are there. Left to Citus,
+-- they would go with the first table that needs them, and an owner who is no superuser cannot do that.
 DO $$
-DECLARE
-    definition text;
 BEGIN
     EXECUTE format('CREATE FUNCTION turnlog.needs_every_type(%s) RETURNS int RETURN 0', (
         SELECT string_agg(reltype::regtype::text, ', ') FROM pg_class
         WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'c'));
     DROP FUNCTION turnlog.needs_every_type;
-    FOR definition IN SELECT pg_get_functiondef(p.oid) FROM pg_proc p
-    WHERE p.pronamespace = 'turnlog'::regnamespace AND ('pg_proc'::regclass, p.oid) NOT IN (
-        WITH RECURSIVE later (classid, objid) AS (
-            SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('r', 'v')
-            UNION
-            SELECT d.classid, d.objid
-            FROM pg_depend d JOIN later l ON (d.refclassid, d.refobjid) = (l.classid, l.objid))
-        SELECT * FROM later UNION SELECT classid, objid FROM pg_dist_object)
-    ORDER BY p.oid LOOP
-        EXECUTE definition; -- Citus sends on what is defined
-    END LOOP;
 END
 $$;
 
@@ -66,6 +53,7 @@ DECLARE
     local record;
     triggers name[];
     trigger name;
+    definition text;
     colocated text := (SELECT logicalrelid::text FROM pg_dist_partition
                        WHERE logicalrelid = 'turnlog.trace_events'::regclass AND partmethod = 'h');
 BEGIN
@@ -77,6 +65,19 @@ BEGIN
           AND c.oid NOT IN (SELECT logicalrelid FROM pg_dist_partition WHERE partmethod = 'h' OR repmodel = 't')
         ORDER BY by_task, c.relname = 'trace_events', c.oid
     LOOP
+        FOR definition IN SELECT pg_get_functiondef(p.oid) FROM pg_proc p
+        WHERE p.pronamespace = 'turnlog'::regnamespace AND ('pg_proc'::regclass, p.oid) NOT IN (
+            WITH RECURSIVE later (classid, objid) AS (
+                SELECT tableoid, oid FROM pg_class
+                WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('r', 'v')
+                  AND oid NOT IN (SELECT objid FROM pg_dist_object WHERE classid = 'pg_class'::regclass)
+                UNION
+                SELECT d.classid, d.objid
+                FROM pg_depend d JOIN later l ON (d.refclassid, d.refobjid) = (l.classid, l.objid))
+            SELECT * FROM later UNION SELECT classid, objid FROM pg_dist_object)
+        ORDER BY p.oid LOOP
+            EXECUTE definition; -- Citus sends on what is defined
+        END LOOP;
         triggers := ARRAY(
             SELECT tgname FROM pg_trigger WHERE tgrelid = local.name AND tgenabled = 'O' AND NOT tgisinternal);
         FOREACH trigger IN ARRAY triggers LOOP

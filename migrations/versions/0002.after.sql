@@ -246,7 +246,7 @@ BEGIN
 END
 $$;
 
--- A fork loses the payload of what was unseen already when it was made.
+-- A fork loses the payload of what was hidden already when it was made.
 CREATE FUNCTION turnlog.upgrade_fork(task text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -255,7 +255,10 @@ DECLARE
 BEGIN
     RETURN turnlog.scrub(task, keep_digest => false, seqs => ARRAY(
         SELECT l.seq FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.copied AND l.seq <@ unseen AND coalesce(l.target_seq, l.seq) NOT IN (
+        LEFT JOIN turnlog.transcript t ON t.task_id = l.task_id AND t.position = l.row_position
+        WHERE l.task_id = task AND l.copied AND l.seq <@ unseen
+          AND (l.event_type = 'delta' AND turnlog.is_visible(t.status)) IS NOT TRUE
+          AND coalesce(t.message_seq, l.target_seq, l.seq) NOT IN (
             SELECT r.seq FROM turnlog.repairs r
             WHERE r.task_id = task AND turnlog.hides(r.reason) AND r.since > copied_through))) > 0;
 END

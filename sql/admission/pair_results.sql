@@ -23,13 +23,14 @@ END
 $$;
 
 CREATE FUNCTION turnlog.precedence(e turnlog.trace_events, call turnlog.calls) RETURNS bigint[]
-LANGUAGE sql STABLE
-RETURN ARRAY[
-    (turnlog.turn_of((call).step) = (e).turn_no)::int,
-    ((call).attempt IS NOT DISTINCT FROM (e).attempt AND (e).attempt IS NOT NULL)::int,
-    (call).step,
-    CASE WHEN (turnlog.traits((e).format)).replies_are_items THEN -(call).seq ELSE (call).seq END,
-    -(call).nth];
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT ARRAY[
+        (turnlog.turn_of((call).step) = (e).turn_no)::int,
+        ((call).attempt IS NOT DISTINCT FROM (e).attempt AND (e).attempt IS NOT NULL)::int,
+        (call).step,
+        CASE WHEN (turnlog.traits((e).format)).replies_are_items THEN -(call).seq ELSE (call).seq END,
+        -(call).nth]
+$$;
 
 -- For a result that its id does not pair: the call that it names by alias or, where ids are optional, the first open
 -- one of its name in the turn's latest reply, else the first there.

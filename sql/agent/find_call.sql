@@ -30,8 +30,7 @@ END
 $$;
 
 CREATE FUNCTION turnlog.unanswered_calls(turn turnlog.turns) RETURNS SETOF turnlog.calls
-LANGUAGE sql STABLE
-BEGIN ATOMIC
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
     SELECT * FROM turnlog.unanswered_calls(
-        (turn).task_id, range_merge(turnlog.whole_turns((turn).turn_no, (turn).turn_no)));
-END;
+        (turn).task_id, range_merge(turnlog.whole_turns((turn).turn_no, (turn).turn_no)))
+$$;

@@ -1,8 +1,9 @@
 -- A turn can wait for its calls in two ways: for decisions, or for the results of calls that a lost worker dispatched.
 
 CREATE FUNCTION turnlog.last_move(turn turnlog.turns) RETURNS text
-LANGUAGE sql STABLE
-RETURN (turnlog.event_at((turn).task_id, (turn).moved_seq)).event_type;
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT (turnlog.event_at((turn).task_id, (turn).moved_seq)).event_type
+$$;
 
 -- Whether the turn's present attempt has dispatched a call that has no result, other than these.
 CREATE FUNCTION turnlog.has_call_in_flight(turn turnlog.turns, settled bigint[] DEFAULT '{}') RETURNS boolean

@@ -84,10 +84,12 @@ $$;
 
 -- The reasons that an event ends: a reply's stream, and reasoning before it in its step.
 CREATE FUNCTION turnlog.mended_by(e turnlog.trace_events) RETURNS turnlog.repairs[]
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN (e).role = 'assistant' THEN
-    CASE WHEN (e).row_status IS NOT NULL THEN ARRAY[turnlog.repair(e, 'stream', (e).row_position, NULL)] END
-    || CASE WHEN turnlog.slot_of((e).step) <> (e).seq THEN ARRAY[turnlog.repair(e, 'stranded', (e).step, NULL)] END END;
+LANGUAGE sql IMMUTABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT CASE WHEN (e).role = 'assistant' THEN
+        CASE WHEN (e).row_status IS NOT NULL THEN ARRAY[turnlog.repair(e, 'stream', (e).row_position, NULL)] END
+        || CASE WHEN turnlog.slot_of((e).step) <> (e).seq THEN ARRAY[turnlog.repair(e, 'stranded', (e).step, NULL)] END
+    END
+$$;
 
 CREATE FUNCTION turnlog.project_repairs(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
 LANGUAGE plpgsql AS $$

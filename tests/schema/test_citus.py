@@ -201,3 +201,26 @@ def test_a_reader_sees_no_writer_half_way(dsn_as, admin):
             assert len(said(context)) == context.seq
             assert admin.verify("t") == []
         writer.result()
+
+
+def test_no_function_is_a_cycle_to_citus(db):
+    """Citus takes a type or table to need each function that is called by whatever reads its
+    columns. If that function needs the type too, write the reader's body as a string: AS $$ $$."""
+    cycles = """
+        WITH RECURSIVE needs (classid, objid, refclassid, refobjid) AS MATERIALIZED (
+            SELECT classid, objid, refclassid, refobjid FROM pg_depend
+            WHERE deptype = 'n' AND refobjid >= 16384
+            UNION SELECT tableoid, oid, 'pg_class'::regclass, typrelid FROM pg_type
+            UNION SELECT tableoid, typarray, tableoid, oid FROM pg_type
+            UNION SELECT 'pg_class'::regclass, ev_class, tableoid, oid FROM pg_rewrite
+        ), reached (reader, relation, classid, objid) AS (
+            SELECT pg_describe_object(r.classid, r.objid, 0), r.refobjid, f.refclassid, f.refobjid
+            FROM needs r JOIN needs f USING (classid, objid)
+            WHERE r.refclassid = 'pg_class'::regclass AND f.refclassid = 'pg_proc'::regclass
+            UNION
+            SELECT r.reader, r.relation, n.refclassid, n.refobjid
+            FROM reached r JOIN needs n USING (classid, objid))
+        SELECT reader, relation::regclass::text FROM reached
+        WHERE (classid, objid) = ('pg_class'::regclass, relation) ORDER BY 1, 2"""
+    found = db.execute(cycles).fetchall()
+    assert not found, "\n".join(map(str, found))

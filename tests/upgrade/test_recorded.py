@@ -17,6 +17,54 @@ LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text,
 UNORDERED = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
 ORDERED = ("status", "history", "changes", "snapshot")
 
+# All that the upgrade changes in the recorded database, and why.
+
+# A fork holds nothing that was hidden when it was made: a retracted reply, a retracted stream
+# with the reply that went on from it, and a stream that the next attempt discarded.
+SCRUBBED = {("fork-retracted", 4), ("fork-streams", 16), ("fork-streams", 18), ("fork-streams", 21)}
+# Only what is said moves a task in the list. These end with an edit, a trace, an instruction or a
+# claim's move.
+NO_LONGER_MOVED = {
+    *("edited", "fork-calls", "fork-retracted", "fork-streams", "lapsed", "parked", "redacted"),
+    *("retries", "requeued", "summary-exposed", "summary-voided", "thinking-after-edit"),
+    "sdk-chat",
+}
+MARK = ',"cache_control":{"type":"ephemeral"}'
+ALIAS = "call_tl2a9c83849ac76a5b0000000e0002"
+FOR_THE_MODEL = '{"role":"user","content":"For the model"},'
+SPACED = '"content":"Spaced é 🙂 \ufffd"'
+KEYS_AS_STORED = (f'{{"role":"user",{SPACED}}}', f'{{{SPACED},"role":"user"}}')
+# By task and format: each text of the old context, and what stands in its place.
+REWRITTEN = {
+    # Of more than four cache marks, the system prompt's stays.
+    ("cache", "anthropic"): [('"Cached."', '"Cached."' + MARK), ('"q2"' + MARK, '"q2"')],
+    # Anthropic refuses a tool_use id that is used again.
+    ("calls-anthropic", "anthropic"): [
+        (
+            '"a","name":"look_up","input":{"q":1}}]},{"role":"user","content":'
+            '[{"type":"tool_result","tool_use_id":"a","content":"again"',
+            f'"{ALIAS}","name":"look_up","input":{{"q":1}}}}]}},{{"role":"user","content":'
+            f'[{{"type":"tool_result","tool_use_id":"{ALIAS}","content":"again"',
+        )
+    ],
+    # A message of only a role and a string goes as stored to each format that accepts it.
+    ("sdk-chat", "anthropic"): [KEYS_AS_STORED],
+    ("sdk-chat", "openai_responses"): [
+        KEYS_AS_STORED,
+        (FOR_THE_MODEL, FOR_THE_MODEL + '{"role":"assistant","content":" "},'),
+    ],
+}
+
+
+def expected_context(note):
+    context = note["rows"][0]["context"]
+    _, task, _, format, window = note["query"].split("'")
+    if "last_turns" not in window:  # those windows leave out what has changed
+        for old, new in REWRITTEN.get((task, format), []):
+            assert old in context or "max_bytes" in window
+            context = context.replace(old, new)
+    return context
+
 
 @dataclasses.dataclass
 class Upgraded:
@@ -58,7 +106,9 @@ def read_again(db, note):
 
 def test_the_log_is_the_same(db, upgraded):
     assert len(upgraded.old_log) > 400
-    assert db.execute(LOG).fetchall() == upgraded.old_log
+    assert db.execute(LOG).fetchall() == [
+        (*row[:6], "{}", *row[7:]) if row[:2] in SCRUBBED else row for row in upgraded.old_log
+    ]
 
 
 def test_verify_is_clean(db):
@@ -68,7 +118,12 @@ def test_verify_is_clean(db):
 @pytest.mark.parametrize("view", UNORDERED)
 def test_a_view_has_the_same_rows(db, view):
     for note in notes(view):
-        assert sorted(read_again(db, note), key=str) == sorted(note["rows"], key=str)
+        now, then = (sorted(rows, key=str) for rows in (read_again(db, note), note["rows"]))
+        for row, old in zip(now, then, strict=True):
+            if view == "tasks" and row["task_id"] in NO_LONGER_MOVED:
+                assert row["created_at"] <= row["updated_at"] < old["updated_at"]
+                row["updated_at"] = old["updated_at"]
+        assert now == then
 
 
 @pytest.mark.parametrize("kind", ORDERED)
@@ -81,7 +136,7 @@ def test_a_function_returns_the_same_rows(db, kind):
 @pytest.mark.parametrize("read", [json.loads, str], ids=["as JSON", "as bytes"])
 def test_every_context_is_the_same(db, kind, read):
     now = {note["query"]: read(read_again(db, note)[0]["context"]) for note in notes(kind)}
-    assert now == {note["query"]: read(note["rows"][0]["context"]) for note in notes(kind)}
+    assert now == {note["query"]: read(expected_context(note)) for note in notes(kind)}
 
 
 def test_a_rebuild_changes_no_context(db):
@@ -120,12 +175,16 @@ def test_a_retry_gets_its_first_receipt_and_stores_nothing(db, upgraded):
     assert len(db.execute(LOG).fetchall()) == len(upgraded.old_log)
 
 
-@pytest.mark.parametrize(
-    ("task", "tenant", "key"), [("retries", "acme", "single"), ("redacted", "", "card")]
-)
-def test_an_old_key_refuses_other_content(db, task, tenant, key):
+@pytest.mark.parametrize("key", ["single", "batch"])
+def test_an_old_key_refuses_other_content(db, key):
     with pytest.raises(turnlog.KeyConflict):
-        turnlog.Store(db, tenant).append(task, user("Something else"), event_id=key)
+        turnlog.Store(db, "acme").append("retries", user("Something else"), event_id=key)
+
+
+def test_a_redacted_events_key_cannot_test_a_guess(db):
+    store = turnlog.Store(db)
+    guesses = [user("My card is 4111"), user("My card is 4112")]
+    assert [store.append("redacted", guess, event_id="card").seq for guess in guesses] == [1, 1]
 
 
 @pytest.mark.parametrize("note", notes("claim"), ids=lambda note: note["task"])
