@@ -130,6 +130,9 @@ BEGIN
     END IF;
     IF said.has_calls OR said.has_item_ids THEN
         e := turnlog.note_reused_ids(e, said.parts, head.hidden);
+        IF said.has_results AND e.role = 'assistant' THEN
+            e.answers := turnlog.own_answers(e.seq, said.parts);
+        END IF;
     END IF;
     IF e.seen IS NOT NULL AND e.role <> 'assistant' THEN
         e.seen := NULL;

@@ -21,6 +21,9 @@ BEGIN
     IF e.event_type = 'message' THEN
         e.format := turnlog.known_format(e.format);
         said := turnlog.read_message(e.format, e.data, e.meta);
+        IF said.problem IS NOT NULL THEN -- until a nonce is drawn, append_batch has the message's index there
+            PERFORM turnlog.refuse_problem(e.format, e.data, said.problem, e.nonce);
+        END IF;
     END IF;
 
     head := turnlog.lock_task(e.task_id, e.tenant);

@@ -131,6 +131,30 @@ BEGIN
 END
 $$;
 
+-- A response has the results of the calls that its provider ran itself. This is the call that each answers.
+CREATE FUNCTION turnlog.own_answers(seq int, parts turnlog.part[]) RETURNS bigint[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    open_ids text[] := '{}';
+    nth int;
+    answers bigint[];
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind = 'call' THEN
+            open_ids := open_ids || part.id;
+        ELSIF part.kind = 'result' THEN
+            nth := array_position(open_ids, coalesce(part.id, ''));
+            answers := answers || turnlog.call_ref(seq, nth);
+            IF nth IS NOT NULL THEN
+                open_ids[nth] := NULL;
+            END IF;
+        END IF;
+    END LOOP;
+    RETURN answers;
+END
+$$;
+
 -- Stamps the calls and the item ids that repeat one which the conversation, or this very message, already has.
 -- A hidden turn after its own counts, because a switch may show the two together.
 CREATE FUNCTION turnlog.note_reused_ids(e turnlog.trace_events, parts turnlog.part[], hidden int8multirange)

@@ -75,6 +75,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     f turnlog.frame := turnlog.whole_frame(head, format, at_seq);
 BEGIN
+    IF f.has_signed THEN
+        f := turnlog.from_restart(f);
+    END IF;
     IF least(last_turns, max_bytes, step, at_seq + 1) < 1 THEN
         PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1, and at_seq at least 0');
     ELSIF coalesce(last_turns, max_bytes) IS NOT NULL THEN

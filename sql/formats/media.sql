@@ -121,3 +121,8 @@ RETURN coalesce((m).name, 'document.' || split_part(turnlog.media_type((m).url),
 CREATE FUNCTION turnlog.is_common_image(media_type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp');
+
+-- An image, and if it is inline, one of a sort that every model can see.
+CREATE FUNCTION turnlog.is_showable(m turnlog.media) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (m).type = 'image' AND turnlog.is_common_image(turnlog.media_type((m).url)) IS NOT FALSE;

@@ -9,7 +9,7 @@ CREATE TYPE turnlog.part AS (
                       -- Of a call: what stands in for its result, if more is known than that it has none
     id       text,    -- of the call. NULL where the format has none, and a result is then paired by name
     name     text,    -- of the tool
-    variant  text,    -- the sort of tool, unless a plain function
+    variant  text,    -- the sort of tool, unless a plain function. Of an opaque part, see context/restarts.sql
     media    turnlog.media[],
     is_error boolean,
     item_id  text,    -- what a request may hold only once
@@ -18,6 +18,7 @@ CREATE TYPE turnlog.part AS (
     signed   boolean, -- reasoning that is signed over everything before it
     doubtful boolean, -- whether it can be sent depends on its neighbours
     changed  boolean, -- it cannot be sent as stored
+    problem  text,    -- why admission refuses it; see refuse_message.sql. Such a part is also doubtful or changed
 
     -- Set while a step is rendered.
     ord      int,     -- its place in the step, in log order
@@ -35,21 +36,15 @@ CREATE FUNCTION turnlog.new_part(
     id text DEFAULT NULL, name text DEFAULT NULL, variant text DEFAULT NULL, media turnlog.media[] DEFAULT NULL,
     is_error boolean DEFAULT NULL, item_id text DEFAULT NULL, caller text DEFAULT NULL, pending boolean DEFAULT NULL,
     signed boolean DEFAULT NULL, doubtful boolean DEFAULT NULL, changed boolean DEFAULT NULL,
-    message bigint DEFAULT NULL
+    message bigint DEFAULT NULL, problem text DEFAULT NULL
 ) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN ROW(role, kind, raw, words, output, id, name, variant, media, is_error, item_id, caller, pending, signed,
-           doubtful, changed, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
+           doubtful, changed, problem, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
 
 CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.new_part(role, 'void', changed => true);
-
--- A result that is neither a string nor such a list is a return value that nobody serialised. It is sent as JSON text.
-CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN json_typeof(content) = 'array'
-    AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);
 
 -- For a format that takes only an object as a call's arguments. Anything else is wrapped in one.
 CREATE FUNCTION turnlog.arguments_object(arguments text) RETURNS text

@@ -16,7 +16,9 @@ CREATE TYPE turnlog.reading AS (
     media        int,     -- images and files
     inline_bytes int,     -- their base64
     attachments  json,
-    interactions json
+    interactions json,
+    problem      text,    -- the first that any part has
+    digest       text     -- digest or restart; see context/restarts.sql
 );
 
 -- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
@@ -89,6 +91,11 @@ BEGIN
         IF part.changed OR part.doubtful THEN
             said.flawed := true;
             said.pauses := said.pauses OR part.kind = 'hosted_call' OR part.caller IS NOT NULL;
+            said.problem := coalesce(said.problem, part.problem);
+            IF part.variant IN ('digest', 'restart') THEN
+                said.digest := greatest(said.digest, part.variant);
+                said.signed := said.signed OR nullif(part.variant = 'restart', false);
+            END IF;
         END IF;
         IF part.item_id IS NOT NULL THEN
             said.has_item_ids := true;
@@ -113,7 +120,7 @@ BEGIN
             said.signed := true;
         END IF;
     END LOOP;
-    IF part.kind = 'reasoning' THEN
+    IF part.kind = 'reasoning' AND part.raw IS NOT NULL THEN
         said.stranded := true;
     END IF;
     IF speaks AND said.role <> 'system' OR said.role = 'user' THEN

@@ -120,11 +120,12 @@ BEGIN
         next.turn_id := CASE WHEN n >= coalesce(opener, 1) OR int4range(n, opener) <@ leading_in THEN named_turn END;
         next.data := messages[n];
         next.meta := metas[n];
+        next.nonce := n - 1;
         INSERT INTO turnlog.trace_events AS e
                (task_id, event_type, data, turn_id, event_id, attempt, meta,
-                expected_seq, created_at, format, tenant, seen, batch, role)
+                expected_seq, created_at, format, tenant, seen, batch, role, nonce)
         VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
-                expected, at, in_format, for_tenant, cursor, next.batch, next.role)
+                expected, at, in_format, for_tenant, cursor, next.batch, next.role, next.nonce)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := NULL;

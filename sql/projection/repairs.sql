@@ -7,6 +7,7 @@
 --   stream     streamed text, until a message completes it
 --   failure    the model gets a line in place of the user's notice
 --   marks      a message with cache marks, which only the newest few keep
+--   digest, restart   a provider's own summary of all before it; see context/restarts.sql
 --   retracted, redacted, discarded   the message, stream or notice is hidden
 
 CREATE FUNCTION turnlog.hides(reason text) RETURNS boolean
@@ -67,13 +68,16 @@ BEGIN
         needed := needed || turnlog.repair(e, CASE WHEN e.role = 'system' THEN 'instruction' ELSE 'flawed' END,
                                            e.step, e.seq);
     END IF;
+    IF said.digest IS NOT NULL THEN
+        needed := needed || turnlog.repair(e, said.digest, e.step, e.seq);
+    END IF;
     IF said.stranded THEN
         needed := needed || turnlog.repair(e, 'stranded', e.step, e.seq);
     END IF;
     IF said.marks IS NOT NULL THEN
         needed := needed || turnlog.repair(e, 'marks', e.step, e.seq, said.marks);
     END IF;
-    IF e.answers IS NOT NULL AND e.step = turnlog.position_of(e.turn_no, e.seq) THEN
+    IF e.answers IS NOT NULL AND e.role <> 'assistant' AND e.step = turnlog.position_of(e.turn_no, e.seq) THEN
         needed := needed || ARRAY(
             SELECT DISTINCT turnlog.repair(e, 'guest', (turnlog.event_at(e.task_id, turnlog.ref_seq(ref))).step, e.seq)
             FROM unnest(e.answers) AS ref WHERE ref IS NOT NULL);
@@ -102,7 +106,7 @@ BEGIN
     IF e.event_type = 'redacted' THEN -- what was read from its payload goes with that
         DELETE FROM turnlog.repairs r
         WHERE r.task_id = e.task_id AND r.seq = e.target_seq
-          AND r.reason IN ('flawed', 'instruction', 'stranded', 'marks', 'guest')
+          AND r.reason IN ('flawed', 'instruction', 'stranded', 'marks', 'guest', 'digest', 'restart')
           AND r.step BETWEEN turnlog.position_of(e.turn_no) AND e.step;
     END IF;
     FOREACH repair IN ARRAY turnlog.repairs_of(e, said) LOOP

@@ -51,7 +51,6 @@ def contexts(store, stored_as):
         yield target, context
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize(
     "name", ["files.read", "n" * 300, "two words", "天気", "."], ids=lambda name: name[:10]
@@ -63,7 +62,7 @@ def test_a_call_gets_a_valid_name_that_is_the_same_on_every_read(store, format, 
         first, second = (inner["name"] for inner in objects(context) if "name" in inner)
         assert first == second
         assert items(store.context("t", target, last_turns=1)) == items(context)[3:]
-    assert [call.name for call in store.tool_calls("t")] == [name, name]
+    assert [call.name for call in store.tool_calls("t")] == [name[:256]] * 2
 
 
 # OpenAI Responses
@@ -100,7 +99,6 @@ MADE_WITH_REASONING = {
 LATER = [NEXT, reasoning(9), output_message(9)]
 
 
-@awaits_core
 @pytest.mark.parametrize("made", MADE_WITH_REASONING.values(), ids=MADE_WITH_REASONING)
 @pytest.mark.parametrize("hide", ["retract", "redact"])
 def test_items_lose_their_ids_with_the_reasoning_that_they_were_made_with(admin, made, hide):
@@ -111,7 +109,6 @@ def test_items_lose_their_ids_with_the_reasoning_that_they_were_made_with(admin,
     assert story(admin.context("t")) == before
 
 
-@awaits_core
 @pytest.mark.parametrize("made", MADE_WITH_REASONING.values(), ids=MADE_WITH_REASONING)
 def test_no_item_keeps_its_id_when_a_repair_leaves_its_reasoning_out(store, made):
     store.append("t", [Q, reasoning(1), *made, *LATER], RESPONSES)
@@ -120,7 +117,6 @@ def test_no_item_keeps_its_id_when_a_repair_leaves_its_reasoning_out(store, made
     assert item_ids(store)[0] in ("rs_1", "rs_9")
 
 
-@awaits_core
 @pytest.mark.parametrize(
     "id", ["__fake_id__", "chatcmpl-1", "", "msg_" + "x" * 70], ids=lambda id: id[:12]
 )
@@ -133,14 +129,12 @@ def test_item_ids_that_a_bridge_made_up_are_left_out(store, id, whole):
     assert_story(store, [("user", "q"), ("assistant", "a1"), ("call", "c1"), ("result", "c1", "r")])
 
 
-@awaits_core
 def test_the_status_of_reasoning_in_a_whole_response_is_left_out(store):
     made = [reasoning(1) | {"status": "completed"}, output_message(1)]
     store.append("t", [Q, response(RESPONSES, "") | {"output": made}], RESPONSES)
     assert items(store.context("t")) == [Q, reasoning(1), output_message(1)]
 
 
-@awaits_core
 @pytest.mark.parametrize("later", [[], [NEXT]])
 @pytest.mark.parametrize(
     "call",
@@ -163,7 +157,6 @@ def test_an_open_shell_call_is_answered_as_unknown(store, call, later):
     assert "outcome is unknown" in str(items(context)[2])
 
 
-@awaits_core
 def test_an_abandoned_program_is_answered_or_left_out(store):
     program = {"type": "program", "id": "cm_1", "call_id": "p", "code": "1", "fingerprint": "f"}
     store.append("t", [Q, program, NEXT], RESPONSES)
@@ -171,7 +164,6 @@ def test_an_abandoned_program_is_answered_or_left_out(store):
     assert ("program" in kinds) == ("program_output" in kinds)
 
 
-@awaits_core
 @pytest.mark.parametrize("later", [NEXT, assistant("a")], ids=["question", "reply"])
 def test_a_compaction_trigger_is_left_out_once_anything_follows_it(store, later):
     store.append("t", [Q, {"type": "compaction_trigger"}], RESPONSES)
@@ -180,7 +172,6 @@ def test_a_compaction_trigger_is_left_out_once_anything_follows_it(store, later)
     assert store.context("t", held=held) == valid_context(store, RESPONSES) == {"input": [Q, later]}
 
 
-@awaits_core
 def test_a_compacted_response_is_stored_and_replayed(store):
     item = {"type": "compaction", "id": "cmp_1", "encrypted_content": "OPAQUE"}
     kept = {"type": "message", "id": "msg_0", **user([{"type": "input_text", "text": "q"}])}
@@ -217,7 +208,6 @@ def file(format, name, data):
     return {"type": "file", "file": fields} if format == CHAT else {"type": "input_file", **fields}
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("in_result", [False, True])
 def test_a_pdf_in_an_image_block_is_sent_as_a_document(store, format, in_result):
@@ -229,7 +219,6 @@ def test_a_pdf_in_an_image_block_is_sent_as_a_document(store, format, in_result)
         assert not {"image", "image_url", "input_image"} & set(types(context)), target
 
 
-@awaits_core
 @pytest.mark.parametrize("format", [CHAT, RESPONSES])
 @pytest.mark.parametrize(
     ("name", "data"),
@@ -254,7 +243,6 @@ def test_bare_base64_named_as_a_pdf_is_sent_as_one(store, format):
     assert all(PDF in str(context) for _, context in contexts(store, format))
 
 
-@awaits_core
 @pytest.mark.parametrize(
     ("format", "flag"),
     [(CHAT, {}), ("anthropic", {"is_error": True}), ("anthropic", {"status": "failed"})],
@@ -283,7 +271,6 @@ def marks(value):
     return [inner["cache_control"] for inner in objects(value) if "cache_control" in inner]
 
 
-@awaits_core
 @pytest.mark.parametrize("short", [None, "5m"])
 @pytest.mark.parametrize("place", ["system", "earlier turn", "same message", "result"])
 def test_a_long_cache_mark_never_follows_a_short_one(store, short, place):
@@ -318,7 +305,6 @@ def test_a_cache_mark_on_the_tools_counts_towards_the_four(store):
     assert [len(marks(context[key])) for key in ("tools", "system", "messages")] == [1, 1, 2]
 
 
-@awaits_core
 @pytest.mark.parametrize("later", [[], [NEXT]])
 def test_the_stand_in_result_repeats_its_calls_toolset_name(store, later):
     [reply] = calls("anthropic", "a", "b")
@@ -329,7 +315,6 @@ def test_the_stand_in_result_repeats_its_calls_toolset_name(store, later):
     assert [block.get("toolset_name") for block in results] == ["browser", None]
 
 
-@awaits_core
 def test_a_call_is_left_out_with_the_hosted_call_that_made_it(store):
     hosted = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {}}
     [call] = calls("anthropic", "a")[0]["content"]
@@ -345,7 +330,6 @@ def compaction(n):
     return {"type": "compaction", "content": f"Summary {n}", "signature": f"signed {n}"}
 
 
-@awaits_core
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("rest", [[], [text("Noted.")]], ids=["alone", "with text"])
 def test_the_latest_signed_compaction_block_comes_first_in_place_of_what_it_covers(
@@ -371,7 +355,6 @@ def test_an_unsigned_compaction_block_stays_where_it_came(store):
     assert items(valid_context(store, "anthropic")) == sent
 
 
-@awaits_core
 @pytest.mark.parametrize("hops", [1, 2])
 def test_thinking_and_calls_before_the_last_fallback_block_are_left_out(store, hops):
     fallback = {"type": "fallback", "from": {"model": "m"}, "to": {"model": "n"}}

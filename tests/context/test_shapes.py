@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.support.checks import assert_story, every_format, valid_context
-from tests.support.pending import awaits_core
 from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
@@ -50,7 +49,6 @@ def refusal(store, message, format):
     return None
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("records", RECORDS.values(), ids=RECORDS)
 def test_records_that_a_tool_returns_are_sent_as_their_json_text(store, format, records):
@@ -59,7 +57,6 @@ def test_records_that_a_tool_returns_are_sent_as_their_json_text(store, format, 
         assert json.loads(result_text(store, target)) == records, target
 
 
-@awaits_core
 @pytest.mark.parametrize("beside", [[], [HELLO]], ids=["alone", "beside text"])
 def test_a_search_result_inside_a_result_is_translated_as_its_text(store, beside):
     passages = [{"type": "text", "text": text} for text in ("First passage.", "Second passage.")]
@@ -71,7 +68,6 @@ def test_a_search_result_inside_a_result_is_translated_as_its_text(store, beside
         assert all(block["text"] in result_text(store, target) for block in beside + passages)
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("role", ["user", "assistant"])
 @pytest.mark.parametrize(
@@ -86,7 +82,6 @@ def test_text_under_another_key_is_in_both_views_or_refused(store, format, role,
         assert_story(store, [("user", "q"), (role, "Hello")])
 
 
-@awaits_core
 @every_format
 def test_the_ai_sdks_tool_call_part_is_a_call_or_refused(store, format):
     part = {"type": "tool-call", "toolCallId": "a", "toolName": "look_up", "input": {}}
@@ -97,7 +92,6 @@ def test_the_ai_sdks_tool_call_part_is_a_call_or_refused(store, format):
         assert_story(store, [("user", "q"), ("call", "a"), ("result", "a", UNKNOWN_OUTCOME)])
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("role", ["tool", "assistant"])
 def test_the_ai_sdks_tool_result_part_is_a_result_or_refused(store, format, role):
@@ -110,7 +104,6 @@ def test_the_ai_sdks_tool_result_part_is_a_result_or_refused(store, format, role
         assert all("found" in result_text(store, target) for target in FORMATS)
 
 
-@awaits_core
 @every_format
 def test_ollamas_images_are_in_both_views_or_refused(store, format):
     png = "iVBORw0KGgoAAAANSUhEUg=="
@@ -121,7 +114,6 @@ def test_ollamas_images_are_in_both_views_or_refused(store, format):
         assert all(png in str(valid_context(store, target)) for target in FORMATS)
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("name", ["", None])
 @pytest.mark.parametrize("id", ["b", "", None])
@@ -146,7 +138,6 @@ THOUGHTS = {
 }
 
 
-@awaits_core
 @pytest.mark.parametrize("thought", THOUGHTS.values(), ids=THOUGHTS)
 @pytest.mark.parametrize("calling", [False, True])
 def test_thinking_inside_chat_content_is_stored_as_chat_and_comes_back(store, thought, calling):
@@ -180,7 +171,6 @@ HYBRIDS = {
 }
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("message", HYBRIDS.values(), ids=HYBRIDS)
 def test_following_an_errors_advice_on_the_format_never_leads_in_a_circle(store, format, message):
@@ -194,7 +184,6 @@ def test_following_an_errors_advice_on_the_format_never_leads_in_a_circle(store,
         tried += advised
 
 
-@awaits_core
 @pytest.mark.parametrize(
     "fields",
     [
@@ -217,7 +206,6 @@ def test_openrouters_reasoning_details_are_shown_once(store, fields, whole):
     assert [entry.content for entry in store.reasoning("t")] == ["Hmm."]
 
 
-@awaits_core
 @pytest.mark.parametrize(("status", "state"), [("failed", "error"), ("completed", "answered")])
 @pytest.mark.parametrize("kind", ["anthropic", "function", "patch"])
 def test_a_result_with_the_status_failed_is_an_error(store, kind, status, state):

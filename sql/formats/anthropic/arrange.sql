@@ -76,7 +76,7 @@ BEGIN
             -- One with no content only sets options, and may stand anywhere.
             IF (may_stay AND part.role = 'assistant' OR instruction.kind = 'opaque' AND instruction.raw IS NULL)
                IS NOT TRUE THEN
-                CONTINUE WHEN instruction.kind <> 'text';
+                CONTINUE WHEN instruction.kind NOT IN ('text', 'media');
                 instruction.role := 'user';
                 instruction.changed := true;
             END IF;
@@ -107,28 +107,78 @@ BEGIN
 END
 $$;
 
+-- A signed compaction block replaces all before it, and no other may follow it.
+CREATE FUNCTION turnlog.anthropic_from_restart(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    parts := parts[(SELECT max(p.ordinality) FROM unnest(parts) WITH ORDINALITY p WHERE p.variant = 'restart'):];
+    RETURN ARRAY(
+        SELECT p FROM unnest(parts) p
+        WHERE p.variant IS DISTINCT FROM 'digest'
+          AND (p.kind <> 'result' OR p.ref IN (SELECT c.ref FROM unnest(parts) c WHERE c.kind = 'call')));
+END
+$$;
+
+-- A result has the toolset_name of its call, or none.
+CREATE FUNCTION turnlog.anthropic_with_toolsets(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    toolsets jsonb := (SELECT jsonb_object_agg(p.ref, (p.raw -> 'toolset_name')::text) FROM unnest(parts) p
+                       WHERE p.kind = 'call' AND p.raw ->> 'toolset_name' IS NOT NULL);
+    part turnlog.part;
+    toolset json;
+    named turnlog.part[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        toolset := toolsets ->> part.ref::text;
+        IF part.kind = 'result' AND part.raw ->> 'toolset_name' IS DISTINCT FROM toolset #>> '{}' THEN
+            part.raw := turnlog.with_keys(turnlog.anthropic_write_result(part)::json,
+                format('{"toolset_name":%s}', coalesce(toolset, 'null')),
+                CASE WHEN toolset IS NULL THEN '{toolset_name}' ELSE '{}' END::text[]);
+            part.changed := true;
+        END IF;
+        named := named || part;
+    END LOOP;
+    RETURN named;
+END
+$$;
+
+-- Which of the rules above a part may call for.
+CREATE FUNCTION turnlog.anthropic_concern(part turnlog.part) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE
+        WHEN part.role = 'system' THEN 'instruction'
+        WHEN part.variant = 'restart' AND part.native THEN 'restart'
+        WHEN part.kind IN ('call', 'result') THEN 'exchange'
+        ELSE 'other' END;
+END
+$$;
+
 CREATE FUNCTION turnlog.anthropic_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
-    kinds text[] := '{}';
+    concerns text[];
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.role = 'system' THEN
-            kinds := kinds || part.role;
-        END IF;
-        IF part.kind NOT IN ('call', 'result', 'text') OR part.caller IS NOT NULL
-           OR part.kind = 'text' AND turnlog.is_blank(part.text) THEN
-            kinds := kinds || part.kind;
+        IF part.role = 'system' OR part.doubtful OR part.media IS NOT NULL AND part.is_error
+           OR part.kind NOT IN ('call', 'result') AND (part.kind <> 'text' OR turnlog.is_blank(part.text)) THEN
+            concerns := turnlog.with_new(coalesce(concerns, '{}'), turnlog.anthropic_concern(part));
         END IF;
     END LOOP;
-    IF kinds <> '{}' THEN
+    IF concerns IS NOT NULL THEN
+        parts := CASE WHEN 'restart' = ANY (concerns) THEN turnlog.anthropic_from_restart(parts) ELSE parts END;
+        IF 'exchange' = ANY (concerns) THEN
+            parts := turnlog.anthropic_with_toolsets(turnlog.with_media_moved(parts, of_errors_only => true));
+        END IF;
         parts := turnlog.anthropic_without_stranded(turnlog.anthropic_sendable(parts, at_end));
-        parts := CASE WHEN 'system' = ANY (kinds) THEN turnlog.anthropic_instructions(parts, at_end) ELSE parts END;
+        parts := CASE WHEN 'instruction' = ANY (concerns) THEN turnlog.anthropic_instructions(parts, at_end) ELSE parts END;
     END IF;
-    -- Some hosts need a user message first. A greeting in Anthropic's own format is left as it is.
-    IF at_start AND (parts[1]).role = 'assistant' AND (NOT (parts[1]).native OR (parts[1]).turn_no > 0) THEN
+    -- Some hosts need a user message first. A greeting in Anthropic's own format is left as it is, and so is a digest.
+    IF at_start AND (parts[1]).role = 'assistant' AND ((parts[1]).native IS NOT TRUE OR (parts[1]).turn_no > 0)
+       AND ((parts[1]).variant IN ('digest', 'restart')) IS NOT TRUE THEN
         parts := turnlog.new_part('user', 'text') || parts;
     END IF;
     RETURN CASE WHEN at_end THEN turnlog.anthropic_trimmed(parts) ELSE parts END;

@@ -1,22 +1,19 @@
 CREATE FUNCTION turnlog.anthropic_write_media(m turnlog.media) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    media_type text := replace(turnlog.media_type(m.url), 'image/jpg', 'image/jpeg');
-    words text := m.text;
+    media_type text := turnlog.media_type(m.url);
     source text := CASE
-        WHEN words IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(words))
+        WHEN m.text IS NOT NULL THEN format('{"type":"text","media_type":"text/plain","data":%s}', to_json(m.text))
         WHEN m.provider = 'anthropic' AND m.file_id IS NOT NULL
             THEN format('{"type":"file","file_id":%s}', to_json(m.file_id))
         WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
-        WHEN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp', 'application/pdf')
-             AND left(m.url, 200) ~ '^[^,]*;base64,'
-            THEN format('{"type":"base64","media_type":"%s","data":%s}',
-                media_type, to_json(substr(m.url, strpos(m.url, ',') + 1)))
+        WHEN turnlog.is_common_image(media_type) OR media_type = 'application/pdf'
+            THEN '{"type":"base64","media_type":"' || media_type || '","data":' || to_json(turnlog.inline_base64(m.url))::text || '}'
     END;
 BEGIN
     RETURN CASE
-        WHEN media_type LIKE 'image/%' OR m.type = 'image' THEN '{"type":"image","source":' || source || '}'
-        WHEN m.type = 'file'
+        WHEN turnlog.media_kind(m) = 'image' THEN '{"type":"image","source":' || source || '}'
+        WHEN m.type IN ('file', 'image')
             THEN '{"type":"document","source":' || source || coalesce(',"title":' || to_json(m.name)::text, '') || '}'
     END;
 END
@@ -68,7 +65,7 @@ BEGIN
         has_substance := has_substance OR part.kind <> 'text' OR NOT turnlog.is_blank(part.text);
         words := CASE WHEN cardinality(blocks) = 1 AND part.kind = 'text' AND part.raw IS NULL THEN part.text END;
     END LOOP;
-    IF NOT has_substance AND part.role <> 'user' THEN
+    IF NOT has_substance AND (part.role <> 'user' OR part.variant = 'moved') THEN
         RETURN NULL;
     END IF;
     RETURN turnlog.with_keys(original, format('{"role":"%s","content":%s}',

@@ -1,27 +1,16 @@
--- A tool message cannot hold an image or a file, so those follow the run of results as a user message.
+-- A tool message holds only text.
 CREATE FUNCTION turnlog.openai_chat_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
-    media turnlog.media;
-    held turnlog.part[];
-    arranged turnlog.part[] := '{}';
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF held IS NOT NULL AND part.kind <> 'result' THEN
-            arranged := arranged || held;
-            held := NULL;
+        IF part.media IS NOT NULL THEN
+            RETURN turnlog.with_media_moved(parts, of_errors_only => false);
         END IF;
-        arranged := arranged || part;
-        CONTINUE WHEN part.kind <> 'result' OR part.raw IS NOT NULL OR part.media IS NULL;
-        FOREACH media IN ARRAY part.media LOOP
-            IF turnlog.openai_chat_write_media(media) IS NOT NULL THEN
-                held := held || turnlog.new_part('user', 'media', media => ARRAY[media]);
-            END IF;
-        END LOOP;
     END LOOP;
-    RETURN arranged || held;
+    RETURN parts;
 END
 $$;
 
@@ -30,12 +19,12 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE
         WHEN m.text IS NOT NULL THEN format('{"type":"text","text":%s}', to_json(m.text))
-        WHEN m.type = 'image' AND m.url IS NOT NULL
+        WHEN turnlog.is_showable(m) AND m.url IS NOT NULL
             THEN format('{"type":"image_url","image_url":{"url":%s}}', to_json(m.url))
         WHEN m.type <> 'file' THEN NULL
         WHEN m.provider = 'openai' AND m.file_id IS NOT NULL
             THEN format('{"type":"file","file":{"file_id":%s}}', to_json(m.file_id))
-        WHEN turnlog.media_type(m.url) IS NOT NULL
+        WHEN starts_with(m.url, 'data:application/pdf;')
             THEN format('{"type":"file","file":{"filename":%s,"file_data":%s}}',
                 to_json(turnlog.file_name(m)), to_json(m.url))
     END;
@@ -72,9 +61,10 @@ BEGIN
         ELSIF part.kind = 'text' AND part.text IS NOT NULL THEN
             blocks := blocks || turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text)));
             only_text := only_text AND part.raw IS NULL;
-        ELSIF part.kind IN ('media', 'opaque') THEN
+        ELSE
             content := coalesce(part.raw::text,
-                CASE WHEN part.role = 'user' THEN turnlog.openai_chat_write_media(part.media[1]) END);
+                CASE WHEN part.role = 'user' OR part.role = 'system' AND (part.media[1]).text IS NOT NULL
+                     THEN turnlog.openai_chat_write_media(part.media[1]) END);
             blocks := blocks || array_remove(ARRAY[content], NULL);
             only_text := only_text AND content IS NULL;
         END IF;
@@ -84,6 +74,7 @@ BEGIN
     END IF;
     content := CASE
         WHEN NOT only_text THEN turnlog.as_list(blocks)
+        WHEN part.variant = 'moved' THEN NULL
         WHEN part.role = 'user'
             THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
         WHEN NOT turnlog.is_blank(words) THEN to_json(words)::text

@@ -1,39 +1,52 @@
 CREATE TYPE turnlog.openai_responses_fields AS (
-    type text, role text, id text, status text, content json, call_id text, arguments json, input json,
-    output json, summary json, execution text, tool_calls json, stop_reason text
+    type text, role text, id text, status text, content json, call_id json, arguments json, input json,
+    output json, summary json, execution text, tool_calls json, stop_reason text, name json, async json, caller json,
+    text json, message json, parts json, images json, attachments json -- other shapes have these
 );
+
+CREATE FUNCTION turnlog.openai_responses_read_media(role text, type text, block json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    media turnlog.media[] := CASE type
+        WHEN 'input_image' THEN turnlog.new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
+        WHEN 'input_file' THEN turnlog.new_media('file', coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
+            block ->> 'file_id', 'openai', block ->> 'filename')
+        ELSE turnlog.new_media('audio', NULL, NULL, NULL) END;
+    unfit boolean := (media[1]).relabelled OR type = 'input_image' AND (media[1]).text IS NOT NULL;
+BEGIN
+    RETURN turnlog.new_part(role, 'media', CASE WHEN NOT unfit THEN block END, media => media, changed => unfit);
+END
+$$;
 
 CREATE FUNCTION turnlog.openai_responses_read_blocks(role text, content json, item_id text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
     type text;
-    sound boolean;
-    media turnlog.media[];
-    parts turnlog.part[] := '{}';
+    words json;
+    part turnlog.part;
+    parts turnlog.part[];
 BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
-        type := turnlog.block_type('openai_responses', block);
-        IF type IN ('input_text', 'output_text', 'text', 'refusal') THEN
-            sound := type <> 'text' AND (type = 'input_text') = (role <> 'assistant');
-            parts := parts || turnlog.new_part(role, 'text', CASE WHEN sound AND type <> 'refusal' THEN block END,
-                turnlog.required_string('openai_responses', block,
-                    CASE WHEN type = 'refusal' THEN type ELSE 'text' END),
-                item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END, changed => NOT sound);
-            CONTINUE;
+        type := block ->> 'type';
+        words := block -> CASE WHEN type = 'refusal' THEN type ELSE 'text' END;
+        IF json_typeof(words) = 'string' AND type = (CASE role WHEN 'assistant' THEN 'output_text' ELSE 'input_text' END) THEN
+            part := turnlog.new_part(role, 'text', block, words #>> '{}');
+        ELSIF type IN ('input_text', 'output_text', 'text', 'refusal') THEN
+            part := CASE WHEN json_typeof(words) = 'string'
+                THEN turnlog.new_part(role, 'text', words => words #>> '{}', changed => (type, role) <> ('refusal', 'assistant'))
+                ELSE turnlog.lacking(role, '"text" string') END;
+        ELSIF type IN ('input_image', 'input_file', 'input_audio') THEN
+            part := turnlog.openai_responses_read_media(role, type, block);
+        ELSE
+            part := turnlog.unknown_block('openai_responses', role, block);
         END IF;
-        PERFORM turnlog.refuse_message('openai_responses', block);
-        media := CASE type
-            WHEN 'input_image' THEN turnlog.new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
-            WHEN 'input_file' THEN turnlog.new_media('file',
-                coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
-                block ->> 'file_id', 'openai', block ->> 'filename')
-            WHEN 'input_audio' THEN turnlog.new_media('audio', NULL, NULL, NULL)
-        END;
-        parts := parts || turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, block,
-            media => media, item_id => CASE WHEN cardinality(parts) = 0 THEN item_id END);
+        IF parts IS NULL THEN
+            part.item_id := item_id;
+        END IF;
+        parts := parts || part;
     END LOOP;
-    RETURN parts;
+    RETURN coalesce(parts, '{}');
 END
 $$;
 
@@ -43,20 +56,20 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     role text := CASE m.role WHEN 'developer' THEN 'system' ELSE m.role END;
 BEGIN
-    IF role IS NULL OR role NOT IN ('user', 'assistant', 'system')
-       OR m.tool_calls IS NOT NULL OR m.stop_reason IS NOT NULL THEN
-        PERFORM turnlog.refuse_message('openai_responses', item,
-            'an item needs a "type", or a "role" of system, developer, user or assistant');
-    ELSIF json_typeof(m.content) = 'string' THEN
-        RETURN ARRAY[turnlog.new_part(role, 'text', words => m.content #>> '{}', item_id => m.id)];
-    ELSIF m.content IS NULL AND role = 'assistant' THEN
-        RETURN ARRAY[turnlog.void_part(role)];
-    ELSIF json_typeof(m.content) IS DISTINCT FROM 'array' THEN
-        PERFORM turnlog.refuse_message('openai_responses', item, '"content" must be a string or a list');
-    ELSIF json_array_length(m.content) = 0 THEN
-        RETURN ARRAY[turnlog.new_part(role, 'text', item_id => m.id)];
+    IF (role IN ('user', 'assistant', 'system') AND m.tool_calls IS NULL AND m.stop_reason IS NULL) IS NOT TRUE THEN
+        RETURN ARRAY[turnlog.problem_part('assistant', CASE
+            WHEN m.tool_calls IS NOT NULL THEN 'a message has no "tool_calls": each call is an item of its own'
+            WHEN m.output IS NOT NULL THEN 'each item of "output" must be an object'
+            WHEN m.stop_reason IS NOT NULL THEN 'a message has no "stop_reason"'
+            ELSE 'an item needs a "type", or a "role" of system, developer, user or assistant' END)];
+    ELSIF m.content -> 0 IS NOT NULL THEN
+        RETURN turnlog.openai_responses_read_blocks(role, m.content, m.id);
+    ELSIF json_typeof(m.content) IN ('string', 'array') THEN
+        RETURN ARRAY[turnlog.new_part(role, 'text', item_id => m.id,
+            words => CASE WHEN json_typeof(m.content) = 'string' THEN m.content #>> '{}' END)];
     END IF;
-    RETURN turnlog.openai_responses_read_blocks(role, m.content, m.id);
+    RETURN turnlog.minding_strays(ARRAY[turnlog.problem_part(role,
+        CASE WHEN m.content IS NOT NULL OR role <> 'assistant' THEN '"content" must be a string or a list' END)], item);
 END
 $$;
 
@@ -64,19 +77,39 @@ CREATE FUNCTION turnlog.openai_responses_read_result(m turnlog.openai_responses_
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    result turnlog.part := turnlog.new_part('tool', 'result', item, id => coalesce(m.call_id #>> '{}', m.id), variant => variant,
+        item_id => m.id, doubtful => variant IS NOT NULL);
     inside turnlog.part[];
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
-        RETURN turnlog.new_part('tool', 'result', item, id => m.call_id, variant => variant, item_id => m.id,
-            output => CASE WHEN json_typeof(m.output) = 'string' THEN m.output ELSE to_json(m.output::text) END,
-            doubtful => variant IS NOT NULL);
-    ELSIF turnlog.is_block_list(m.output) THEN
+        result.output := CASE WHEN json_typeof(m.output) = 'string' THEN m.output ELSE to_json(m.output::text) END;
+    ELSIF turnlog.is_block_list(m.output, '{"input_text": "{text}", "output_text": "{text}", "text": "{text}",
+                                            "input_image": "{}", "input_file": "{}", "input_audio": "{}"}') THEN
         inside := turnlog.openai_responses_read_blocks('tool', m.output, NULL);
-        RETURN turnlog.new_part('tool', 'result', item, output => to_json(turnlog.joined_text(inside)), id => m.call_id,
-            variant => variant, media => turnlog.all_media(inside), item_id => m.id, doubtful => variant IS NOT NULL);
+        result.output := to_json(turnlog.joined_text(inside));
+        result.media := turnlog.all_media(inside);
+        result.changed := turnlog.any_changed(inside);
+        result.raw := CASE WHEN NOT result.changed THEN item END;
+    ELSE
+        result := turnlog.value_result('openai_responses', m.output, result.id, variant);
     END IF;
-    RETURN turnlog.new_part('tool', 'result', output => to_json(m.output #>> '{}'), id => m.call_id,
-        variant => variant, changed => true);
+    result.is_error := nullif(m.status = 'failed', false);
+    RETURN result;
+END
+$$;
+
+CREATE FUNCTION turnlog.openai_responses_read_call(m turnlog.openai_responses_fields, item json, variant text)
+RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF m.name::text LIKE '"_%"' THEN
+        RETURN turnlog.new_part('assistant', 'call', item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'),
+            id => coalesce(m.call_id #>> '{}', ''), name => m.name #>> '{}', variant => variant, item_id => m.id,
+            pending => m.async::text = 'true', caller => m.caller ->> 'caller_id',
+            doubtful => variant IS NOT NULL OR m.caller ->> 'caller_id' IS NOT NULL,
+            changed => json_typeof(CASE WHEN variant IS NULL THEN m.arguments ELSE m.input END) IS DISTINCT FROM 'string');
+    END IF;
+    RETURN turnlog.nameless_call(m.name);
 END
 $$;
 
@@ -95,42 +128,78 @@ BEGIN
 END
 $$;
 
+-- An item that only this format can carry.
+CREATE FUNCTION turnlog.openai_responses_read_own(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    problem text := coalesce(turnlog.unknown_type_problem('openai_responses', 'the item', item), CASE
+        WHEN m.role IN ('user', 'assistant', 'tool') OR json_typeof(m.content) = 'string'
+            THEN turnlog.type_problem('the item', item) END);
+BEGIN
+    RETURN CASE
+        WHEN m.type IN ('program', 'program_output') THEN turnlog.new_part('assistant',
+            CASE m.type WHEN 'program' THEN 'hosted_call' ELSE 'hosted_result' END,
+            item, id => m.call_id #>> '{}', item_id => m.id, doubtful => true)
+        WHEN m.type = 'compaction_trigger' THEN turnlog.new_part('assistant', 'opaque', item,
+            variant => 'trigger', item_id => m.id, pending => true, doubtful => true)
+        WHEN m.type = 'item_reference' THEN turnlog.new_part('assistant', 'opaque', item, variant => 'reference', item_id => m.id)
+        WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')
+            OR m.type IN ('function_call_output', 'custom_tool_call_output')
+               AND (turnlog.openai_responses_read_result(m, item, NULL)).changed
+            THEN turnlog.void_part('assistant')
+        ELSE turnlog.new_part(
+            CASE WHEN m.role IN ('system', 'developer') THEN 'system'
+                 WHEN m.type ~ '_(call_output|response)$' THEN 'tool' ELSE 'assistant' END,
+            'opaque', item, item_id => m.id, doubtful => problem IS NOT NULL, problem => problem)
+    END;
+END
+$$;
+
 -- Everything that is not a message is one part.
 CREATE FUNCTION turnlog.openai_responses_read_other(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    tool text := CASE
-        WHEN m.type IN ('function_call', 'function_call_output') THEN 'function'
-        WHEN m.type IN ('custom_tool_call', 'custom_tool_call_output') THEN 'custom'
+    tool text;
+BEGIN
+    IF m.type = 'reasoning' THEN
+        RETURN turnlog.openai_responses_read_reasoning(m, item);
+    ELSIF m.type IN ('function_call', 'custom_tool_call') THEN
+        RETURN turnlog.openai_responses_read_call(m, item, CASE WHEN m.type = 'custom_tool_call' THEN 'custom' END);
+    END IF;
+    tool := CASE
+        WHEN m.type = 'function_call_output' THEN 'function'
+        WHEN m.type = 'custom_tool_call_output' THEN 'custom'
         WHEN m.type IN ('tool_search_call', 'tool_search_output') AND m.execution IS DISTINCT FROM 'server'
             THEN 'tool_search'
-        ELSE substring(m.type FROM '^(computer|apply_patch|shell)_call(?:_output)?$')
+        ELSE substring(m.type FROM '^(computer|apply_patch|shell|local_shell)_call(?:_output)?$')
     END;
-BEGIN
-    IF tool IN ('function', 'custom') AND m.type LIKE '%call' THEN
-        RETURN turnlog.new_part('assistant', 'call', item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'),
-            id => coalesce(m.call_id, ''), name => turnlog.required_string('openai_responses', item, 'name'),
-            variant => nullif(tool, 'function'), item_id => m.id, pending => item ->> 'async' = 'true',
-            doubtful => tool = 'custom',
-            changed => json_typeof(coalesce(m.arguments, m.input)) IS DISTINCT FROM 'string');
-    ELSIF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
-        RETURN turnlog.new_part('assistant', 'call', item,
-            id => coalesce(m.call_id, ''), name => tool, variant => tool, item_id => m.id, doubtful => true);
-    ELSIF tool IS NOT NULL AND m.call_id IS NOT NULL THEN
+    IF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
+        RETURN turnlog.new_part('assistant', 'call', item, id => coalesce(m.call_id #>> '{}', ''), name => tool, variant => tool,
+            item_id => m.id, caller => m.caller ->> 'caller_id', doubtful => true);
+    ELSIF tool IS NOT NULL AND (m.call_id IS NOT NULL OR tool = 'local_shell') THEN -- its SDK type has only an id
         RETURN turnlog.openai_responses_read_result(m, item, nullif(tool, 'function'));
-    ELSIF m.type = 'reasoning' THEN
-        RETURN turnlog.openai_responses_read_reasoning(m, item);
     END IF;
-    PERFORM turnlog.refuse_message('openai_responses', item);
-    RETURN CASE
-        WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')
-            OR tool = 'function' AND coalesce(json_typeof(m.output), '') NOT IN ('string', 'array')
-            THEN turnlog.void_part('assistant')
-        WHEN m.role IN ('system', 'developer') THEN turnlog.new_part('system', 'opaque', item, item_id => m.id)
-        WHEN m.type ~ '_(call_output|response)$' THEN turnlog.new_part('tool', 'opaque', item, item_id => m.id)
-        ELSE turnlog.new_part('assistant', 'opaque', item,
-            variant => CASE WHEN m.type = 'item_reference' THEN 'reference' END, item_id => m.id)
-    END;
+    RETURN turnlog.openai_responses_read_own(m, item);
+END
+$$;
+
+-- Whether the server would take this for an id of its own. Bridges from other APIs make them up.
+CREATE FUNCTION turnlog.openai_responses_is_item_id(id text, type text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN length(id) BETWEEN 1 AND 64 AND id <> '__fake_id__' AND NOT starts_with(id, 'chatcmpl') AND starts_with(id,
+    CASE type WHEN 'message' THEN 'msg' WHEN 'function_call' THEN 'fc' WHEN 'custom_tool_call' THEN 'ctc' ELSE '' END);
+
+-- Reasoning can do without an id if it brings its own content. If not, arrange leaves it out.
+CREATE FUNCTION turnlog.openai_responses_without_id(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    first turnlog.part := turnlog.without_item_id(parts[1]);
+BEGIN
+    IF (parts[1]).kind = 'reasoning' THEN
+        first.kind := 'reasoning';
+        first.raw := CASE WHEN first.raw ->> 'encrypted_content' <> '' THEN first.raw END;
+    END IF;
+    RETURN first || parts[2:];
 END
 $$;
 
@@ -138,19 +207,27 @@ CREATE FUNCTION turnlog.openai_responses_read(item json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m turnlog.openai_responses_fields := json_populate_record(NULL::turnlog.openai_responses_fields, item);
+    parts turnlog.part[];
 BEGIN
-    m.id := nullif(m.id, '');
-    IF m.type IS NOT NULL AND (
-        json_typeof(item -> 'type') <> 'string' OR m.call_id IS NOT NULL AND json_typeof(item -> 'call_id') <> 'string'
-    ) THEN
-        PERFORM turnlog.refuse_message('openai_responses', NULL, '"type" and "call_id" must be strings');
-    ELSIF m.type IS NULL AND m.role IS NULL THEN
-        m.type := CASE WHEN ARRAY(SELECT json_object_keys(item)) = '{id}' AND m.id IS NOT NULL
-            THEN 'item_reference' END;
+    IF m.type = 'function_call_output' AND json_typeof(m.output) = 'string' AND json_typeof(m.call_id) = 'string' THEN
+        parts := ARRAY[turnlog.new_part('tool', 'result', item, output => m.output, id => m.call_id #>> '{}',
+            item_id => m.id, is_error => nullif(m.status = 'failed', false))];
+    ELSIF m.type <> 'message' AND m.type <> '' THEN
+        parts := ARRAY[CASE WHEN json_typeof(m.call_id) <> 'string'
+            THEN turnlog.problem_part('assistant', '"call_id" must be a string')
+            WHEN m.type = 'function_call' THEN turnlog.openai_responses_read_call(m, item, NULL)
+            ELSE turnlog.openai_responses_read_other(m, item) END];
+    ELSIF m.role IS NULL AND m.id <> '' AND item::text ~ '^\s*\{\s*"id"\s*:\s*"[^"]*"\s*\}\s*$' THEN
+        m.type := 'item_reference';
+        parts := ARRAY[turnlog.openai_responses_read_own(m, item)];
+    ELSE
+        m.type := 'message';
+        parts := turnlog.openai_responses_read_message(m, item);
+        IF num_nonnulls(m.text, m.message, m.parts, m.images, m.attachments) > 0 THEN
+            parts := turnlog.minding_strays(parts, item);
+        END IF;
     END IF;
-    IF coalesce(m.type, '') IN ('message', '') THEN
-        RETURN turnlog.openai_responses_read_message(m, item);
-    END IF;
-    RETURN ARRAY[turnlog.openai_responses_read_other(m, item)];
+    RETURN CASE WHEN NOT turnlog.openai_responses_is_item_id(m.id, m.type) THEN turnlog.openai_responses_without_id(parts)
+                ELSE parts END;
 END
 $$;

@@ -6,5 +6,5 @@ RETURN turnlog.define_format(
 
 CREATE FUNCTION turnlog.openai_responses_recognises(source json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN source ->> 'object' = 'response' OR source ->> 'type' ~ '_call(_output)?$'
+RETURN source ->> 'object' IN ('response', 'response.compaction') OR source ->> 'type' ~ '_call(_output)?$'
     OR source ->> 'type' IN ('message', 'reasoning', 'input_text', 'output_text', 'input_image', 'input_file');

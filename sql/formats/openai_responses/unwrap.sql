@@ -39,21 +39,35 @@ BEGIN
 END
 $$;
 
--- Takes the output items out of a Response, and cleans a dumped item.
+-- Most items have nothing to clean, and this tells so without parsing them.
+CREATE FUNCTION turnlog.openai_responses_may_be_dump(source json) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.mentions(source, ARRAY['%null%', '%"parsed%', '%"created_by"%', '%"async_"%']);
+
+-- Takes the output items out of a Response, and cleans a dumped item. Some endpoints refuse the status that a response
+-- gives its reasoning. A CompactedResponse repeats messages that the conversation has, so those are not taken.
 CREATE FUNCTION turnlog.openai_responses_unwrap(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    object text := CASE WHEN turnlog.mentions(payload, ARRAY['%"response%']) THEN payload ->> 'object' END;
+    item json;
+    items text[] := '{}';
 BEGIN
-    IF NOT turnlog.mentions(payload, ARRAY['%null%', '%"response"%', '%"parsed%', '%"created_by"%', '%"async_"%']) THEN
-        RETURN NULL;
-    ELSIF payload ->> 'object' = 'response' THEN
-        IF EXISTS (
-            SELECT FROM unnest(turnlog.elements(payload -> 'output')) AS item WHERE json_typeof(item) <> 'object'
-        ) THEN
-            PERFORM turnlog.refuse_message('openai_responses', NULL, 'each item of "output" must be an object');
-        END IF;
-        RETURN ARRAY(
-            SELECT turnlog.openai_responses_clean(item) FROM unnest(turnlog.elements(payload -> 'output')) AS item);
+    IF (object IN ('response', 'response.compaction')) IS NOT TRUE THEN
+        RETURN CASE WHEN turnlog.openai_responses_may_be_dump(payload)
+                    THEN nullif(ARRAY[turnlog.openai_responses_clean(payload)], ARRAY[payload::text]) END;
     END IF;
-    RETURN nullif(ARRAY[turnlog.openai_responses_clean(payload)], ARRAY[payload::text]);
+    FOREACH item IN ARRAY turnlog.elements(payload -> 'output') LOOP
+        IF json_typeof(item) <> 'object' THEN
+            RETURN NULL; -- the reader then says what is wrong
+        END IF;
+        CONTINUE WHEN object = 'response.compaction' AND item ->> 'type' IS DISTINCT FROM 'compaction';
+        IF item ->> 'type' = 'reasoning' AND item ->> 'status' IS NOT NULL THEN
+            item := turnlog.with_keys(item, '{}', '{status}');
+        END IF;
+        items := items || CASE WHEN turnlog.openai_responses_may_be_dump(item) THEN turnlog.openai_responses_clean(item)
+                               ELSE item::text END;
+    END LOOP;
+    RETURN items;
 END
 $$;

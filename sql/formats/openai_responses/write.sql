@@ -10,8 +10,9 @@ DECLARE
 BEGIN
     RETURN CASE
         WHEN m.text IS NOT NULL THEN format('{"type":"input_text","text":%s}', to_json(m.text))
-        WHEN m.type = 'image' THEN '{"type":"input_image",' || source || ',"detail":"auto"}'
-        WHEN m.type = 'file' THEN '{"type":"input_file",' || source || '}'
+        WHEN turnlog.is_showable(m) THEN '{"type":"input_image",' || source || ',"detail":"auto"}'
+        WHEN m.type = 'file' AND turnlog.media_type(m.url) IS DISTINCT FROM 'application/octet-stream'
+            THEN '{"type":"input_file",' || source || '}'
     END;
 END
 $$;
@@ -29,6 +30,7 @@ BEGIN
         CASE part.variant
             WHEN 'custom' THEN '{"type":"custom_tool_call_output","call_id":%s,"output":%s}'
             WHEN 'apply_patch' THEN '{"type":"apply_patch_call_output","call_id":%s,"status":"failed","output":%3$s}'
+            WHEN 'local_shell' THEN '{"type":"local_shell_call_output","call_id":%s,"output":%3$s}'
             WHEN 'shell' THEN '{"type":"shell_call_output","call_id":%s,'
                               '"output":[{"stdout":"","stderr":%3$s,"outcome":{"type":"timeout"}}]}'
             ELSE '{"type":"function_call_output","call_id":%s,"output":%s}'
@@ -72,7 +74,7 @@ DECLARE
     content text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind IN ('call', 'result') OR part.variant = 'reference'
+        IF part.kind IN ('call', 'result') OR part.variant = 'reference' OR part.kind = 'reasoning'
            OR original ->> 'type' NOT IN ('message', '') THEN
             items := items || turnlog.openai_responses_write_item(part);
         ELSIF part.kind = 'text' THEN
