@@ -1,5 +1,7 @@
 """An agent's conversation, recorded once in PostgreSQL."""
 
+from typing import TYPE_CHECKING
+
 from turnlog.errors import (
     InvalidInput,
     KeyConflict,
@@ -38,6 +40,9 @@ from turnlog.models import (
 )
 from turnlog.store import AsyncStore, Store
 
+if TYPE_CHECKING:
+    from turnlog.worker import ToolError, Turn, Worker
+
 __all__ = [
     "AsyncStore",
     "Changes",
@@ -67,10 +72,23 @@ __all__ = [
     "TaskLocked",
     "TooLarge",
     "ToolCall",
+    "ToolError",
+    "Turn",
     "TurnEnded",
     "TurnlogError",
     "Unavailable",
     "Usage",
     "Version",
+    "Worker",
     "WrongState",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Load the worker only when it is asked for."""
+        if name not in ("ToolError", "Turn", "Worker"):
+            raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
+        from turnlog import worker
+
+        return getattr(worker, name)

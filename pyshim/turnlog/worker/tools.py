@@ -1,0 +1,33 @@
+"""Calling a Python function with what a model wrote."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from turnlog import OpenCall
+
+
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what went wrong. Of other errors it learns the type."""
+
+
+def bound(call: OpenCall, tool: Callable[..., Any] | None) -> Callable[[], Any]:
+    """Return the tool with the call's arguments, or raise the `ToolError` that the model gets."""
+    if tool is None:
+        raise ToolError(f"There is no tool named {call.name}.")
+    if not isinstance(call.arguments, dict):
+        raise ToolError("The arguments are not a JSON object.")
+    try:
+        given = inspect.signature(tool).bind(**call.arguments)
+    except TypeError as error:
+        raise ToolError(f"The arguments do not fit this tool: {error}.") from None
+
+    async def run() -> Any:
+        if inspect.iscoroutinefunction(tool):
+            return await tool(*given.args, **given.kwargs)
+        # In a thread, so that it keeps no lease from being renewed.
+        output = await asyncio.to_thread(tool, *given.args, **given.kwargs)
+        return await output if inspect.isawaitable(output) else output
+
+    return run
