@@ -32,6 +32,8 @@ COMMENT ON COLUMN turnlog.transcript.delivery_status IS
 
 COMMENT ON TABLE turnlog.task_heads IS
     'Internal. One row per task: the lock that writers take, and its place in the queue.';
+COMMENT ON COLUMN turnlog.task_heads.ready_at IS
+    'When claim next has something to do here: a pending turn or a lapsed lease.';
 COMMENT ON TABLE turnlog.turns IS 'Internal. One row per turn, written when it opens, moves or ends.';
 COMMENT ON TABLE turnlog.calls IS 'Internal. Every tool call that is not hidden, and the result that answers it.';
 COMMENT ON TABLE turnlog.wire_ids IS 'Internal. The item ids in use, which a request may not repeat.';

@@ -87,9 +87,10 @@ $$;
 -- The same for a reply or a delta. After a rewind, one that names no turn is late, and stays with the rewound turn,
 -- which refuses it. After a switch, the line that is shown goes on.
 CREATE FUNCTION turnlog.replied_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
-LANGUAGE sql STABLE
-RETURN CASE WHEN (head).switched_seq IS NULL THEN turnlog.meant_turn(task, name, attempt, (head).live_turn)
-            ELSE turnlog.standing_turn(task, name, attempt, head) END;
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT CASE WHEN (head).switched_seq IS NULL THEN turnlog.meant_turn(task, name, attempt, (head).live_turn)
+                ELSE turnlog.standing_turn(task, name, attempt, head) END
+$$;
 
 -- The same for an ending or a move. If it names no turn, it also passes over those that no worker has begun.
 CREATE FUNCTION turnlog.begun_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns

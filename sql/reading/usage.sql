@@ -25,17 +25,24 @@ END
 $$;
 
 -- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
+-- It spells its columns out, because Citus takes a view that reads them from those two types for a cycle.
 CREATE FUNCTION turnlog.usage_of(
-    format text, response json, meta json, OUT report turnlog.usage_report, OUT counts turnlog.token_counts
+    format text, response json, meta json, OUT response_id text, OUT model text, OUT usage json,
+    OUT input_tokens bigint, OUT output_tokens bigint, OUT cached_tokens bigint, OUT cache_write_tokens bigint,
+    OUT reasoning_tokens bigint
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    report turnlog.usage_report := turnlog.report_of(format, response, meta);
+    counts turnlog.token_counts;
 BEGIN
-    report := turnlog.report_of(format, response, meta);
     IF report.usage IS NOT NULL AND meta IS NULL THEN
         counts := turnlog.tokens(format, report.usage);
     END IF;
     IF report.usage IS NOT NULL AND counts.input_tokens IS NULL THEN
         counts := turnlog.best_counts(report.usage, coalesce(format, turnlog.readable(meta) ->> 'format'));
     END IF;
+    SELECT report.*, counts.*
+    INTO response_id, model, usage, input_tokens, output_tokens, cached_tokens, cache_write_tokens, reasoning_tokens;
 END
 $$;
 
@@ -47,20 +54,20 @@ RETURN wire IS NOT NULL OR role = 'assistant' AND plain IS NULL;
 -- Hidden messages count, because they were paid for. A fork's copies do not. Of the events of a task that report one
 -- response, the last counts. The window is also by tenant and owner, so that a filter on those applies before it.
 CREATE VIEW turnlog.every_usage AS
-SELECT task_id, seq, turn_id, (report).model, (counts).input_tokens, (counts).output_tokens, (report).usage, created_at,
-       tenant, (counts).cached_tokens, (counts).cache_write_tokens, (counts).reasoning_tokens, owner,
+SELECT task_id, seq, turn_id, model, input_tokens, output_tokens, usage, created_at,
+       tenant, cached_tokens, cache_write_tokens, reasoning_tokens, owner,
        (created_at AT TIME ZONE 'UTC')::date AS day
 FROM (
-    SELECT e.task_id, e.seq, e.turn_id, e.created_at, h.tenant, h.owner, u.report, u.counts,
-           max(e.seq) OVER (PARTITION BY e.task_id, h.tenant, h.owner, (u.report).response_id) AS last_report
+    SELECT e.task_id, e.seq, e.turn_id, e.created_at, h.tenant, h.owner, u.*,
+           max(e.seq) OVER (PARTITION BY e.task_id, h.tenant, h.owner, u.response_id) AS last_report
     FROM turnlog.trace_events e
     JOIN turnlog.task_heads h ON h.task_id = e.task_id AND NOT h.erased
     CROSS JOIN LATERAL turnlog.usage_of(
         e.format, CASE WHEN turnlog.may_report(e.role, e.plain, e.wire) THEN e.data END, e.meta) u
     WHERE e.copied IS NULL AND (turnlog.may_report(e.role, e.plain, e.wire) OR e.meta IS NOT NULL)
-      AND (u.report).usage IS NOT NULL
+      AND u.usage IS NOT NULL
 ) reported
-WHERE (report).response_id IS NULL OR seq = last_report;
+WHERE response_id IS NULL OR seq = last_report;
 
 CREATE OR REPLACE VIEW turnlog.usage WITH (security_barrier) AS
 SELECT * FROM turnlog.every_usage WHERE tenant = turnlog.current_tenant();

@@ -181,10 +181,12 @@ def test_the_workers_grant_what_the_coordinator_does(cluster, dbname):
     def granted(node):
         with psycopg.connect(node.dsn(dbname)) as connection:
             calls = {(f.name, role) for f in functions(connection) for role in f.roles}
-            return calls, set(connection.execute(columns, [list(ROLES)]))
+            return calls | set(connection.execute(columns, [list(ROLES)]))
 
     coordinator, *workers = map(granted, cluster.nodes)
-    assert workers == [coordinator] * len(workers)
+    assert workers
+    for worker in workers:
+        assert not worker ^ coordinator, sorted(worker ^ coordinator)
 
 
 @needs_citus

@@ -29,6 +29,8 @@ NO_LONGER_MOVED = {
     *("retries", "requeued", "summary-exposed", "summary-voided", "thinking-after-edit"),
     "sdk-chat",
 }
+# Two events report one response id, and only the last counts.
+COUNTED_TWICE = ("usage", "sdk-anthropic", 2)
 MARK = ',"cache_control":{"type":"ephemeral"}'
 ALIAS = "call_tl2a9c83849ac76a5b0000000e0002"
 FOR_THE_MODEL = '{"role":"user","content":"For the model"},'
@@ -118,7 +120,8 @@ def test_verify_is_clean(db):
 @pytest.mark.parametrize("view", UNORDERED)
 def test_a_view_has_the_same_rows(db, view):
     for note in notes(view):
-        now, then = (sorted(rows, key=str) for rows in (read_again(db, note), note["rows"]))
+        kept = [r for r in note["rows"] if (view, r["task_id"], r.get("seq")) != COUNTED_TWICE]
+        now, then = sorted(read_again(db, note), key=str), sorted(kept, key=str)
         for row, old in zip(now, then, strict=True):
             if view == "tasks" and row["task_id"] in NO_LONGER_MOVED:
                 assert row["created_at"] <= row["updated_at"] < old["updated_at"]

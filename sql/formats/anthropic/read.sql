@@ -97,11 +97,12 @@ $$;
 -- What comes before a fallback block is from a model that then declined. Its calls were never made, and its thinking
 -- is not for the model that took over.
 CREATE FUNCTION turnlog.anthropic_declined(part turnlog.part) RETURNS turnlog.part
-LANGUAGE sql IMMUTABLE
-RETURN CASE (part).kind
-    WHEN 'call' THEN turnlog.void_part('assistant')
-    WHEN 'reasoning' THEN turnlog.new_part('assistant', 'reasoning', (part).raw, (part).text, signed => false, changed => true)
-    ELSE part END;
+LANGUAGE sql IMMUTABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT CASE (part).kind
+        WHEN 'call' THEN turnlog.void_part('assistant')
+        WHEN 'reasoning' THEN turnlog.new_part('assistant', 'reasoning', (part).raw, (part).text, signed => false, changed => true)
+        ELSE part END
+$$;
 
 CREATE FUNCTION turnlog.anthropic_read_blocks(role text, content json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$

@@ -48,10 +48,11 @@ RETURN concat(
 
 -- One of Bedrock's own blocks, under a name that is free if it is a document.
 CREATE FUNCTION turnlog.bedrock_renamed(block json, part turnlog.part, nth bigint) RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN block -> 'document' IS NULL OR (part).item_id IS NOT NULL THEN block::text
-            ELSE '{"document":' || turnlog.with_keys(block -> 'document', json_build_object(
-                'name', turnlog.bedrock_document_name(block #>> '{document,name}', part, nth))::text) || '}' END;
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
+    SELECT CASE WHEN block -> 'document' IS NULL OR (part).item_id IS NOT NULL THEN block::text
+                ELSE '{"document":' || turnlog.with_keys(block -> 'document', json_build_object(
+                    'name', turnlog.bedrock_document_name(block #>> '{document,name}', part, nth))::text) || '}' END
+$$;
 
 -- Converse fetches nothing by URL. nth is the place among a result's media.
 CREATE FUNCTION turnlog.bedrock_write_media(m turnlog.media, part turnlog.part, nth bigint) RETURNS text
