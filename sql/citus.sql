@@ -143,22 +143,26 @@ BEGIN
 END
 $$;
 
--- Each view that a role may read has a function list_VIEW, with the same columns.
+-- A view of one tenant has a function list_VIEW, with the same columns. A view of all tenants keeps its own query.
 -- VIEW_rows spells its columns out: Citus takes a view over a function of another view's row type for a cycle.
 DO $$
 DECLARE
     name text;
     body text;
     per_task boolean;
+    source text;
     definitions text;
     columns text;
     reader regrole;
 BEGIN
-    FOR name, per_task IN
-        SELECT c.relname, coalesce(p.pronargs > p.pronargdefaults, false)
+    FOR name, per_task, source IN
+        SELECT c.relname, coalesce(p.pronargs > p.pronargdefaults, false),
+               CASE WHEN p.oid IS NULL THEN rtrim(pg_get_viewdef(c.oid), ';') END
         FROM pg_class c LEFT JOIN pg_proc p ON p.pronamespace = c.relnamespace AND p.proname = 'list_' || c.relname
         WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'v'
-          AND (p.oid IS NOT NULL OR c.relname = 'status') AND has_table_privilege('turnlog_admin', c.oid, 'SELECT')
+          AND (p.oid IS NOT NULL OR c.relname = 'status' OR starts_with(c.relname, 'all_'))
+          AND to_regproc(format('turnlog.%I', c.relname || '_rows')) IS NULL
+          AND has_table_privilege('turnlog_admin', c.oid, 'SELECT')
     LOOP
         body := CASE WHEN name = 'status' THEN $body$
             SELECT max(v.version_num) INTO revision FROM turnlog.alembic_version v;
@@ -167,6 +171,7 @@ BEGIN
             FROM pg_class c JOIN pg_dist_partition d ON d.logicalrelid = c.oid AND d.partmethod = 'h'
             WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
             RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
+            WHEN source IS NOT NULL THEN format('RETURN QUERY %s;', source)
             ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s(%s);', name, CASE WHEN per_task THEN 'id' END) END;
         SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
                string_agg(CASE WHEN per_task AND attname = 'task_id' THEN 't.' ELSE 'r.' END || quote_ident(attname)
@@ -174,7 +179,8 @@ BEGIN
         INTO definitions, columns FROM pg_attribute WHERE attrelid = ('turnlog.' || name)::regclass AND attnum > 0;
         EXECUTE format('CREATE OR REPLACE FUNCTION turnlog.%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE '
                        'AS %L SECURITY DEFINER SET search_path = pg_catalog, pg_temp',
-            name, CASE WHEN per_task THEN 'id text' END, definitions, 'BEGIN ' || body || ' END');
+            name, CASE WHEN per_task THEN 'id text' END, definitions,
+            E'#variable_conflict use_column\nBEGIN ' || body || ' END');
         EXECUTE format('CREATE OR REPLACE VIEW turnlog.%1$s AS SELECT %2$s FROM ' || CASE
             WHEN per_task THEN 'turnlog.served_tasks() AS t (task_id), turnlog.%1$s_rows(t.task_id) r'
             ELSE 'turnlog.%1$s_rows() r' END, name, columns);

@@ -255,15 +255,16 @@ LANGUAGE plpgsql AS $$
 DECLARE
     copied_through int := (SELECT max(l.seq) FROM turnlog.trace_events l WHERE l.task_id = task AND l.copied);
     unseen int4multirange := turnlog.unseen_events(task);
-BEGIN
-    RETURN turnlog.scrub(task, keep_digest => false, seqs => ARRAY(
+    hidden int[] := ARRAY(
         SELECT l.seq FROM turnlog.trace_events l
         LEFT JOIN turnlog.transcript t ON t.task_id = l.task_id AND t.position = l.row_position
         WHERE l.task_id = task AND l.copied AND l.seq <@ unseen
           AND (l.event_type = 'delta' AND turnlog.is_visible(t.status)) IS NOT TRUE
           AND coalesce(t.message_seq, l.target_seq, l.seq) NOT IN (
             SELECT r.seq FROM turnlog.repairs r
-            WHERE r.task_id = task AND turnlog.hides(r.reason) AND r.since > copied_through))) > 0;
+            WHERE r.task_id = task AND turnlog.hides(r.reason) AND r.since > copied_through));
+BEGIN
+    RETURN turnlog.scrub(task, hidden, keep_digest => false) > 0;
 END
 $$;
 

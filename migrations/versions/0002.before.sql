@@ -81,24 +81,17 @@ ON CONFLICT (task_id, seq) DO UPDATE SET withheld = true;
 TRUNCATE turnlog.transcript, turnlog.wire_ids;
 
 ALTER TABLE turnlog.trace_events
-    DROP opener_seq, DROP shape, DROP wire, DROP items, DROP marks, DROP text_hash, DROP clashes, DROP block_hash,
-    DROP exposed;
+    DROP opener_seq, DROP shape, DROP items, DROP marks, DROP text_hash, DROP clashes, DROP block_hash, DROP exposed;
 ALTER TABLE turnlog.trace_events
     ADD step bigint, ADD continues boolean, ADD reused_items int[], ADD covers int8multirange, ADD seen json,
-    ADD wire text, ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int;
-ALTER TABLE turnlog.trace_events ALTER wire SET STORAGE MAIN;
-DO $$
-BEGIN
-    IF EXISTS (SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)) THEN
-        ALTER TABLE turnlog.trace_events ALTER wire SET COMPRESSION lz4;
-    END IF;
-END
-$$;
-DROP INDEX turnlog.events_streamed, turnlog.events_hiding;
+    ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int;
+DROP INDEX turnlog.events_streamed;
+DROP INDEX turnlog.events_hiding;
 CREATE INDEX events_by_step ON turnlog.trace_events (task_id, step, seq) WHERE step IS NOT NULL;
 CREATE INDEX events_by_target ON turnlog.trace_events (task_id, target_seq, seq) WHERE target_seq IS NOT NULL;
 
-DROP INDEX turnlog.transcript_live_claim, turnlog.transcript_unfinished;
+DROP INDEX turnlog.transcript_live_claim;
+DROP INDEX turnlog.transcript_unfinished;
 ALTER TABLE turnlog.transcript
     DROP turn_no, DROP due_at, DROP attempt, DROP worker, DROP claims, DROP lapses, DROP moved_seq, DROP block_hash;
 

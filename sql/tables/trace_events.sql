@@ -18,6 +18,7 @@ CREATE TABLE turnlog.trace_events (
     turn_no      int NOT NULL,
     nonce        int NOT NULL, -- tells this event from a rolled-back one that had the same seq
     role         text,         -- message: user (opens a turn), assistant, system (for the model alone) or tool
+    wire         text,         -- message: its request form, if that is not data; the reader's, as are those at the end
     message_type text,
     answers      bigint[],     -- message: for its nth result, the call_ref that it answers; else the calls it moves
     reused       int[],        -- message: the nth calls whose id an earlier call has
@@ -40,7 +41,6 @@ CREATE TABLE turnlog.trace_events (
     seen         json,         -- reply: what it was made from; see context/cursor.sql
 
     -- What a message's reader made of it, kept here so that a read needs no join. rebuild renews it.
-    wire         text,         -- its request form, if that is not data: items joined by commas
     plain        boolean,      -- only a role and a string, which several formats take as it is
     signed       boolean,      -- has reasoning that is signed over everything before it
     bytes        int,          -- of its request form, less inline images and files

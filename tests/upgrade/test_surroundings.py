@@ -173,6 +173,26 @@ def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_data_moves(d
     assert len(rows(db, mine)) == 7
 
 
+@pytest.mark.not_on_citus("makes a publication")
+def test_a_publication_of_the_whole_transcript_gets_the_new_tables(cluster, dbname, db, dsn):
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'turnlog'"
+    published = "SELECT tablename FROM pg_publication_tables WHERE pubname = '{}'"
+    db.execute("""
+        CREATE PUBLICATION whole FOR TABLE turnlog.transcript;
+        CREATE PUBLICATION filtered FOR TABLE turnlog.transcript WHERE (task_id = 'a')
+            WITH (publish = 'insert');
+        CREATE PUBLICATION log FOR TABLE turnlog.trace_events""")
+    with connect(cluster.dsn(dbname)) as superuser:
+        superuser.execute("CREATE PUBLICATION not_mine FOR TABLE turnlog.transcript")
+    old = set(rows(db, tables))
+    migrate.upgrade(dsn)
+    new = set(rows(db, tables)) - old
+    assert ("turns",) in new
+    assert set(rows(db, published.format("whole"))) == {("transcript",), *new}
+    for name in ("filtered", "log", "not_mine"):
+        assert len(rows(db, published.format(name))) == 1
+
+
 @pytest.mark.not_on_citus("notify is left off there")
 @pytest.mark.parametrize(("switch", "state"), [("ENABLE", "O"), ("DISABLE", "D")])
 def test_notify_stays_as_it_was(db, dsn, switch, state):
