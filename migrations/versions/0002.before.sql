@@ -111,4 +111,5 @@ ALTER TABLE turnlog.wire_ids ADD PRIMARY KEY (task_id, key, seq);
 -- include sql/tables/repairs.sql
 
 ALTER TABLE turnlog.task_heads ADD switched_seq int, ADD deleted_seq int, ADD deleted_turns int;
+ALTER TABLE turnlog.task_heads ADD configured_seq int;
 -- include sql/tables/retired_ids.sql

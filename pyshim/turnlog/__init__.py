@@ -38,6 +38,7 @@ from turnlog.models import (
     Usage,
     Version,
 )
+from turnlog.sdks import bedrock_arguments, gemini_arguments
 from turnlog.store import AsyncStore, Store
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ __all__ = [
     "Version",
     "Worker",
     "WrongState",
+    "bedrock_arguments",
+    "gemini_arguments",
 ]
 
 if not TYPE_CHECKING:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _SQL_TYPES = {
     name: sql_type
     for sql_type, names in {
-        "json": "messages message response data meta",
+        "json": "messages message tools response data meta",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
         " max_attempts through_seq at_seq",
         "bigint": "after before after_seq",

@@ -53,6 +53,7 @@ BEGIN
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
         CONTINUE WHEN e.seq IS NULL OR NOT CASE e.event_type
             WHEN 'task_described' THEN true
+            WHEN 'configured' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
             ELSE e.turn_no <= through AND NOT turnlog.is_rewound(e.turn_no, source.hidden) END;
         INSERT INTO turnlog.trace_events (

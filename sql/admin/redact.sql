@@ -23,7 +23,7 @@ DECLARE
     since int := (SELECT min(e.seq) FROM turnlog.trace_events e
                   WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
 BEGIN
-    IF coalesce(message.step, line.position) IS NULL AND target.event_type <> 'compacted' THEN
+    IF coalesce(message.step, line.position) IS NULL AND target.event_type NOT IN ('compacted', 'configured') THEN
         RETURN copies; -- no context has held it
     END IF;
     RETURN copies || ARRAY(SELECT e.seq FROM turnlog.trace_events e

@@ -186,10 +186,12 @@ BEGIN
            (array_agg(l.format ORDER BY l.seq DESC) FILTER (WHERE l.role = 'assistant'))[1], NULL, '{}', NULL, NULL
     INTO last_claim, head.reply_format, head.live_turn, head.hidden, head.summaries, head.summaries_seq
     FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq <= at_seq;
+    head.configured_seq := NULL;
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
         WHERE l.task_id = task AND l.seq <= at_seq
-          AND (l.covers IS NOT NULL OR l.seq >= last_claim AND l.delivery IS NOT NULL OR today.summaries_seq IS NOT NULL)
+          AND (l.covers IS NOT NULL OR l.seq >= last_claim AND l.delivery IS NOT NULL OR today.summaries_seq IS NOT NULL
+               OR l.event_type IN ('configured', 'redacted'))
         ORDER BY l.seq
     LOOP
         head := turnlog.next_head(head, e);

@@ -38,6 +38,8 @@ BEGIN
         RETURN turnlog.admit_summary(e, head.hidden);
     ELSIF e.event_type = 'snapshot' THEN
         RETURN turnlog.admit_snapshot(e);
+    ELSIF e.event_type = 'configured' THEN
+        RETURN turnlog.admit_configuration(e, head.configured_seq);
     ELSIF e.event_type = 'task_described' THEN
         PERFORM turnlog.check_id('owner', coalesce(turnlog.readable(e.data) ->> 'owner', 'nobody')),
                 turnlog.check_payload('details', turnlog.described(head.details, e.data), false);
@@ -77,7 +79,7 @@ BEGIN
             e.turn_no := turn.turn_no;
             e.turn_id := coalesce(e.turn_id, turn.turn_id);
             RETURN e;
-        WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'compacted', 'snapshot', 'task_described')
+        WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'compacted', 'snapshot', 'task_described', 'configured')
              -- These arrive with a stamp that only the schema's owner can set.
              OR e.event_type IN ('redacted', 'erased', 'deleted') AND e.target_seq IS NOT NULL THEN
             RETURN turnlog.admit_edit(e, head);

@@ -1,7 +1,9 @@
--- A request fragment from its preamble, if any, and its items joined by commas.
-CREATE FUNCTION turnlog.fragment(list_key text, preamble_key text, preamble text, items text) RETURNS text
+-- A request fragment from its preamble and its tools, if any, and its items joined by commas.
+CREATE FUNCTION turnlog.fragment(list_key text, preamble_key text, preamble text, tools_key text, tools text, items text)
+RETURNS text
 LANGUAGE sql STABLE
-RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"', list_key, '":[', items, ']}');
+RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"' || tools_key || '":' || tools || ',',
+              '"', list_key, '":[', items, ']}');
 
 -- All that an answer has beside its items, as JSON.
 CREATE FUNCTION turnlog.trailer(rules turnlog.format_traits, now turnlog.cursor, ending turnlog.ending, replaces int)
@@ -13,6 +15,7 @@ BEGIN
     RETURN concat(
         '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (ending.awaits_reply IS NOT FALSE)::text,
         ',"system":' || ending.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
+        ',"tools":' || ending.tools || ',"tools_key":"' || rules.tools_key || '"',
         CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(to_json(now)::text)::text END, '}');
 END
 $$;
@@ -67,7 +70,8 @@ BEGIN
     SELECT string_agg(r.messages, ',') FILTER (WHERE r.turn_no IS NOT NULL),
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
     INTO list, rest FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq) r;
-    context := turnlog.fragment(rest ->> 'key', rest ->> 'system_key', (rest -> 'system')::text, list);
+    context := turnlog.fragment(rest ->> 'key', rest ->> 'system_key', (rest -> 'system')::text,
+                                rest ->> 'tools_key', (rest -> 'tools')::text, list);
     replaces := rest ->> 'replaces';
     next_cursor := rest ->> 'cursor';
     seq := rest ->> 'seq';

@@ -11,6 +11,7 @@ CREATE TYPE turnlog.frame AS (
     first_step   bigint,         -- where a window has cut; 0 if it has not
     holds_from   bigint,         -- read at any time since this step was the last, the window cut there too
     summary_seq  int,
+    configured_seq int,
     changed_seq  int,            -- the event that last changed what comes before the turns
     marks        jsonb,          -- by seq, the lifetimes of the cache marks that a message keeps
     gates        bigint[],       -- see gate_states
@@ -62,7 +63,8 @@ BEGIN
     RETURN ROW(
         f.task_id, format, f.rules, coalesce(least(at_seq, last.seq), 0), last.nonce, (at_seq < last.seq) IS TRUE,
         f.standing, f.standing - coalesce((head.summaries[1]).covers, '{}'),
-        0, 0, (head.summaries[1]).seq, head.summaries_seq, NULL, turnlog.gate_states(coalesce(head.message_types, '{}')),
+        0, 0, (head.summaries[1]).seq, head.configured_seq, greatest(head.summaries_seq, head.configured_seq), NULL,
+        turnlog.gate_states(coalesce(head.message_types, '{}')),
         NOT head.formats <@ CASE WHEN (f.rules).takes_plain THEN ARRAY[format, 'plain'] ELSE ARRAY[format] END,
         head.has_signed, true)::turnlog.frame;
 END

@@ -23,12 +23,15 @@ BEGIN
 END
 $$;
 
--- Chooses the cache marks that stay: those of turn 0, then the newest. None may outlive one before it.
+-- Chooses the cache marks that stay: those of the configuration and of turn 0, then the newest. None may outlive one before it.
 CREATE FUNCTION turnlog.kept_marks(f turnlog.frame) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     later turnlog.repairs[] := turnlog.latest_marked(f, f.shown);
 BEGIN
+    IF f.configured_seq IS NOT NULL THEN
+        later := later || turnlog.marked_configuration(f);
+    END IF;
     IF later IS NULL THEN
         RETURN NULL;
     END IF;

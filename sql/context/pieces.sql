@@ -9,7 +9,8 @@ CREATE TYPE turnlog.ending AS (
     resume       bigint, -- its last step, or the first of the last few if they were written together
     items        int,    -- from there on
     awaits_reply boolean,
-    preamble     text
+    preamble     text,
+    tools        text
 );
 
 CREATE TYPE turnlog.piece AS (step bigint, stored_until bigint, messages text, ending turnlog.ending);
@@ -24,7 +25,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     ending turnlog.ending;
 BEGIN
-    SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL INTO ending
+    SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL INTO ending
     FROM turnlog.stored_messages m
     WHERE m.task_id = task AND m.step >= lower(steps) AND m.step < upper(steps) AND m.step <@ steps
     GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
@@ -98,8 +99,18 @@ DECLARE
     piece turnlog.piece;
     last turnlog.piece;
     last_parts turnlog.part[];
+    prompt text;
+    tools text;
     preamble text[];
 BEGIN
+    IF f.configured_seq IS NOT NULL AND f.at_start THEN
+        SELECT c.prompt, c.tools INTO prompt, tools FROM turnlog.written_configuration(f) c;
+        IF (f.rules).preamble_key IS NOT NULL THEN
+            preamble := array_remove(ARRAY[prompt], NULL);
+        ELSIF prompt IS NOT NULL THEN
+            RETURN NEXT ROW(turnlog.configuration_step(), NULL, prompt, NULL)::turnlog.piece;
+        END IF;
+    END IF;
     FOR next IN SELECT * FROM turnlog.outline(f, survey) o WHERE o.parts IS NOT NULL OR o.kind <> 'rendered' LOOP
         IF next.step < turnlog.summary_step() AND turnlog.is_preamble(next.parts[1], f.rules) THEN
             preamble := array_remove(preamble || turnlog.write_parts(f.format, f.rules, next.parts), NULL);
@@ -129,8 +140,9 @@ BEGIN
         END IF;
     END LOOP;
     IF last.step IS NOT NULL THEN
-        ending := ROW(last.step, turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL);
+        ending := ROW(last.step, turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
     END IF;
+    ending.tools := tools;
     ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
     RETURN NEXT ROW(NULL, NULL, NULL, ending)::turnlog.piece;
 END
@@ -143,7 +155,7 @@ DECLARE
     survey turnlog.survey := turnlog.survey(f, whole);
     ending turnlog.ending := turnlog.stored_ending(f.task_id, f.shown - survey.steps);
 BEGIN
-    IF isempty(survey.steps) AND (f.summary_seq IS NULL OR NOT f.at_start) THEN
+    IF isempty(survey.steps) AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
         RETURN QUERY SELECT lower(span), upper(span), NULL, NULL::turnlog.ending FROM unnest(f.shown) AS span
         UNION ALL SELECT NULL, NULL, NULL, ending;
         RETURN;

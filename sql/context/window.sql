@@ -85,7 +85,8 @@ BEGIN
     RETURN QUERY
     SELECT coalesce(m.step, p.step, 0), CASE
                WHEN p.step IS NOT NULL THEN octet_length(coalesce(p.messages, m.text)) + 1
-               ELSE octet_length(turnlog.fragment((f.rules).list_key, (f.rules).preamble_key, (p.ending).preamble, '')) - 1 END::bigint
+               ELSE octet_length(turnlog.fragment((f.rules).list_key, (f.rules).preamble_key, (p.ending).preamble,
+                                                  (f.rules).tools_key, (p.ending).tools, '')) - 1 END::bigint
     FROM turnlog.pieces(f) p
     LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
                        WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until OFFSET 0) m ON true;

@@ -28,6 +28,9 @@ BEGIN
             -- What a whole response says of its cost, and the counts in that report's usage. See usage.sql.
             ('report', 'payload json', 'turnlog.usage_report', 'STABLE', 'NULL'),
             ('tokens', 'usage json', 'turnlog.token_counts', 'STABLE', 'NULL'),
+            -- Tool definitions as a request has them, and back. original is what was read, if it can be sent as it is.
+            ('read_tools', 'tools json', 'turnlog.tool[]', 'STABLE', 'NULL'),
+            ('write_tools', 'tools turnlog.tool[], original json', 'text', 'STABLE', 'NULL'),
             -- The lifetime in seconds of each cache mark in an item, or NULL.
             ('marks', 'item json', 'int[]', 'STABLE', 'NULL'),
             -- The item with its nth cache mark at the nth lifetime, and without it where that is NULL.

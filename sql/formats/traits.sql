@@ -1,6 +1,7 @@
 CREATE TYPE turnlog.format_traits AS (
     list_key          text,
     preamble_key      text,
+    tools_key         text,
     is_default        boolean,
     takes_plain       boolean,
     replies_are_items boolean,
@@ -21,6 +22,7 @@ CREATE TYPE turnlog.format_traits AS (
 CREATE FUNCTION turnlog.define_format(
     list_key text DEFAULT NULL,              -- what a request calls its list. NULL if the format is only read
     preamble_key text DEFAULT NULL,          -- where turn 0's instructions go, if not in the list
+    tools_key text DEFAULT 'tools',          -- where the tools' definitions go
     is_default boolean DEFAULT false,        -- for a message that names no format
     takes_plain boolean DEFAULT false,       -- accepts {"role": "user" or "assistant", "content": "text"}
     replies_are_items boolean DEFAULT false, -- one reply is several items, and each call is one of them
@@ -37,8 +39,8 @@ CREATE FUNCTION turnlog.define_format(
     max_cache_marks int DEFAULT NULL
 ) RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
-RETURN ROW(list_key, preamble_key, is_default, takes_plain, replies_are_items, results_may_wait, results_together,
-           alternates, reuses_ids, id_forbids, coalesce(foreign_id_forbids, id_forbids), max_id,
+RETURN ROW(list_key, preamble_key, tools_key, is_default, takes_plain, replies_are_items, results_may_wait,
+           results_together, alternates, reuses_ids, id_forbids, coalesce(foreign_id_forbids, id_forbids), max_id,
            coalesce(max_foreign_id, max_id), name_forbids, max_name, max_cache_marks)::turnlog.format_traits;
 
 -- Whether a call's id, or its tool's name, keeps to a format's rule. A NULL has no rule to break.

@@ -36,6 +36,9 @@ BEGIN
         RETURN first;
     END IF;
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
+    IF event_type = 'configured' THEN
+        RETURN turnlog.event_at(task, head.configured_seq);
+    END IF;
     turn := turnlog.begun_turn(task, turn_id, attempt, head);
     RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
 END

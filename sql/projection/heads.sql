@@ -72,6 +72,8 @@ BEGIN
         head.has_streams := true;
     ELSIF e.event_type = 'erased' THEN
         RETURN turnlog.new_head(e.task_id, e.tenant, true);
+    ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN
+        head.configured_seq := e.seq;
     ELSIF e.event_type = 'task_described' THEN
         head.details := turnlog.described(head.details, e.data);
         head.owner := head.details ->> 'owner';
@@ -118,11 +120,11 @@ BEGIN
     UPDATE turnlog.task_heads h
     SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
          reply_format, formats, message_types, has_streams, has_signed,
-         switched_seq, deleted_seq, deleted_turns) =
+         configured_seq, switched_seq, deleted_seq, deleted_turns) =
         (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
          head.details, head.rebuilt_at, head.hidden, head.summaries,
          head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed,
-         head.switched_seq, head.deleted_seq, head.deleted_turns)
+         head.configured_seq, head.switched_seq, head.deleted_seq, head.deleted_turns)
     WHERE h.task_id = head.task_id;
     RETURN true;
 END

@@ -29,7 +29,9 @@ CREATE TABLE turnlog.task_heads (
 
     switched_seq  int, -- the last switch, unless a rewind has come since
     deleted_seq   int, -- the event that deleted all before it,
-    deleted_turns int  -- and the number of the last turn until then
+    deleted_turns int, -- and the number of the last turn until then
+
+    configured_seq int -- the event that last set the instructions and tools, or redacted them
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;

@@ -34,7 +34,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
-    *("fail_json", "compact_json", "pop", "clear", "export"),
+    *("fail_json", "compact_json", "pop", "clear", "export", "configure"),
     *("regenerate", "switch", "delete", "record_usage"),
 }
 ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}

@@ -5,7 +5,6 @@ import base64
 import pytest
 
 from tests.support.checks import assert_story, every_format, valid_context
-from tests.support.pending import awaits_core
 from tests.support.talk import (
     FORMATS,
     assistant,
@@ -296,7 +295,6 @@ def test_cache_marks_in_a_valid_order_come_back_as_they_are(store):
     assert items(valid_context(store, "anthropic")) == sent
 
 
-@awaits_core
 def test_a_cache_mark_on_the_tools_counts_towards_the_four(store):
     tools = [{"name": "look_up", "input_schema": {"type": "object"}, **mark()}]
     store.configure("t", [text("s", **mark())], tools, "anthropic")

@@ -68,6 +68,7 @@ def sample_arguments(task, filled):
         "through_turn": "answered",
         "name": "whole",
         "worker": "worker",
+        "system": '"Be brief."',
         "call": filled.call,
         "calls": [filled.call],
         "output": '"Sunny"',

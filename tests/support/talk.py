@@ -22,10 +22,11 @@ def _text(content):
 
 
 class Dialect:
-    """How one format spells things. A subclass adds `calls`, `result`, `response` and `told`."""
+    """How one format spells things. Subclasses add tools, calls, result, response and told."""
 
     list_key = "messages"
     preamble_key = "system"
+    tools_key = "tools"
 
     def message(self, role, text):
         return {"role": role, "content": text}
@@ -36,6 +37,12 @@ class Dialect:
 
 
 class Chat(Dialect):
+    def tools(self, *definitions):
+        return [
+            {"type": "function", "function": {**tool, "parameters": schema}}
+            for tool, schema in definitions
+        ]
+
     def calls(self, ids, text, name, arguments):
         function = {"name": name, "arguments": arguments}
         made = [{"id": id, "type": "function", "function": function} for id in ids]
@@ -66,6 +73,12 @@ class Chat(Dialect):
 
 class Responses(Dialect):
     list_key = "input"
+
+    def tools(self, *definitions):
+        return [
+            {"type": "function", **tool, "parameters": schema, "strict": False}
+            for tool, schema in definitions
+        ]
 
     def calls(self, ids, text, name, arguments):
         made = [
@@ -99,6 +112,9 @@ class Responses(Dialect):
 
 
 class Anthropic(Dialect):
+    def tools(self, *definitions):
+        return [{**tool, "input_schema": schema} for tool, schema in definitions]
+
     def calls(self, ids, text, name, arguments):
         blocks = [{"type": "text", "text": text}] if text else []
         blocks += [
@@ -142,6 +158,10 @@ class Gemini(Dialect):
     list_key = "contents"
     preamble_key = "systemInstruction"
 
+    def tools(self, *definitions):
+        declared = [{**tool, "parametersJsonSchema": schema} for tool, schema in definitions]
+        return [{"functionDeclarations": declared}]
+
     def message(self, role, text):
         parts = [{"text": text}] if isinstance(text, str) else text
         return {"role": "model" if role == "assistant" else role, "parts": parts}
@@ -184,6 +204,12 @@ class Gemini(Dialect):
 
 
 class Bedrock(Dialect):
+    tools_key = "toolConfig"
+
+    def tools(self, *definitions):
+        specs = [{**tool, "inputSchema": {"json": schema}} for tool, schema in definitions]
+        return {"tools": [{"toolSpec": spec} for spec in specs]}
+
     def message(self, role, text):
         return {"role": role, "content": [{"text": text}] if isinstance(text, str) else text}
 
@@ -248,6 +274,12 @@ def calls(format, *ids, text=None, name="look_up", arguments='{"q":1}'):
 
 def result(format, id, output):
     return DIALECTS[format].result(id, output)
+
+
+def tools(format, *names):
+    """The definitions of these tools, as a request has them."""
+    schema = {"type": "object", "properties": {"q": {"type": "integer"}}}
+    return DIALECTS[format].tools(*(({"name": n, "description": "Finds."}, schema) for n in names))
 
 
 def response(format, text, id="1", fresh=7, cached=0, output=2):

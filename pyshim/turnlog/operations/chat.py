@@ -6,6 +6,7 @@ from typing import Any
 
 from turnlog.models import Format, Receipt, Version
 from turnlog.operations.base import Base, operation
+from turnlog.sdks import from_sdk
 from turnlog.statement import Statement, many, write
 
 
@@ -27,7 +28,7 @@ class Chat(Base):
             "regenerate",
             task_id=task_id,
             turn_id=turn_id,
-            message=message,
+            message=from_sdk(message, format),
             new_turn_id=new_turn_id,
             format=format,
             event_id=event_id,

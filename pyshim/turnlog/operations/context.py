@@ -22,6 +22,8 @@ class _ContextTrailer:
     awaits_reply: bool
     system: Any = None
     system_key: str = "system"
+    tools: Any = None
+    tools_key: str = "tools"
     replaces: int | None = None
     cursor: str | None = None
 
@@ -34,7 +36,8 @@ def _context(rows: list[bytes], held: Context | None) -> Context:
     messages = []
     for start in range(0, len(rows), 32):  # pieces this small never need fresh pages of memory
         messages += _decode_list(b"[%b]" % b",".join(rows[start : start + 32]))
-    fragment = {} if trailer.system is None else {trailer.system_key: trailer.system}
+    beside = {trailer.system_key: trailer.system, trailer.tools_key: trailer.tools}
+    fragment = {key: value for key, value in beside.items() if value is not None}
     if held is not None and trailer.replaces is not None:
         fragment = dict(held.received)
         earlier = fragment[trailer.key]

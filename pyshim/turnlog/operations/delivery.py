@@ -12,6 +12,7 @@ from turnlog.models import (
     Receipt,
 )
 from turnlog.operations.base import Base, Duration, operation
+from turnlog.sdks import from_sdk
 from turnlog.statement import Json, Statement, many, query
 
 
@@ -33,7 +34,7 @@ class Delivery(Base):
         return self._write(
             "submit",
             task_id=task_id,
-            message="null" if message is None else message,
+            message="null" if message is None else from_sdk(message, format),
             turn_id=turn_id,
             format=format,
             event_id=event_id,

@@ -12,6 +12,7 @@ from turnlog.models import (
     Receipt,
 )
 from turnlog.operations.base import Base, operation, read_events
+from turnlog.sdks import from_sdk
 from turnlog.statement import Json, Statement, query, write
 
 
@@ -38,7 +39,7 @@ class Writing(Base):
         return self._write(
             "append",
             task_id=task_id,
-            messages="null" if messages is None else messages,
+            messages="null" if messages is None else from_sdk(messages, format),
             format=format,
             turn_id=turn_id,
             event_id=event_id,
@@ -105,6 +106,15 @@ class Writing(Base):
             event_id=event_id,
             attempt=attempt,
             meta=meta,
+        )
+
+    @operation
+    def configure(
+        self, task_id: str, system: Any = None, tools: Any = None, format: Format | None = None
+    ) -> Statement[Receipt]:
+        """Set the instructions and tools that every context has. A repeat stores nothing."""
+        return self._write(
+            "configure", task_id=task_id, system=Json(system), tools=tools, format=format
         )
 
     @operation

@@ -3,14 +3,20 @@ CREATE FUNCTION turnlog.bedrock_lifetime(block json) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN block #>> '{cachePoint,ttl}' = '1h' THEN 3600 WHEN block -> 'cachePoint' IS NOT NULL THEN 300 END;
 
+-- A toolConfig has marks too.
+CREATE FUNCTION turnlog.bedrock_list_key(message json) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN message -> 'content' IS NULL THEN 'tools' ELSE 'content' END;
+
 CREATE FUNCTION turnlog.bedrock_marks(message json) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF strpos(message::text, '"cachePoint"') = 0 THEN
+    IF (strpos(message::text, '"cachePoint"') > 0) IS NOT TRUE THEN
         RETURN NULL;
     END IF;
     RETURN nullif(array_remove(ARRAY(
-        SELECT turnlog.bedrock_lifetime(b) FROM unnest(turnlog.elements(message -> 'content')) b), NULL), '{}');
+        SELECT turnlog.bedrock_lifetime(b)
+        FROM unnest(turnlog.elements(message -> turnlog.bedrock_list_key(message))) b), NULL), '{}');
 END
 $$;
 
@@ -24,12 +30,12 @@ BEGIN
     IF coalesce(turnlog.bedrock_marks(message) = lifetimes, true) THEN
         RETURN message::text;
     END IF;
-    FOREACH block IN ARRAY turnlog.elements(message -> 'content') LOOP
+    FOREACH block IN ARRAY turnlog.elements(message -> turnlog.bedrock_list_key(message)) LOOP
         nth := nth + (block -> 'cachePoint' IS NOT NULL)::int;
         blocks := blocks || CASE
             WHEN block -> 'cachePoint' IS NULL OR lifetimes[nth] >= turnlog.bedrock_lifetime(block) THEN block::text
             WHEN lifetimes[nth] IS NOT NULL THEN '{"cachePoint":{"type":"default"}}' END;
     END LOOP;
-    RETURN turnlog.with_keys(message, '{"content":' || turnlog.as_list(blocks) || '}');
+    RETURN turnlog.with_keys(message, format('{"%s":%s}', turnlog.bedrock_list_key(message), turnlog.as_list(blocks)));
 END
 $$;

@@ -1,0 +1,64 @@
+-- Gemini's own Schema as JSON Schema. It has types in capitals, "nullable", counts as strings, and either case of key.
+CREATE FUNCTION turnlog.gemini_json_schema(schema json) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF json_typeof(schema) IS DISTINCT FROM 'object' THEN
+        RETURN schema;
+    END IF;
+    RETURN (
+        SELECT coalesce(json_object_agg(CASE WHEN name IN ('ref', 'defs') THEN '$' || name ELSE name END, CASE
+            WHEN name = 'type' AND json_typeof(value) = 'string' THEN CASE WHEN schema ->> 'nullable' = 'true'
+                THEN json_build_array(lower(value #>> '{}'), 'null') ELSE lower(value::text)::json END
+            WHEN name = 'ref' THEN replace(value::text, '#/defs/', '#/$defs/')::json
+            WHEN name IN ('items', 'additionalProperties') THEN turnlog.gemini_json_schema(value)
+            WHEN name = 'anyOf' THEN to_json(ARRAY(SELECT turnlog.gemini_json_schema(s) FROM unnest(turnlog.elements(value)) s))
+            WHEN name IN ('properties', 'defs') AND json_typeof(value) = 'object'
+                THEN (SELECT coalesce(json_object_agg(p.key, turnlog.gemini_json_schema(p.value)), '{}')
+                      FROM json_each(field.value) p)
+            WHEN name ~ '^(min|max)' AND value::text ~ '^"(0|[1-9][0-9]*)"$' THEN (value #>> '{}')::json
+            ELSE value END), '{}')
+        FROM json_each(schema) AS field,
+             concat(split_part(key, '_', 1), initcap(split_part(key, '_', 2) COLLATE "C")) AS name
+        WHERE json_typeof(value) <> 'null' AND name NOT IN ('nullable', 'propertyOrdering'));
+END
+$$;
+
+-- Each entry of the list may declare functions, and may switch on tools of Google's own.
+CREATE FUNCTION turnlog.gemini_read_tools(tools json) RETURNS turnlog.tool[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    entry json;
+    declarations json;
+    read turnlog.tool[];
+BEGIN
+    FOREACH entry IN ARRAY turnlog.listed_tools('gemini', tools) LOOP
+        IF turnlog.keys_of(entry) && '{name, type, function, toolSpec}' THEN
+            PERFORM turnlog.refuse_tools('gemini', 'functions go in [{"functionDeclarations": [...]}]');
+        END IF;
+        declarations := turnlog.gemini_field(entry, 'functionDeclarations', 'function_declarations');
+        read := read || ARRAY(
+            SELECT turnlog.new_tool('gemini', d, d, coalesce(
+                turnlog.gemini_field(d, 'parametersJsonSchema', 'parameters_json_schema'),
+                turnlog.gemini_json_schema(d -> 'parameters')))
+            FROM unnest(turnlog.listed_tools('gemini', coalesce(declarations, '[]'))) d);
+        entry := turnlog.with_keys(entry, '{}', turnlog.null_keys(entry) || '{functionDeclarations, function_declarations}');
+        IF entry::text <> '{}' THEN
+            read := read || turnlog.unportable_tool(entry);
+        END IF;
+    END LOOP;
+    RETURN read;
+END
+$$;
+
+CREATE FUNCTION turnlog.gemini_write_tools(tools turnlog.tool[], original json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(original::text, (
+        SELECT '[' || concat_ws(',',
+            '{"functionDeclarations":[' || string_agg(coalesce(t.raw::text, format(
+                '{%s,"parametersJsonSchema":%s}', turnlog.name_and_description(t), t.schema)), ',')
+                FILTER (WHERE t.name IS NOT NULL) || ']}',
+            string_agg(t.raw::text, ',') FILTER (WHERE t.name IS NULL)) || ']'
+        FROM unnest(tools) t));
+END
+$$;
