@@ -1,22 +1,119 @@
--- The positions of the rows that events after a seq may have touched, read from the log. NULL if there are none.
-CREATE FUNCTION turnlog.touched_since(task text, after_seq int) RETURNS int8multirange
+-- What has happened since a cursor, read from the log. changes and feed both start from this.
+CREATE TYPE turnlog.news AS (
+    since     int,            -- the last event that the reader has had
+    next_seq  bigint,         -- its next cursor
+    added     int8multirange, -- positions that were empty at the cursor
+    swept     int8multirange, -- positions at which anything may have been hidden, or shown again
+    moved     int8multirange, -- positions of the openers of turns that have moved or ended
+    lines     int8multirange, -- positions of all the rows to redraw, the above among them
+    streams   bigint[],       -- positions of the rows that have had deltas
+    reasoning int[],          -- the first seq of each stream of reasoning that has had deltas
+    calls     bigint[],       -- the call_refs that have been answered, moved or opened again
+    replied   int[]           -- the turns with a new reply that may hold reasoning
+);
+
+-- All that an event may have added. What follows it in its turn is newer still, so a turn's news is one range.
+CREATE FUNCTION turnlog.added_positions(role text, turn_no int, seq int) RETURNS int8range
+LANGUAGE sql IMMUTABLE
+RETURN int8range(turnlog.position_of(turn_no, CASE WHEN role = 'user' THEN 0 ELSE seq END),
+                 turnlog.position_of(turn_no + 1));
+
+-- Redacting a reply also removes the reasoning that was streamed in its turn.
+CREATE FUNCTION turnlog.swept_positions(event_type text, turn_no int, target_seq int, covers int8multirange)
+RETURNS int8multirange
+LANGUAGE sql IMMUTABLE
+RETURN CASE event_type
+    WHEN 'retracted' THEN int8multirange(turnlog.only_step(turnlog.position_of(turn_no, target_seq)))
+    WHEN 'redacted' THEN turnlog.whole_turns(turn_no, turn_no)
+    WHEN 'compacted' THEN NULL
+    ELSE covers END;
+
+CREATE FUNCTION turnlog.touched_since(task text, since int) RETURNS turnlog.news
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    news turnlog.news;
 BEGIN
-    RETURN (
-        SELECT range_agg(touched.positions) FROM turnlog.trace_events e, LATERAL (
-            SELECT turnlog.only_step(at) FROM unnest(
-                turnlog.touched_rows(e.role, e.turn_no, e.seq, e.row_position, e.ending)
-                || CASE WHEN coalesce(e.delivery, e.ending) IS NOT NULL THEN turnlog.position_of(e.turn_no) END) AS at
-            WHERE at IS NOT NULL
-            UNION ALL
-            SELECT unnest(e.covers)
-        ) AS touched (positions)
-        WHERE e.task_id = task AND e.seq > after_seq);
+    SELECT coalesce(range_agg(turnlog.added_positions(e.role, e.turn_no, e.seq))
+                        FILTER (WHERE e.event_type <> 'delta' AND e.step IS NOT NULL OR e.target_seq = e.seq), '{}'),
+           coalesce(range_agg(turnlog.swept_positions(e.event_type, e.turn_no, e.target_seq, e.covers)), '{}'),
+           coalesce(range_agg(turnlog.only_step(turnlog.position_of(e.turn_no)))
+                        FILTER (WHERE coalesce(e.delivery, e.ending) IS NOT NULL
+                                  AND e.event_type <> 'delivery_renewed'), '{}'),
+           coalesce(range_agg(turnlog.only_step(e.row_position))
+                        FILTER (WHERE e.row_position IS NOT NULL
+                                  AND (e.event_type <> 'delta' OR e.row_status IS NOT NULL)), '{}'),
+           array_agg(DISTINCT e.row_position) FILTER (WHERE e.event_type = 'delta' AND e.row_position IS NOT NULL),
+           array_agg(DISTINCT e.target_seq)
+               FILTER (WHERE e.event_type = 'delta' AND e.row_position IS NULL AND e.target_seq <= since),
+           array_agg(c.ref) FILTER (WHERE c.ref IS NOT NULL),
+           array_agg(DISTINCT e.turn_no) FILTER (WHERE e.role = 'assistant' AND e.plain IS NULL)
+    INTO news.added, news.swept, news.moved, news.lines, news.streams, news.reasoning, news.calls, news.replied
+    FROM turnlog.trace_events e
+    LEFT JOIN LATERAL unnest(CASE WHEN e.event_type IN ('retracted', 'redacted')
+                                  THEN (turnlog.event_at(task, e.target_seq)).answers
+                                  ELSE e.answers END) AS c (ref) ON true
+    WHERE e.task_id = task AND e.seq > since;
+    news.lines := news.lines + news.added + news.swept + news.moved;
+    RETURN news;
 END
 $$;
 
 -- The cursor is the last seq. For a task that the gate applies to, its high bits also name the state of the gate,
 -- so that an edit to the allow-list reaches a live UI too. That edit, like a change of summary, redraws every row.
+-- NULL if nothing has happened.
+CREATE FUNCTION turnlog.news_since(task text, after_seq bigint, for_tenant text) RETURNS turnlog.news
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task, for_tenant);
+    gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog.gate_version() & 1048575 ELSE 0 END;
+    since int := greatest(after_seq, 0) & 2147483647;
+    last int := turnlog.last_seq(task);
+    regated boolean := gate <> greatest(after_seq, 0) >> 32;
+    news turnlog.news;
+BEGIN
+    IF head.erased THEN
+        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task));
+    ELSIF since > 0 AND since < head.deleted_seq THEN
+        PERFORM turnlog.refuse('task_erased',
+            format('task %s was deleted: drop its rows, and start again without a cursor', task));
+    ELSIF head.task_id IS NULL OR last <= since AND NOT regated THEN
+        RETURN NULL;
+    END IF;
+    news := turnlog.touched_since(task, CASE WHEN since = 0 THEN last ELSE since END);
+    IF since = 0 THEN
+        news.added := turnlog.every_position();
+    END IF;
+    IF since = 0 OR regated OR head.summaries_seq > since THEN
+        news.lines := turnlog.every_position();
+    END IF;
+    news.since := since;
+    news.next_seq := (gate << 32) + last;
+    RETURN news;
+END
+$$;
+
+-- The rows at some positions, in order. shown is NULL for one that the reader may hold and must remove.
+-- One index range for each run: Citus cannot join a list of positions to the transcript.
+CREATE FUNCTION turnlog.redrawn_lines(task text, wanted int8multirange, since int)
+RETURNS TABLE (line turnlog.lines, shown turnlog.every_message)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    span int8range;
+BEGIN
+    FOR span IN SELECT unnest(wanted) LOOP
+        RETURN QUERY
+        SELECT t, m.shown FROM turnlog.lines t
+        LEFT JOIN LATERAL (
+            SELECT v AS shown, v.position FROM turnlog.every_message v
+            WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
+        ) m ON true
+        WHERE t.task_id = task AND t.position >= lower(span) AND t.position < upper(span)
+          AND (m.position IS NOT NULL OR t.seq <= since)
+        ORDER BY t.position;
+    END LOOP;
+END
+$$;
+
 CREATE FUNCTION turnlog.changes(task_id text, after_seq bigint DEFAULT 0, tenant text DEFAULT NULL)
 RETURNS TABLE (
     next_seq bigint, removed boolean, "position" bigint, seq int, turn_id text, role text, content text, status text,
@@ -26,45 +123,19 @@ RETURNS TABLE (
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog.gate_version() & 1048575 ELSE 0 END;
-    since int := greatest(after_seq, 0) & 2147483647;
-    last int;
+    news turnlog.news := turnlog.news_since(task_id, after_seq, tenant);
     wanted int8multirange;
-    span int8range;
 BEGIN
-    IF head.erased THEN
-        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task_id));
-    ELSIF since > 0 AND since < head.deleted_seq THEN
-        PERFORM turnlog.refuse('task_erased',
-            format('task %s was deleted: drop its rows, and start again without a cursor', task_id));
-    ELSIF head.task_id IS NULL THEN
+    IF news.next_seq IS NULL THEN
         RETURN;
     END IF;
-    wanted := CASE WHEN since = 0 OR head.summaries_seq > since OR gate <> after_seq >> 32 THEN turnlog.every_position()
-                   ELSE turnlog.touched_since(task_id, since) END;
-    IF wanted IS NULL THEN
-        RETURN;
-    END IF;
-    last := turnlog.last_seq(task_id);
-    -- One index range for each run of touched turns. Citus cannot join a list of positions to the transcript.
-    FOR span IN
-        SELECT range_merge(wanted * int8multirange(run)) FROM unnest((
-            SELECT range_agg(turnlog.whole_turns(turnlog.turn_of(lower(part)), turnlog.turn_of(upper(part) - 1)))
-            FROM unnest(wanted) AS part)) AS run
-    LOOP
-        RETURN QUERY
-        SELECT (gate << 32) + last, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
-               m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
-               m.gated, m.summarised, t.created_at
-        FROM turnlog.transcript t
-        LEFT JOIN LATERAL (
-            SELECT v.* FROM turnlog.every_message v WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
-        ) m ON true
-        WHERE t.task_id = task_id AND t.position >= lower(span) AND t.position < upper(span) AND t.position <@ wanted
-          AND (m.position IS NOT NULL OR t.seq <= since)
-        ORDER BY t.position;
-    END LOOP;
+    SELECT news.lines + coalesce(range_agg(turnlog.only_step(at)), '{}') INTO wanted FROM unnest(news.streams) AS at;
+    RETURN QUERY
+    SELECT news.next_seq, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
+           m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
+           m.gated, m.summarised, t.created_at
+    FROM turnlog.redrawn_lines(task_id, wanted, news.since) r,
+         LATERAL (SELECT (r.line).*) t, LATERAL (SELECT (r.shown).*) m;
 END
 $$;
 

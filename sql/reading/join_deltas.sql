@@ -3,13 +3,13 @@ CREATE FUNCTION turnlog.delta_literal(data json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(data::text, '\\', '\u005c'), '\"', '\u0022'), '\', '\\')::json ->> 'text';
 
--- The text of a JSON string, given without its quotes.
-CREATE FUNCTION turnlog.literal_text(literal text) RETURNS text
+-- What a user is shown of a JSON string, given without its quotes.
+CREATE FUNCTION turnlog.shown_text(literal text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     quoted json := '"' || literal || '"';
 BEGIN
-    RETURN turnlog.readable(quoted) #>> '{}';
+    RETURN turnlog.sanitised(turnlog.readable(quoted) #>> '{}');
 END
 $$;
 
@@ -18,7 +18,7 @@ $$;
 CREATE FUNCTION turnlog.join_deltas(newest_first json[], starts int[], ends int[]) RETURNS text
 LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN turnlog.sanitised(turnlog.literal_text((
+    RETURN turnlog.shown_text((
         SELECT coalesce(string_agg(
             CASE WHEN stop <= limit_at THEN turnlog.delta_literal(data)
                  ELSE turnlog.delta_literal(
@@ -27,7 +27,7 @@ BEGIN
             '' ORDER BY age DESC), '')
         FROM (SELECT *, coalesce(min(start) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), stop) AS limit_at
               FROM unnest(newest_first, starts, ends) WITH ORDINALITY AS d (data, start, stop, age)) AS delta
-        WHERE start < limit_at)));
+        WHERE start < limit_at));
 END
 $$;
 
@@ -49,5 +49,31 @@ BEGIN
                   WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= up_to
                     AND d.event_type = 'delta'
                   ORDER BY d.target_seq DESC, d.seq DESC) d);
+END
+$$;
+
+-- What the deltas after some event add to a stream: {"text": ...}. NULL if they go back over what it had said.
+-- If it had ended in half a surrogate pair, which showed as U+FFFD, then "drop": 1 takes that character back first.
+CREATE FUNCTION turnlog.text_added(task text, stream_seq int, since int) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_said turnlog.trace_events;
+    before text;
+    after text;
+BEGIN
+    SELECT d.* INTO last_said FROM turnlog.trace_events d
+    WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= since
+      AND d.event_type = 'delta' AND d.text_range[1] < d.text_range[2]
+    ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1;
+    SELECT CASE WHEN bool_and(d.start = d.previous_end) THEN turnlog.shown_text(string_agg(d.literal, '')) END
+    INTO after FROM (
+        SELECT turnlog.delta_literal(d.data) AS literal, d.text_range[1] AS start,
+               lag(d.text_range[2], 1, d.text_range[1]) OVER (ORDER BY d.target_seq, d.seq) AS previous_end
+        FROM turnlog.trace_events d
+        WHERE d.task_id = task AND d.target_seq = stream_seq AND d.seq >= last_said.seq AND d.event_type = 'delta'
+        ORDER BY d.target_seq, d.seq) d;
+    before := turnlog.shown_text(turnlog.delta_literal(last_said.data));
+    RETURN CASE WHEN starts_with(after, before) THEN json_build_object('text', substr(after, length(before) + 1))
+                WHEN after IS NOT NULL THEN json_build_object('drop', 1, 'text', substr(after, length(before))) END;
 END
 $$;

@@ -15,28 +15,50 @@ SELECT e.task_id, e.seq, e.turn_no, e.role,
             THEN turnlog.reasoning_text(e.format, e.data, e.wire) END AS content
 FROM turnlog.trace_events e;
 
+-- From each event on (always name from_seq): the replies and the streams that may hold reasoning, found in one pass.
 -- Streamed reasoning stands until the next message of its turn, if that one holds the reasoning itself.
-CREATE VIEW turnlog.reasoning_streams AS
-SELECT d.*, (
-           SELECT CASE WHEN m.content IS NOT NULL THEN m.seq END FROM turnlog.reasoned_messages m
-           WHERE m.task_id = d.task_id AND m.seq > d.seq AND m.turn_no = d.turn_no AND m.role IS NOT NULL
-           ORDER BY m.seq LIMIT 1
+CREATE VIEW turnlog.reasoning_sources AS
+SELECT f.task_id, f.seq AS from_seq, s.seq, s.turn_id, s.role IS NULL AS streamed,
+       (s.turn_no::bigint << 32) + s.seq AS position, s.created_at,
+       (SELECT m.seq FROM turnlog.reasoned_messages m
+        WHERE m.task_id = f.task_id AND m.seq = s.next_message AND s.role IS NULL AND m.content IS NOT NULL
        ) AS superseded_by
-FROM turnlog.standing_events d
-WHERE d.event_type = 'delta' AND d.row_position IS NULL AND d.target_seq = d.seq AND d.scrubbed IS NULL;
+FROM turnlog.trace_events f, LATERAL (
+    SELECT e.seq, e.turn_id, e.turn_no, e.role, e.plain, e.created_at,
+           min(e.seq) FILTER (WHERE e.role IS NOT NULL) OVER (PARTITION BY e.turn_no ORDER BY e.seq DESC) AS next_message
+    FROM turnlog.trace_events e
+    WHERE e.task_id = f.task_id AND e.seq >= f.seq
+      AND (e.role IS NOT NULL
+           OR e.event_type = 'delta' AND e.row_position IS NULL AND e.target_seq = e.seq AND e.scrubbed IS NULL)
+) s
+WHERE (s.role IS NULL OR s.role = 'assistant' AND s.plain IS NULL)
+  AND EXISTS (SELECT FROM turnlog.standing_events e WHERE e.task_id = f.task_id AND e.seq = s.seq OFFSET 0);
+
+-- The same, with the text of those that stand.
+CREATE VIEW turnlog.reasoning_onwards AS
+SELECT s.*, CASE
+           WHEN NOT s.streamed THEN (
+               SELECT m.content FROM turnlog.reasoned_messages m WHERE m.task_id = s.task_id AND m.seq = s.seq)
+           WHEN s.superseded_by IS NULL THEN (
+               SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq)
+       END AS content
+FROM turnlog.reasoning_sources s;
+
+CREATE VIEW turnlog.first_events AS
+SELECT h.task_id, h.tenant,
+       (SELECT e.seq FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1) AS seq
+FROM turnlog.task_heads h;
+
+CREATE VIEW turnlog.reasoning_streams AS
+SELECT f.task_id, s.seq, s.superseded_by FROM turnlog.first_events f, LATERAL (
+    SELECT s.seq, s.superseded_by FROM turnlog.reasoning_sources s
+    WHERE s.task_id = f.task_id AND s.from_seq = f.seq AND s.streamed OFFSET 0) s;
 
 CREATE VIEW turnlog.every_reasoning AS
-SELECT r.* FROM (
-    SELECT e.task_id, e.seq, e.turn_id,
-           (SELECT m.content FROM turnlog.reasoned_messages m WHERE m.task_id = e.task_id AND m.seq = e.seq) AS content,
-           false AS streamed, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant
-    FROM turnlog.standing_events e WHERE e.role = 'assistant' AND e.plain IS NULL
-    UNION ALL
-    SELECT s.task_id, s.seq, s.turn_id,
-           (SELECT j.text FROM turnlog.streams j WHERE j.task_id = s.task_id AND j.seq = s.seq),
-           true, (s.turn_no::bigint << 32) + s.seq, s.created_at, s.tenant
-    FROM turnlog.reasoning_streams s WHERE s.superseded_by IS NULL
-) r
+SELECT f.task_id, r.seq, r.turn_id, r.content, r.streamed, r.position, r.created_at, f.tenant
+FROM turnlog.first_events f, LATERAL (
+    SELECT r.seq, r.turn_id, r.content, r.streamed, r.position, r.created_at FROM turnlog.reasoning_onwards r
+    WHERE r.task_id = f.task_id AND r.from_seq = f.seq OFFSET 0) r
 WHERE r.content <> '';
 
 CREATE OR REPLACE VIEW turnlog.reasoning WITH (security_barrier) AS

@@ -1,0 +1,231 @@
+-- A reader holds rows of four kinds (message, call, reasoning, turn), and applies the parts in order:
+--   replaced   data is the row that is now at this position. The calls of one reply share theirs, and differ in "call"
+--   extended   add data.text to the row's content; see text_added
+--   removed    drop the rows of this kind from this position through data.through
+CREATE TYPE turnlog.feed_part AS (kind text, change text, "position" bigint, data json);
+
+CREATE FUNCTION turnlog.removals(kind text, gone int8multirange) RETURNS SETOF turnlog.feed_part
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT kind, 'removed', lower(span), json_build_object('through', upper(span) - 1) FROM unnest(gone) AS span;
+END;
+
+-- No event before this one has made anything at a position or after it.
+CREATE FUNCTION turnlog.earliest_seq(task text, at_position bigint) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        nullif(turnlog.slot_of(at_position), 0), (turnlog.turn_at(task, turnlog.turn_of(at_position))).seq, 0);
+END
+$$;
+
+CREATE FUNCTION turnlog.message_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    stream bigint;
+    added json;
+BEGIN
+    FOREACH stream IN ARRAY coalesce(news.streams, '{}') LOOP
+        CONTINUE WHEN stream <@ news.lines OR NOT EXISTS (
+            SELECT FROM turnlog.every_message m WHERE m.task_id = task AND m.position = stream AND NOT m.gated);
+        added := turnlog.text_added(task, turnlog.slot_of(stream), news.since);
+        IF added IS NULL THEN
+            news.lines := news.lines + int8multirange(turnlog.only_step(stream));
+        ELSE
+            RETURN NEXT ('message'::text, 'extended'::text, stream, added);
+        END IF;
+    END LOOP;
+    RETURN QUERY
+    SELECT 'message', CASE WHEN (r.shown).position IS NULL THEN 'removed' ELSE 'replaced' END, (r.line).position,
+           coalesce(to_json(r.shown), json_build_object('through', (r.line).position))
+    FROM turnlog.redrawn_lines(task, news.lines, news.since) r;
+END
+$$;
+
+CREATE FUNCTION turnlog.turn_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    span int8range;
+BEGIN
+    RETURN QUERY SELECT * FROM turnlog.removals('turn', news.swept);
+    FOR span IN SELECT unnest(news.added + news.swept + news.moved) LOOP
+        RETURN QUERY
+        SELECT 'turn', 'replaced', turnlog.position_of(t.turn_no), json_build_object(
+                   'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending)
+        FROM turnlog.turns t JOIN turnlog.task_heads h ON h.task_id = t.task_id
+        WHERE t.task_id = task AND t.turn_no > 0
+          AND t.turn_no BETWEEN turnlog.turn_of(lower(span)) AND turnlog.turn_of(upper(span) - 1)
+          AND turnlog.position_of(t.turn_no) <@ span AND NOT turnlog.is_rewound(t.turn_no, h.hidden)
+        ORDER BY t.turn_no;
+    END LOOP;
+END
+$$;
+
+-- The calls to send, each with its call_ref, by reply.
+CREATE FUNCTION turnlog.touched_calls(task text, news turnlog.news)
+RETURNS TABLE (ref bigint, shown turnlog.every_tool_call)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    wanted int8multirange := news.added + news.swept;
+    refs int8multirange := (SELECT range_agg(int8range(one, one + 1)) FROM unnest(news.calls) AS one);
+    seqs int4range;
+BEGIN
+    FOR seqs IN SELECT unnest(range_agg(made)) FROM (
+        SELECT int4range(news.since + 1, NULL)
+        UNION ALL
+        SELECT int4range(turnlog.earliest_seq(task, lower(span)), nullif(turnlog.slot_of(upper(span)), 0))
+        FROM unnest(news.swept) AS span
+        UNION ALL
+        SELECT int4range(turnlog.ref_seq(one), turnlog.ref_seq(one) + 1) FROM unnest(news.calls) AS one
+    ) AS touched (made) LOOP
+        RETURN QUERY
+        SELECT turnlog.call_ref(c.seq, c.nth), v.shown FROM turnlog.calls c, LATERAL (
+            SELECT v AS shown, v.position FROM turnlog.every_tool_call v
+            WHERE v.task_id = c.task_id AND v.seq = c.seq AND v.part_no = c.part_no LIMIT 1) v
+        WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
+          AND (v.position <@ wanted OR turnlog.call_ref(c.seq, c.nth) <@ refs)
+        ORDER BY c.seq, c.nth;
+    END LOOP;
+END
+$$;
+
+-- What a call returned, as a JSON string.
+CREATE FUNCTION turnlog.call_output(result turnlog.trace_events, ref bigint) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT p.output FROM unnest((turnlog.reading_of(result)).parts) p WHERE p.kind = 'result'
+            OFFSET array_position(result.answers, ref) - 1 LIMIT 1);
+END
+$$;
+
+-- Whoever is asked to approve a call must see its arguments. Any other payload is sent only with payloads.
+CREATE FUNCTION turnlog.call_parts(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    touched record;
+    call turnlog.every_tool_call;
+    read_seq int;
+    parts turnlog.part[];
+    arguments json;
+    output json;
+BEGIN
+    RETURN QUERY SELECT * FROM turnlog.removals('call', news.swept);
+    FOR touched IN SELECT * FROM turnlog.touched_calls(task, news) LOOP
+        call := touched.shown;
+        arguments := NULL;
+        IF payloads OR call.approval = 'asked' AND call.state = 'open' THEN
+            IF read_seq IS DISTINCT FROM call.seq THEN
+                read_seq := call.seq;
+                parts := (turnlog.reading_of(turnlog.event_at(task, call.seq))).parts;
+            END IF;
+            arguments := turnlog.call_arguments((parts[call.part_no]).text);
+        END IF;
+        output := CASE WHEN payloads AND call.result_seq IS NOT NULL
+                       THEN turnlog.call_output(turnlog.event_at(task, call.result_seq), touched.ref) END;
+        RETURN NEXT ('call'::text, 'replaced'::text, call.position,
+                     (SELECT to_json(whole) FROM (SELECT call.*, arguments, output) AS whole));
+    END LOOP;
+END
+$$;
+
+-- Where the reader may hold streamed reasoning that a new reply has superseded: after the turn's last message then.
+CREATE FUNCTION turnlog.superseded_positions(task text, news turnlog.news) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn int;
+    last_message int;
+    superseded int8multirange := '{}';
+BEGIN
+    FOREACH turn IN ARRAY coalesce(news.replied, '{}') LOOP
+        CONTINUE WHEN turnlog.position_of(turn) <@ news.added;
+        SELECT e.seq INTO last_message FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq <= news.since AND e.turn_no = turn AND e.role IS NOT NULL
+        ORDER BY e.seq DESC LIMIT 1;
+        superseded := superseded + turnlog.positions(
+            turnlog.position_of(turn, coalesce(last_message, 0) + 1), turnlog.position_of(turn, news.since + 1));
+    END LOOP;
+    RETURN superseded;
+END
+$$;
+
+CREATE FUNCTION turnlog.reasoning_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    gone int8multirange := news.swept + turnlog.superseded_positions(task, news);
+    stream_seq int;
+    stream bigint;
+    added json;
+    first_seq int;
+BEGIN
+    FOREACH stream_seq IN ARRAY coalesce(news.reasoning, '{}') LOOP
+        SELECT turnlog.position_of(e.turn_no, e.seq) INTO stream FROM turnlog.standing_events e
+        WHERE e.task_id = task AND e.seq = stream_seq AND e.scrubbed IS NULL;
+        CONTINUE WHEN stream IS NULL OR stream <@ gone;
+        added := turnlog.text_added(task, stream_seq, news.since);
+        IF added IS NULL THEN
+            gone := gone + int8multirange(turnlog.only_step(stream));
+        ELSE
+            RETURN NEXT ('reasoning'::text, 'extended'::text, stream, added);
+        END IF;
+    END LOOP;
+    RETURN QUERY SELECT * FROM turnlog.removals('reasoning', gone);
+    SELECT least(news.since + 1, min(turnlog.earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
+    SELECT e.seq INTO first_seq FROM turnlog.trace_events e
+    WHERE e.task_id = task AND e.seq >= first_seq ORDER BY e.seq LIMIT 1;
+    RETURN QUERY
+    SELECT 'reasoning', 'replaced', r.position, to_json(r) FROM (
+        SELECT o.seq, o.turn_id, o.content, o.streamed, o.position, o.created_at FROM turnlog.reasoning_onwards o
+        WHERE o.task_id = task AND o.from_seq = first_seq AND o.position <@ (gone + news.added) ORDER BY o.position
+        OFFSET 0) r
+    WHERE r.content <> '';
+END
+$$;
+
+-- A turn's state comes last, so that a reader who stops at its ending has had all of it.
+CREATE FUNCTION turnlog.feed_parts(task text, news turnlog.news, reasoning boolean, payloads boolean)
+RETURNS SETOF turnlog.feed_part
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF reasoning THEN
+        RETURN QUERY SELECT * FROM turnlog.reasoning_parts(task, news);
+    END IF;
+    RETURN QUERY SELECT * FROM turnlog.message_parts(task, news);
+    IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM turnlog.call_parts(task, news, payloads);
+        RETURN QUERY SELECT * FROM turnlog.turn_parts(task, news);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION turnlog.full_feed(
+    task_id text, after_seq bigint DEFAULT 0, reasoning boolean DEFAULT true, payloads boolean DEFAULT true,
+    tenant text DEFAULT NULL
+) RETURNS TABLE (next_seq bigint, kind text, change text, "position" bigint, data json)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    news turnlog.news := turnlog.news_since(task_id, after_seq, tenant);
+BEGIN
+    IF news.next_seq IS NULL THEN
+        RETURN;
+    END IF;
+    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog.feed_parts(task_id, news, reasoning, payloads) p;
+    IF NOT FOUND THEN
+        -- Or every later poll would read the same unseen events again.
+        RETURN QUERY SELECT news.next_seq, 'cursor', NULL::text, NULL::bigint, NULL::json;
+    END IF;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.full_feed IS 'feed, with reasoning and with tool payloads. Not granted to turnlog_ui.';
+
+CREATE FUNCTION turnlog.feed(task_id text, after_seq bigint DEFAULT 0, tenant text DEFAULT NULL)
+RETURNS TABLE (next_seq bigint, kind text, change text, "position" bigint, data json)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM turnlog.full_feed(task_id, after_seq, false, false, tenant);
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.feed IS
+    'What is new since a cursor: messages, calls and turns that were replaced, extended or removed. '
+    'Pass back next_seq; with no rows, keep the cursor.';
