@@ -115,6 +115,59 @@ class Reasoning:
 
 
 @dataclass(frozen=True, slots=True)
+class Call(ToolCall):
+    """A call in the feed. Unless payloads were asked for, it has arguments only while it waits."""
+
+    arguments: Any
+    output: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class TurnState:
+    """How far a turn has come."""
+
+    turn_id: str
+    delivery_status: str | None
+    ending: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Extension:
+    """Text to add to a row's content, after taking back its last `drop` characters."""
+
+    text: str
+    drop: int = 0
+
+    def added_to(self, content: str) -> str:
+        """Return the row's new content."""
+        return content[: len(content) - self.drop] + self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """The rows of the part's kind are gone, from its position through this one."""
+
+    through: int
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One change at a position: the row that is now there, text added to it, or its removal."""
+
+    kind: str
+    position: int
+    data: Message | Call | Reasoning | TurnState | Extension | Removal
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Parts to apply in order, and the cursor to ask with next."""
+
+    parts: list[Part]
+    cursor: int
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     """What one response cost. The input includes the cached tokens, and the output reasoning."""
 

@@ -23,7 +23,7 @@ _SQL_TYPES = {
         "interval": "lease traces_older_than",
         "timestamptz": "created_at before_at",
         "text[]": "calls",
-        "boolean": "approved is_error any_tenant",
+        "boolean": "approved is_error any_tenant reasoning payloads",
     }.items()
     for name in names.split()
 }
@@ -73,7 +73,8 @@ def _sql(template: str, names: tuple[str, ...], marker: str, check_revision: boo
     # Every value travels as text. Under SQLAlchemy, asyncpg must be told so.
     parameter = "${}" if marker == "$" else f"CAST({marker}{{}} AS text)"
     arguments = ", ".join(
-        f"{name} => CAST({parameter.format(number)} AS {sql_type or _SQL_TYPES.get(name, 'text')})"
+        (name and f"{name} => ")
+        + f"CAST({parameter.format(number)} AS {sql_type or _SQL_TYPES.get(name, 'text')})"
         for number, (name, _, sql_type) in enumerate((name.partition(":") for name in names), 1)
     )
     return template.format(arguments) + (
@@ -92,7 +93,10 @@ class Statement(Generic[T]):
     """The task whose lock it may have to wait for."""
 
     def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str | None]]:
-        """Return the SQL and its values. An argument that is None keeps its default."""
+        """Return the SQL and its values. An argument that is None keeps its default.
+
+        One with an empty name is passed by position.
+        """
         names, values = [], []
         for name, value in self.arguments.items():
             if value is not None or name in _ALWAYS_SENT:

@@ -1,15 +1,16 @@
 """`Store` and `AsyncStore`: the same operations on a blocking and on an asyncio driver."""
 
 import copy
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from typing import Self, TypeVar
 
 from turnlog.async_drivers import AsyncSource, HeedingCancellation, async_driver_for
 from turnlog.drivers import Source, driver_for
 from turnlog.errors import translated
-from turnlog.following import AsyncPause, Outages, Pause
-from turnlog.models import Changes
+from turnlog.feeds import GrowingRows, Request
+from turnlog.following import AsyncFollower, Follower
+from turnlog.models import Changes, Feed
 from turnlog.operations import Operations
 from turnlog.statement import Statement
 
@@ -51,21 +52,36 @@ class Store(_Base):
             inside._driver = driver
             yield inside
 
+    def watch(
+        self,
+        task_id: str,
+        cursor: int = 0,
+        *,
+        reasoning: bool = False,
+        payloads: bool = False,
+        poll: float = 0.2,
+        listen: bool = False,
+    ) -> Generator[Feed, None, None]:
+        """Yield `feed` after every poll, with no parts if nothing is new."""
+        request = Request(task_id, cursor, self.tenant, reasoning, payloads)
+        return Follower(self._driver, self._run, request, poll, listen).feeds()
+
     def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> Iterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        outages = Outages(self._driver)
-        with closing(Pause(self._driver, task_id, poll, listen)) as pause:
-            while True:
-                changes = None
-                with outages:
-                    pause.listen()
-                    changes = self.changes(task_id, cursor)
+        request = Request(task_id, cursor, self.tenant)
+        follower = Follower(self._driver, self._run, request, poll, listen)
+        rows = GrowingRows(cursor)
+        with closing(follower.feeds()) as feeds:
+            for feed in feeds:
+                changes = rows.changes_of(feed)
+                if changes is None:
+                    with follower.outages:
+                        changes = rows.keep(self.changes(task_id, rows.cursor))
+                    follower.go_to(rows.cursor)
                 if changes and (changes.redraw or changes.remove):
-                    cursor = changes.cursor
                     yield changes
-                pause.wait()
 
     def close(self) -> None:
         """Close the connections that the store opened itself."""
@@ -106,22 +122,36 @@ class AsyncStore(_Base):
             inside._driver = driver
             yield inside
 
+    def watch(
+        self,
+        task_id: str,
+        cursor: int = 0,
+        *,
+        reasoning: bool = False,
+        payloads: bool = False,
+        poll: float = 0.2,
+        listen: bool = False,
+    ) -> AsyncGenerator[Feed, None]:
+        """Yield `feed` after every poll, with no parts if nothing is new."""
+        request = Request(task_id, cursor, self.tenant, reasoning, payloads)
+        return AsyncFollower(self._driver, self._run, request, poll, listen).feeds()
+
     async def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> AsyncIterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        outages = Outages(self._driver)
-        async with aclosing(AsyncPause(self._driver, task_id, poll, listen)) as pause:
-            while True:
-                changes = None
-                with outages, HeedingCancellation():
-                    await pause.listen()
-                    changes = await self.changes(task_id, cursor)
+        request = Request(task_id, cursor, self.tenant)
+        follower = AsyncFollower(self._driver, self._run, request, poll, listen)
+        rows = GrowingRows(cursor)
+        async with aclosing(follower.feeds()) as feeds:
+            async for feed in feeds:
+                changes = rows.changes_of(feed)
+                if changes is None:
+                    with follower.outages:
+                        changes = rows.keep(await self.changes(task_id, rows.cursor))
+                    follower.go_to(rows.cursor)
                 if changes and (changes.redraw or changes.remove):
-                    cursor = changes.cursor
                     yield changes
-                with HeedingCancellation():
-                    await pause.wait()
 
     async def close(self) -> None:
         """Close the connections that the store opened itself."""

@@ -10,6 +10,7 @@ TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
     turnlog.versions,
+    turnlog.feed,
     -- A view calls these with its reader's rights. None reads a table.
     turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
@@ -29,6 +30,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.record_usage,
+    turnlog.full_feed,
     -- For the views, as above.
     turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report
 TO turnlog_service, turnlog_admin;

@@ -69,7 +69,7 @@ BEGIN
         head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
         head.has_signed := head.has_signed OR e.signed IS TRUE;
     ELSIF e.event_type = 'delta' THEN
-        head.has_streams := true;
+        head.has_streams := head.has_streams OR e.row_position IS NOT NULL; -- prune may delete any other
     ELSIF e.event_type = 'erased' THEN
         RETURN turnlog.new_head(e.task_id, e.tenant, true);
     ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN

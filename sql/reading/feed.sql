@@ -89,15 +89,6 @@ BEGIN
 END
 $$;
 
--- What a call returned, as a JSON string.
-CREATE FUNCTION turnlog.call_output(result turnlog.trace_events, ref bigint) RETURNS json
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT p.output FROM unnest((turnlog.reading_of(result)).parts) p WHERE p.kind = 'result'
-            OFFSET array_position(result.answers, ref) - 1 LIMIT 1);
-END
-$$;
-
 -- Whoever is asked to approve a call must see its arguments. Any other payload is sent only with payloads.
 CREATE FUNCTION turnlog.call_parts(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
@@ -107,6 +98,8 @@ DECLARE
     read_seq int;
     parts turnlog.part[];
     arguments json;
+    result turnlog.trace_events;
+    outputs json[];
     output json;
 BEGIN
     RETURN QUERY SELECT * FROM turnlog.removals('call', news.swept);
@@ -120,8 +113,11 @@ BEGIN
             END IF;
             arguments := turnlog.call_arguments((parts[call.part_no]).text);
         END IF;
-        output := CASE WHEN payloads AND call.result_seq IS NOT NULL
-                       THEN turnlog.call_output(turnlog.event_at(task, call.result_seq), touched.ref) END;
+        IF payloads AND result.seq IS DISTINCT FROM call.result_seq THEN
+            result := turnlog.event_at(task, call.result_seq);
+            outputs := ARRAY(SELECT p.output FROM unnest((turnlog.reading_of(result)).parts) p WHERE p.kind = 'result');
+        END IF;
+        output := outputs[array_position(result.answers, touched.ref)];
         RETURN NEXT ('call'::text, 'replaced'::text, call.position,
                      (SELECT to_json(whole) FROM (SELECT call.*, arguments, output) AS whole));
     END LOOP;

@@ -24,7 +24,7 @@ READS = dict(
 )
 
 UI_CALLS = {
-    *("changes", "list_messages", "list_tasks", "list_tool_calls"),
+    *("changes", "feed", "list_messages", "list_tasks", "list_tool_calls"),
     *("current_tenant", "require_revision"),
     *("versions",),
 }
@@ -32,7 +32,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("append", "append_event", "retract", "rewind", "compact", "fork", "submit", "claim"),
     *("renew", "dispatch", "suspend", "requeue", "complete", "fail", "cancel"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
-    *("history", "list_events", "list_queue", "list_reasoning", "list_usage"),
+    *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure"),
     *("regenerate", "switch", "delete", "record_usage"),

@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 
 import turnlog
 from tests.laws.agent_rules import AgentRules
+from tests.laws.feed_rules import FeedRules
 from tests.support import talk
 from tests.support.every_event import tables_holding
 from tests.support.pending import awaits_core
@@ -61,7 +62,7 @@ def reply(format, text, ids, thinks):
     return [{"role": "assistant", "content": [thought(format), *blocks]}]
 
 
-class Conversation(AgentRules, RuleBasedStateMachine):
+class Conversation(AgentRules, FeedRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
         self.owner, self.tasks = owner, []

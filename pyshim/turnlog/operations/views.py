@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from turnlog.codec import decoder
+from turnlog.feeds import Request
 from turnlog.models import (
     Changes,
     Event,
+    Feed,
     Message,
     Reasoning,
     Task,
@@ -58,6 +60,13 @@ class Views(Base):
         """Return what a live UI must redraw or remove since a cursor."""
         arguments = {"task_id": task_id, "after_seq": cursor, "tenant": self.tenant}
         return query("changes", arguments, lambda rows: _changes(rows, cursor))
+
+    @operation
+    def feed(
+        self, task_id: str, cursor: int = 0, *, reasoning: bool = False, payloads: bool = False
+    ) -> Statement[Feed]:
+        """Return what is new since a cursor. Only a service may ask for reasoning or payloads."""
+        return Request(task_id, cursor, self.tenant, reasoning, payloads).statement()
 
     @operation
     def tasks(
