@@ -5,7 +5,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from turnlog.codec import decoder
-from turnlog.models import Call, Changes, Extension, Feed, Message, Part, Reasoning, Removal, TurnState
+from turnlog.models import (
+    Call,
+    Changes,
+    Extension,
+    Feed,
+    Message,
+    Part,
+    Reasoning,
+    Removal,
+    TurnState,
+)
 from turnlog.statement import Json, Statement
 
 _PART = "r.next_seq, r.kind, r.change, r.position, r.data"
