@@ -1,43 +1,55 @@
--- An SDK's dump has keys of its own, and nulls where a request may only leave the key out.
 CREATE FUNCTION turnlog.anthropic_clean_block(block json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    citations text[];
 BEGIN
     IF json_typeof(block) <> 'object' THEN
         RETURN block::text;
+    ELSIF block #> '{citations,0}' IS NOT NULL THEN
+        block := turnlog.with_keys(block, format('{"citations":%s}', turnlog.as_list(ARRAY(
+            SELECT CASE WHEN json_typeof(c) = 'object' THEN turnlog.dropping_keys(c, '{file_id}') ELSE c::text END
+            FROM unnest(turnlog.elements(block -> 'citations')) c))));
     END IF;
-    citations := ARRAY(
-        SELECT CASE WHEN json_typeof(c) = 'object' THEN turnlog.with_keys(c, '{}', '{file_id}') ELSE c::text END
-        FROM unnest(turnlog.elements(block -> 'citations')) c);
-    RETURN turnlog.with_keys(block,
-        CASE WHEN citations = '{}' THEN '{}' ELSE format('{"citations":%s}', turnlog.as_list(citations)) END,
-        array_remove(turnlog.null_keys(block), 'content') || '{parsed_output}');
+    RETURN turnlog.without_nulls(block, '{parsed_output}', 'content');
 END
 $$;
+
+CREATE FUNCTION turnlog.anthropic_has_dumped_block(content json) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest(turnlog.elements(content)) b
+        WHERE json_typeof(b -> 'caller') = 'null' OR b -> 'parsed_output' IS NOT NULL
+           OR strpos(b ->> 'citations', '"file_id"') > 0);
+END
+$$;
+
+CREATE TYPE turnlog.anthropic_response_fields AS (
+    role text, content json, tool_calls json, type json, stop_reason json, usage json, model json
+);
 
 -- Reduces a Message, or a message made of dumped blocks, to its role and content.
 CREATE FUNCTION turnlog.anthropic_unwrap(payload json) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    blocks json[];
+    r turnlog.anthropic_response_fields;
+    block json;
+    blocks text[];
 BEGIN
     IF NOT turnlog.mentions(payload, ARRAY[
         '%"message"%', '%"stop_reason"%', '%"usage"%', '%"model"%', '%"caller"%', '%"parsed_output"%', '%"file_id"%'])
     THEN
         RETURN NULL;
     END IF;
-    blocks := turnlog.elements(payload -> 'content');
-    IF payload ->> 'role' IS DISTINCT FROM 'assistant' OR payload ->> 'tool_calls' IS NOT NULL
-       OR coalesce(payload -> 'type', payload -> 'stop_reason', payload -> 'usage', payload -> 'model') IS NULL
-           AND NOT EXISTS (
-               SELECT FROM unnest(blocks) b
-               WHERE json_typeof(b -> 'caller') = 'null' OR b -> 'parsed_output' IS NOT NULL
-                  OR strpos(b ->> 'citations', '"file_id"') > 0) THEN
+    r := json_populate_record(r, payload);
+    IF (r.role = 'assistant' AND r.tool_calls IS NULL AND json_typeof(r.content) IN ('array', 'string')
+        AND (num_nonnulls(r.type, r.stop_reason, r.usage, r.model) > 0 OR payload -> 'stop_reason' IS NOT NULL
+             OR turnlog.anthropic_has_dumped_block(r.content))) IS NOT TRUE THEN
         RETURN NULL;
+    ELSIF turnlog.mentions(r.content, ARRAY['[%null%', '[%"parsed_output"%', '[%"file_id"%']) THEN
+        FOREACH block IN ARRAY turnlog.elements(r.content) LOOP
+            blocks := blocks || turnlog.anthropic_clean_block(block);
+        END LOOP;
+        r.content := turnlog.as_list(blocks);
     END IF;
-    RETURN ARRAY[format('{"role":"assistant","content":%s}', CASE
-        WHEN cardinality(blocks) = 0 THEN coalesce(payload -> 'content', 'null')::text
-        ELSE turnlog.as_list(ARRAY(SELECT turnlog.anthropic_clean_block(b) FROM unnest(blocks) b)) END)];
+    RETURN ARRAY['{"role":"assistant","content":' || r.content::text || '}'];
 END
 $$;

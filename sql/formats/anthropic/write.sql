@@ -31,11 +31,33 @@ BEGIN
     ELSIF part.media IS NOT NULL THEN
         blocks := array_remove(ARRAY(SELECT turnlog.anthropic_write_media(m) FROM unnest(part.media) m), NULL);
     END IF;
-    RETURN format('{"type":"tool_result","tool_use_id":%s,"content":%s%s}', to_json(part.id),
+    RETURN concat('{"type":"tool_result","tool_use_id":', to_json(part.id), ',"content":',
         CASE WHEN blocks <> '{}'
             THEN turnlog.as_list(('{"type":"text","text":' || words || '}') || blocks)
             ELSE coalesce(words, '""') END,
-        CASE WHEN part.is_error THEN ',"is_error":true' END);
+        CASE WHEN part.is_error THEN ',"is_error":true' END, '}');
+END
+$$;
+
+-- NULL if the part has nothing that can be sent.
+CREATE FUNCTION turnlog.anthropic_write_block(part turnlog.part) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    block text;
+BEGIN
+    IF part.raw IS NOT NULL AND (part.changed IS NOT TRUE OR part.kind NOT IN ('text', 'call', 'result')) THEN
+        RETURN part.raw;
+    ELSIF part.kind = 'call' THEN
+        block := concat('{"type":"tool_use","id":', to_json(part.id), ',"name":', to_json(part.name),
+                        ',"input":', turnlog.arguments_object(part.text), '}');
+    ELSIF part.kind = 'result' THEN
+        RETURN turnlog.anthropic_write_result(part);
+    ELSIF part.kind = 'text' AND part.text <> '' THEN
+        block := concat('{"type":"text","text":', to_json(part.text), '}');
+    ELSE
+        RETURN CASE WHEN part.role = 'user' THEN turnlog.anthropic_write_media(part.media[1]) END;
+    END IF;
+    RETURN CASE WHEN part.raw IS NULL THEN block ELSE turnlog.with_keys(part.raw, block) END;
 END
 $$;
 
@@ -44,34 +66,27 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
     block text;
-    blocks text[] := '{}';
+    blocks text[];
     has_substance boolean := false;
-    words text;
+    words text; -- of the last block, if that came as a string
+    message text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        block := CASE
-            WHEN part.raw IS NOT NULL AND part.changed IS NOT TRUE THEN part.raw::text
-            WHEN part.kind = 'text' THEN CASE WHEN part.text <> ''
-                THEN turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text))) END
-            WHEN part.kind = 'call' THEN turnlog.with_keys(part.raw,
-                format('{"type":"tool_use","id":%s,"name":%s,"input":%s}',
-                    to_json(part.id), to_json(part.name), turnlog.arguments_object(part.text)))
-            WHEN part.kind = 'result' THEN turnlog.anthropic_write_result(part)
-            ELSE coalesce(part.raw::text,
-                CASE WHEN part.role = 'user' THEN turnlog.anthropic_write_media(part.media[1]) END)
-        END;
+        CONTINUE WHEN part.kind = 'text' AND part.text IS NULL;
+        block := turnlog.anthropic_write_block(part);
         CONTINUE WHEN block IS NULL;
         blocks := blocks || block;
         has_substance := has_substance OR part.kind <> 'text' OR NOT turnlog.is_blank(part.text);
-        words := CASE WHEN cardinality(blocks) = 1 AND part.kind = 'text' AND part.raw IS NULL THEN part.text END;
+        words := CASE WHEN part.kind = 'text' AND part.raw IS NULL THEN part.text END;
     END LOOP;
     IF NOT has_substance AND (part.role <> 'user' OR part.variant = 'moved') THEN
         RETURN NULL;
     END IF;
-    RETURN turnlog.with_keys(original, format('{"role":"%s","content":%s}',
-        CASE part.role WHEN 'tool' THEN 'user' ELSE part.role END,
-        coalesce(to_json(CASE WHEN has_substance THEN words ELSE turnlog.no_text() END)::text,
-                 turnlog.as_list(blocks))));
+    message := concat('{"role":"', CASE part.role WHEN 'tool' THEN 'user' ELSE part.role END, '","content":', CASE
+        WHEN NOT has_substance THEN to_json(turnlog.no_text())::text
+        WHEN words IS NOT NULL AND cardinality(blocks) = 1 THEN to_json(words)::text
+        ELSE turnlog.as_list(blocks) END, '}');
+    RETURN CASE WHEN original IS NULL THEN message ELSE turnlog.with_keys(original, message) END;
 END
 $$;
 

@@ -3,34 +3,30 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF json_typeof(call) <> 'object' THEN
         RETURN call::text;
+    ELSIF call #> '{function,parsed_arguments}' IS NOT NULL THEN
+        call := turnlog.with_keys(call, '{"function":' || turnlog.dropping_keys(call -> 'function', '{parsed_arguments}') || '}');
     END IF;
-    RETURN turnlog.with_keys(call,
-        CASE WHEN json_typeof(call -> 'function') = 'object'
-            THEN format('{"function":%s}', turnlog.with_keys(call -> 'function', '{}', '{parsed_arguments}'))
-            ELSE '{}' END,
-        '{index}');
+    RETURN turnlog.dropping_keys(call, '{index}');
 END
 $$;
 
--- A reply without what only a response may carry. A refusal or an audio transcript stands in for absent content.
-CREATE FUNCTION turnlog.openai_chat_clean_reply(message json) RETURNS text
+-- A refusal or an audio transcript stands in for absent content. Audio goes back by its id alone.
+CREATE FUNCTION turnlog.openai_chat_clean_fields(message json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    calls json := message -> 'tool_calls';
+    changes text := concat_ws(',',
+        CASE WHEN message ->> 'content' IS NULL
+            THEN '"content":' || to_json(coalesce(message ->> 'refusal', message #>> '{audio,transcript}'))::text END,
+        '"audio":{"id":' || (message #> '{audio,id}')::text || '}');
 BEGIN
-    IF message ->> 'content' IS NULL THEN
-        IF coalesce(message ->> 'refusal', message #>> '{audio,transcript}') IS NOT NULL THEN
-            message := turnlog.with_keys(message, json_build_object(
-                'content', coalesce(message ->> 'refusal', message #>> '{audio,transcript}'))::text);
-        END IF;
+    IF json_typeof(calls) = 'array' AND calls -> 0 IS NULL THEN
+        message := turnlog.dropping_keys(message, '{tool_calls}');
+    ELSIF json_typeof(calls) = 'array' AND turnlog.mentions(calls, ARRAY['%"index"%', '%"parsed_arguments"%']) THEN
+        changes := concat_ws(',', nullif(changes, ''), '"tool_calls":'
+            || turnlog.as_list(ARRAY(SELECT turnlog.openai_chat_clean_call(c) FROM json_array_elements(calls) c)));
     END IF;
-    RETURN (
-        SELECT '{' || string_agg(to_json(key)::text || ':' || CASE
-            WHEN key = 'audio' AND value -> 'id' IS NOT NULL THEN '{"id":' || (value -> 'id')::text || '}'
-            WHEN key = 'tool_calls' AND value::text ~ '"index"|"parsed_arguments"' AND json_typeof(value) = 'array'
-                THEN turnlog.as_list(ARRAY(SELECT turnlog.openai_chat_clean_call(c) FROM json_array_elements(value) c))
-            ELSE value::text END, ',') || '}'
-        FROM json_each(message)
-        WHERE key = 'content' OR key NOT IN ('annotations', 'parsed') AND value::text <> 'null'
-                                 AND (key, value::text) <> ('tool_calls', '[]'));
+    RETURN CASE WHEN changes = '' THEN message ELSE turnlog.with_keys(message, '{' || changes || '}')::json END;
 END
 $$;
 
@@ -45,11 +41,17 @@ BEGIN
         RETURN NULL;
     END IF;
     message := payload #> '{choices,0,message}';
-    IF message IS NULL AND coalesce(
-        payload -> 'annotations', payload -> 'parsed', payload #> '{audio,transcript}',
-        payload #> '{tool_calls,0,index}', payload #> '{tool_calls,0,function,parsed_arguments}') IS NOT NULL THEN
-        message := payload;
+    IF message IS NULL THEN
+        message := CASE WHEN coalesce(
+            payload -> 'annotations', payload -> 'parsed', payload #> '{audio,transcript}',
+            payload #> '{tool_calls,0,index}', payload #> '{tool_calls,0,function,parsed_arguments}') IS NOT NULL
+            THEN payload END;
     END IF;
-    RETURN CASE WHEN message ->> 'role' = 'assistant' THEN ARRAY[turnlog.openai_chat_clean_reply(message)] END;
+    IF message ->> 'role' IS DISTINCT FROM 'assistant' THEN
+        RETURN NULL;
+    ELSIF coalesce(message ->> 'tool_calls', message ->> 'refusal', message ->> 'audio') IS NOT NULL THEN
+        message := turnlog.openai_chat_clean_fields(message);
+    END IF;
+    RETURN ARRAY[turnlog.without_nulls(message, '{annotations,parsed}', 'content')];
 END
 $$;

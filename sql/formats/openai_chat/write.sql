@@ -33,10 +33,49 @@ $$;
 
 CREATE FUNCTION turnlog.openai_chat_write_call(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    call text := concat('{"id":', to_json(part.id),
+        CASE WHEN part.variant = 'custom' THEN ',"type":"custom","custom":' ELSE ',"type":"function","function":' END,
+        '{"name":', to_json(part.name), CASE WHEN part.variant = 'custom' THEN ',"input":' ELSE ',"arguments":' END,
+        to_json(part.text), '}}');
 BEGIN
-    RETURN turnlog.with_keys(part.raw, format('{"id":%1$s,"type":"%2$s","%2$s":{"name":%3$s,"%4$s":%5$s}}',
-        to_json(part.id), coalesce(part.variant, 'function'), to_json(part.name),
-        CASE WHEN part.variant = 'custom' THEN 'input' ELSE 'arguments' END, to_json(part.text)));
+    RETURN CASE WHEN part.raw IS NULL THEN call ELSE turnlog.with_keys(part.raw, call) END;
+END
+$$;
+
+CREATE FUNCTION turnlog.openai_chat_write_result(part turnlog.part) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN (part).raw IS NULL
+    THEN concat('{"role":"tool","tool_call_id":', to_json((part).id), ',"content":', coalesce((part).output, '""'), '}')
+    ELSE turnlog.with_keys((part).raw, concat('{"tool_call_id":', to_json((part).id), '}')) END;
+
+-- A message's content: a list only if it needs one. NULL if it has nothing to say.
+CREATE FUNCTION turnlog.openai_chat_write_content(parts turnlog.part[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    block text;
+    blocks text[] := '{}';
+    only_text boolean := true;
+    words text := turnlog.joined_text(parts);
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        block := CASE
+            WHEN part.kind = 'text' THEN CASE WHEN part.text IS NOT NULL
+                THEN turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text))) END
+            WHEN part.raw IS NOT NULL THEN part.raw::text
+            WHEN part.role = 'user' OR part.role = 'system' AND (part.media[1]).text IS NOT NULL
+                THEN turnlog.openai_chat_write_media(part.media[1]) END;
+        CONTINUE WHEN block IS NULL;
+        blocks := blocks || block;
+        only_text := only_text AND part.kind = 'text' AND part.raw IS NULL;
+    END LOOP;
+    RETURN CASE
+        WHEN NOT only_text THEN turnlog.as_list(blocks)
+        WHEN part.variant = 'moved' THEN NULL
+        WHEN part.role = 'user' THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
+        WHEN NOT turnlog.is_blank(words) THEN to_json(words)::text
+    END;
 END
 $$;
 
@@ -46,46 +85,25 @@ DECLARE
     part turnlog.part;
     results text[];
     calls text[];
-    blocks text[] := '{}';
-    words text := turnlog.joined_text(parts);
-    only_text boolean := true;
+    said turnlog.part[];
     content text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind = 'result' THEN
-            results := results || turnlog.with_keys(part.raw, format('{"role":"tool","tool_call_id":%s%s}',
-                to_json(part.id),
-                CASE WHEN part.raw IS NULL THEN ',"content":' || coalesce(part.output, '""')::text END));
+            results := results || turnlog.openai_chat_write_result(part);
         ELSIF part.kind = 'call' THEN
             calls := calls || turnlog.openai_chat_write_call(part);
-        ELSIF part.kind = 'text' AND part.text IS NOT NULL THEN
-            blocks := blocks || turnlog.with_keys(part.raw, format('{"type":"text","text":%s}', to_json(part.text)));
-            only_text := only_text AND part.raw IS NULL;
         ELSE
-            content := coalesce(part.raw::text,
-                CASE WHEN part.role = 'user' OR part.role = 'system' AND (part.media[1]).text IS NOT NULL
-                     THEN turnlog.openai_chat_write_media(part.media[1]) END);
-            blocks := blocks || array_remove(ARRAY[content], NULL);
-            only_text := only_text AND content IS NULL;
+            said := said || part;
         END IF;
     END LOOP;
-    IF results IS NOT NULL THEN
+    content := CASE WHEN said IS NOT NULL THEN turnlog.openai_chat_write_content(said) END;
+    IF results IS NOT NULL OR content IS NULL AND calls IS NULL THEN
         RETURN array_to_string(results, ',');
     END IF;
-    content := CASE
-        WHEN NOT only_text THEN turnlog.as_list(blocks)
-        WHEN part.variant = 'moved' THEN NULL
-        WHEN part.role = 'user'
-            THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
-        WHEN NOT turnlog.is_blank(words) THEN to_json(words)::text
-        WHEN calls IS NOT NULL THEN 'null'
-    END;
-    IF content IS NULL THEN
-        RETURN NULL;
-    END IF;
-    RETURN turnlog.with_keys(original,
-        format('{"role":%s,"content":%s%s}',
-            coalesce(original -> 'role', to_json(part.role)), content, ',"tool_calls":' || turnlog.as_list(calls)),
-        CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[]);
+    content := concat('{"role":"', coalesce(original ->> 'role', part.role), '","content":', coalesce(content, 'null'),
+                      ',"tool_calls":' || turnlog.as_list(calls), '}');
+    RETURN CASE WHEN original IS NULL THEN content ELSE turnlog.with_keys(original, content,
+        CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[]) END;
 END
 $$;

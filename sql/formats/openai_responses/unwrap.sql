@@ -1,3 +1,8 @@
+-- Most items have nothing to clean, and this tells so without parsing them.
+CREATE FUNCTION turnlog.openai_responses_may_be_dump(source json) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN turnlog.mentions(source, ARRAY['%null%', '%"parsed%', '%"created_by"%', '%"async_"%']);
+
 -- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
 -- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
 CREATE FUNCTION turnlog.openai_responses_clean(source json, all_nulls boolean DEFAULT false) RETURNS text
@@ -8,12 +13,12 @@ DECLARE
     changes text[];
     removed text[];
 BEGIN
-    IF json_typeof(source) = 'array' THEN
-        changes := ARRAY(
-            SELECT turnlog.openai_responses_clean(element, all_nulls) FROM json_array_elements(source) AS element);
-        RETURN CASE WHEN changes = turnlog.elements(source)::text[] THEN source::text ELSE turnlog.as_list(changes) END;
-    ELSIF json_typeof(source) <> 'object' THEN
+    IF json_typeof(source) NOT IN ('object', 'array') OR NOT turnlog.openai_responses_may_be_dump(source) THEN
         RETURN source::text;
+    ELSIF json_typeof(source) = 'array' THEN
+        SELECT CASE WHEN bool_and(clean = element::text) THEN source::text ELSE turnlog.as_list(array_agg(clean)) END
+        INTO cleaned FROM json_array_elements(source) AS element, turnlog.openai_responses_clean(element, all_nulls) AS clean;
+        RETURN cleaned;
     END IF;
     FOR field IN SELECT key, value FROM json_each(source) LOOP
         IF field.key IN ('parsed', 'parsed_arguments', 'created_by', 'async_')
@@ -35,14 +40,10 @@ BEGIN
         END IF;
     END LOOP;
     RETURN CASE WHEN coalesce(changes, removed) IS NULL THEN source::text
+        WHEN changes IS NULL THEN turnlog.dropping_keys(source, removed)
         ELSE turnlog.with_keys(source, format('{%s}', array_to_string(changes, ',')), coalesce(removed, '{}')) END;
 END
 $$;
-
--- Most items have nothing to clean, and this tells so without parsing them.
-CREATE FUNCTION turnlog.openai_responses_may_be_dump(source json) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN turnlog.mentions(source, ARRAY['%null%', '%"parsed%', '%"created_by"%', '%"async_"%']);
 
 -- Takes the output items out of a Response, and cleans a dumped item. Some endpoints refuse the status that a response
 -- gives its reasoning. A CompactedResponse repeats messages that the conversation has, so those are not taken.
@@ -63,7 +64,7 @@ BEGIN
         END IF;
         CONTINUE WHEN object = 'response.compaction' AND item ->> 'type' IS DISTINCT FROM 'compaction';
         IF item ->> 'type' = 'reasoning' AND item ->> 'status' IS NOT NULL THEN
-            item := turnlog.with_keys(item, '{}', '{status}');
+            item := turnlog.dropping_keys(item, '{status}');
         END IF;
         items := items || CASE WHEN turnlog.openai_responses_may_be_dump(item) THEN turnlog.openai_responses_clean(item)
                                ELSE item::text END;

@@ -43,41 +43,40 @@ BEGIN
 END
 $$;
 
+-- Any part that is an item of its own.
 CREATE FUNCTION turnlog.openai_responses_write_item(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    fields text;
 BEGIN
     IF part.kind = 'result' AND part.raw IS NULL THEN
-        RETURN turnlog.openai_responses_write_result(part);
+        RETURN CASE WHEN part.variant IS NULL AND part.media IS NULL
+            THEN concat('{"type":"function_call_output","call_id":', to_json(part.id), ',"output":', coalesce(part.output, '""'), '}')
+            ELSE turnlog.openai_responses_write_result(part) END;
     END IF;
-    RETURN turnlog.with_keys(part.raw,
-        CASE
-            WHEN part.id IS NULL THEN '{}'
-            WHEN part.kind = 'result' OR part.text IS NULL THEN format('{"call_id":%s}', to_json(part.id))
-            ELSE format(
-                CASE WHEN part.variant = 'custom'
-                    THEN '{"type":"custom_tool_call","call_id":%s,"name":%s,"input":%s}'
-                    ELSE '{"type":"function_call","call_id":%s,"name":%s,"arguments":%s}' END,
-                to_json(part.id), to_json(part.name), to_json(part.text))
-        END,
-        CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]);
+    fields := CASE
+        WHEN part.id IS NULL THEN '{}'
+        WHEN part.kind <> 'call' OR part.text IS NULL THEN concat('{"call_id":', to_json(part.id), '}')
+        ELSE concat('{"type":', CASE WHEN part.variant = 'custom' THEN '"custom_tool_call"' ELSE '"function_call"' END,
+            ',"call_id":', to_json(part.id), ',"name":', to_json(part.name),
+            CASE WHEN part.variant = 'custom' THEN ',"input":' ELSE ',"arguments":' END, to_json(part.text), '}') END;
+    RETURN CASE WHEN part.raw IS NULL THEN fields
+        ELSE turnlog.with_keys(part.raw, fields, CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) END;
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_write(parts turnlog.part[], original json) RETURNS text
+-- NULL if it has nothing to say.
+CREATE FUNCTION turnlog.openai_responses_write_message(parts turnlog.part[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
-    items text[] := '{}';
     blocks text[] := '{}';
     words text := turnlog.joined_text(parts);
     only_text boolean := json_typeof(original -> 'content') IS DISTINCT FROM 'array';
     content text;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind IN ('call', 'result') OR part.variant = 'reference' OR part.kind = 'reasoning'
-           OR original ->> 'type' NOT IN ('message', '') THEN
-            items := items || turnlog.openai_responses_write_item(part);
-        ELSIF part.kind = 'text' THEN
+        IF part.kind = 'text' THEN
             blocks := blocks || turnlog.with_keys(part.raw, format(CASE
                 WHEN part.role <> 'assistant' THEN '{"type":"input_text","text":%s}'
                 WHEN part.raw IS NULL THEN '{"type":"output_text","text":%s,"annotations":[]}'
@@ -95,11 +94,28 @@ BEGIN
         WHEN part.role = 'user' OR original IS NOT NULL OR NOT turnlog.is_blank(words)
             THEN to_json(coalesce(words, ''))::text
     END;
-    IF content IS NULL THEN
-        RETURN nullif(array_to_string(items, ','), '');
-    END IF;
-    RETURN array_to_string(turnlog.with_keys(original,
+    RETURN CASE WHEN content IS NOT NULL THEN turnlog.with_keys(original,
         format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
-        CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) || items, ',');
+        CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) END;
+END
+$$;
+
+CREATE FUNCTION turnlog.openai_responses_write(parts turnlog.part[], original json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    items text[];
+    said turnlog.part[];
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.kind IN ('call', 'result', 'reasoning') OR part.variant = 'reference'
+           OR original ->> 'type' NOT IN ('message', '') THEN
+            items := items || turnlog.openai_responses_write_item(part);
+        ELSE
+            said := said || part;
+        END IF;
+    END LOOP;
+    RETURN nullif(array_to_string(CASE WHEN said IS NULL THEN items
+        ELSE turnlog.openai_responses_write_message(said, original) || items END, ','), '');
 END
 $$;
