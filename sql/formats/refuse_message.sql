@@ -1,5 +1,5 @@
--- A reader raises nothing, because it also reads what an earlier revision admitted. It gives a part a problem instead,
--- which says what field is wrong and what to do. Admission refuses a message that has one.
+-- A reader also reads what an earlier revision admitted, and must not fail on that. So it gives a part a problem, which
+-- says what field is wrong and what to do. Admission refuses a message that has one; a replay pays it no heed.
 
 CREATE FUNCTION turnlog.refuse_format(format text, to_write boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -103,6 +103,7 @@ BEGIN
 END
 $$;
 
+-- For a format of which nothing is stored that it would now refuse, and whose reader may therefore raise.
 -- Refuses what plainly belongs to another format, and says which. With a problem, refuses it in any case.
 CREATE FUNCTION turnlog.refuse_message(format text, source json, problem text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
@@ -116,16 +117,6 @@ BEGIN
     IF problem IS NOT NULL THEN
         PERFORM turnlog.refuse('invalid_input', format('not a message in format %s: %s', format, problem));
     END IF;
-END
-$$;
-
-CREATE FUNCTION turnlog.block_type(format text, block json) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF json_typeof(block -> 'type') IS DISTINCT FROM 'string' OR block ->> 'type' = '' THEN
-        PERFORM turnlog.refuse_message(format, block, 'each block of content must be an object with a "type"');
-    END IF;
-    RETURN block ->> 'type';
 END
 $$;
 

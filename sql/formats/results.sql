@@ -10,12 +10,9 @@ DECLARE
 BEGIN
     IF json_typeof(content) IS DISTINCT FROM 'array' THEN
         RETURN false;
+    ELSIF json_array_length(content) > 10000 THEN -- too many for blocks, but not for records
+        RETURN turnlog.is_block_list(json_build_array(content -> 0), needs);
     END IF;
-    FOR n IN 0..least(json_array_length(content), 1) - 1 LOOP -- a long list of records is told by its first
-        IF (needs ? (content -> n ->> 'type')) IS NOT TRUE THEN
-            RETURN false;
-        END IF;
-    END LOOP;
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         path := needs ->> (block ->> 'type');
         IF block #>> path IS NULL OR path = '{text}' AND NOT turnlog.is_only_text(block) THEN
@@ -94,8 +91,3 @@ BEGIN
     RETURN arranged || held;
 END
 $$;
-
-CREATE FUNCTION turnlog.is_block_list(content json) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN json_typeof(content) = 'array'
-    AND coalesce(json_typeof(content -> 0 -> 'type') = 'string', content -> 0 IS NULL);

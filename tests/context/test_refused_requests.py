@@ -163,6 +163,28 @@ def test_an_abandoned_program_is_answered_or_left_out(store):
     assert ("program" in kinds) == ("program_output" in kinds)
 
 
+def test_a_program_keeps_its_calls_while_it_can_resume_and_once_it_has_its_output(store):
+    program = {"type": "program", "id": "cm_1", "call_id": "p", "code": "1", "fingerprint": "f"}
+    made = function_call(1) | {"caller": {"type": "program", "caller_id": "p"}}
+    sent = [Q, program, made, result(RESPONSES, "c1", "r")]
+    store.append("t", sent, RESPONSES)
+    assert items(valid_context(store, RESPONSES)) == sent
+    store.append("abandoned", [*sent, NEXT], RESPONSES)
+    assert items(store.context("abandoned")) == [Q, NEXT]
+    output = {"type": "program_output", "id": "cmo_1", "call_id": "p", "result": "1"}
+    store.append("t", [output, NEXT], RESPONSES)
+    assert items(valid_context(store, RESPONSES)) == [*sent, output, NEXT]
+
+
+def test_a_hosted_shells_output_in_a_whole_response_answers_its_call(store):
+    call = {"type": "shell_call", "id": "sh_1", "call_id": "a", "action": {"commands": ["ls"]}}
+    output = {"type": "shell_call_output", "call_id": "a", "output": [{"stdout": "src"}]}
+    made = [call, output, output_message(1)]
+    store.append("t", [Q, response(RESPONSES, "") | {"output": made}, NEXT], RESPONSES)
+    assert items(dict(contexts(store, RESPONSES))[RESPONSES]) == [Q, *made, NEXT]
+    assert [call.state for call in store.tool_calls("t")] == ["answered"]
+
+
 @pytest.mark.parametrize("later", [NEXT, assistant("a")], ids=["question", "reply"])
 def test_a_compaction_trigger_is_left_out_once_anything_follows_it(store, later):
     store.append("t", [Q, {"type": "compaction_trigger"}], RESPONSES)
@@ -234,6 +256,14 @@ def test_a_text_file_reaches_every_format_and_is_never_called_a_pdf(store, forma
     for target, context in contexts(store, format):
         assert CSV in str(context) or "city,people" in str(context), target
         assert "application/pdf" not in str(context), target
+
+
+@every_format
+def test_an_image_is_labelled_by_its_bytes(store, format):
+    store.append("t", user([image(format, "image/jpeg", PNG)]), format)
+    for target, context in contexts(store, format):
+        assert PNG in str(context), target
+        assert "jpeg" not in str(context), target
 
 
 @pytest.mark.parametrize("format", [CHAT, RESPONSES])
@@ -345,6 +375,15 @@ def test_the_latest_signed_compaction_block_comes_first_in_place_of_what_it_cove
     assert said(valid_context(store, CHAT)) == shown(store, "t")
     store.retract("t", seq)
     assert f"covered {count - 1}" in str(valid_context(store, "anthropic"))
+
+
+def test_an_unsigned_compaction_block_after_a_signed_one_takes_its_place(store):
+    later = assistant([{"type": "compaction", "content": "Later"}, text("a")])
+    store.append("t", [assistant("Welcome"), Q, assistant([compaction(0)]), NEXT], "anthropic")
+    assert items(valid_context(store, "anthropic")) == [assistant([compaction(0)]), NEXT]
+    store.append("t", [later, NEXT], "anthropic")
+    assert items(valid_context(store, "anthropic")) == [later, NEXT]
+    assert items(store.context("t", "anthropic", at_seq=2)) == [assistant("Welcome"), Q]
 
 
 def test_an_unsigned_compaction_block_stays_where_it_came(store):

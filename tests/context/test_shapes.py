@@ -217,3 +217,45 @@ def test_a_result_with_the_status_failed_is_an_error(store, kind, status, state)
     (answer["content"][0] if kind == "anthropic" else answer)["status"] = status
     store.append("t", [user("q"), call, answer], format)
     assert [call.state for call in store.tool_calls("t")] == [state]
+
+
+@every_format
+def test_a_refusal_names_the_message_and_the_field_and_quotes_nothing(store, format):
+    batch = [user("q"), assistant("a"), user("SECRET") | {"images": ["SECRET"]}]
+    error = refusal(store, batch, format)
+    assert "index 2" in error
+    assert '"images"' in error
+    assert "SECRET" not in error
+    assert store.events("t") == []
+
+
+@every_format
+def test_an_unknown_block_with_words_is_refused_and_its_type_quoted_only_if_it_is_one(
+    store, format
+):
+    error = refusal(store, user([{"type": "my SECRET", "text": "SECRET"}]), format)
+    assert '"type"' in error
+    assert "SECRET" not in error
+
+
+@every_format
+def test_records_that_look_like_text_blocks_keep_their_other_fields(store, format):
+    records = [{"type": "text", "text": "one", "page": 3}]
+    store.append("t", [user("q"), *calls(format, "a"), result(format, "a", records)], format)
+    assert all(json.loads(result_text(store, target)) == records for target in FORMATS)
+
+
+def test_a_search_result_in_a_question_is_translated_as_its_text(store):
+    found = {"type": "search_result", "source": "wiki", "title": "Page", "content": [HELLO]}
+    store.append("t", user([found, {"type": "text", "text": "So?"}]), "anthropic")
+    assert shown(store, "t") == [("user", "So?")]
+    assert all(
+        "Hello" in str(valid_context(store, target)) for target in (CHAT, "openai_responses")
+    )
+
+
+def test_reasoning_details_change_no_alias(store):
+    [reply] = calls(CHAT, "not.valid")
+    store.append("t", [user("q"), reply], CHAT)
+    store.append("u", [user("q"), reply | {"reasoning_details": [{"text": "Hmm."}]}], CHAT)
+    assert store.context("t", "anthropic") == store.context("u", "anthropic")
