@@ -11,37 +11,50 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN (e).event_type = 'message' AND (e).scrubbed IS NULL
             THEN turnlog.read_message((e).format, (e).data, (e).meta) END;
 
--- A task's turns. The fold is over an array with a place for each turn's number.
+-- A turn that is still to be finished is cancelled by the first rewind or switch, from the nth on, that reaches it.
+CREATE FUNCTION turnlog.after_changes(turn turnlog.turns, changes turnlog.trace_events[], nth int)
+RETURNS turnlog.turns
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    WHILE turn.delivery_status IS NOT NULL AND turn.ending IS NULL AND nth <= cardinality(changes) LOOP
+        turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no THEN turnlog.moved_turn(turn, changes[nth]) ELSE turn END;
+        nth := nth + 1;
+    END LOOP;
+    RETURN turn;
+END
+$$;
+
+-- A task's turns, in order. One is folded at a time, so that a long task takes no more memory than a short one.
 CREATE FUNCTION turnlog.replayed_turns(task text) RETURNS SETOF turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turns turnlog.turns[];
+    turn turnlog.turns := turnlog.turn_zero(task);
     e turnlog.trace_events;
+    changes turnlog.trace_events[] := '{}';
+    next_change int := 1; -- the first that came after the turn was opened
     hidden int8multirange := '{}';
-    queued int[] := '{}';
-    turn_no int;
 BEGIN
-    turns[0] := turnlog.turn_zero(task);
+    FOR e IN SELECT l.* FROM turnlog.trace_events l
+             WHERE l.task_id = task AND turnlog.changes_line(l.event_type) ORDER BY l.seq LOOP
+        changes := changes || e;
+    END LOOP;
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = task AND (l.role = 'user' OR num_nonnulls(l.delivery, l.ending, l.covers) > 0) ORDER BY l.seq
+        WHERE l.task_id = task AND (l.role = 'user' OR coalesce(l.delivery, l.ending) IS NOT NULL)
+        ORDER BY l.turn_no, l.seq
     LOOP
         IF e.role = 'user' THEN
-            turns[e.turn_no] := turnlog.opened_turn(e, hidden);
-            queued := CASE WHEN e.delivery IS NULL THEN queued ELSE queued || e.turn_no END;
-        ELSIF turnlog.changes_line(e.event_type) THEN
-            hidden := turnlog.flipped(hidden, e.covers);
-            FOREACH turn_no IN ARRAY queued LOOP
-                CONTINUE WHEN turn_no < e.turn_no;
-                turns[turn_no] := turnlog.moved_turn(turns[turn_no], e);
-                queued := array_remove(queued, turn_no);
+            RETURN NEXT turnlog.after_changes(turn, changes, next_change);
+            WHILE (changes[next_change]).seq < e.seq LOOP
+                hidden := turnlog.flipped(hidden, (changes[next_change]).covers);
+                next_change := next_change + 1;
             END LOOP;
-        ELSIF coalesce(e.delivery, e.ending) IS NOT NULL THEN
-            turns[e.turn_no] := turnlog.moved_turn(turns[e.turn_no], e);
-            queued := CASE WHEN e.ending IS NULL THEN queued ELSE array_remove(queued, e.turn_no) END;
+            turn := turnlog.opened_turn(e, hidden);
+        ELSIF e.turn_no = turn.turn_no THEN
+            turn := turnlog.moved_turn(turn, e);
         END IF;
     END LOOP;
-    RETURN QUERY SELECT t.* FROM unnest(turns) t WHERE t.turn_no IS NOT NULL;
+    RETURN NEXT turnlog.after_changes(turn, changes, next_change);
 END
 $$;
 
@@ -49,20 +62,18 @@ $$;
 CREATE FUNCTION turnlog.replayed_lines(task text) RETURNS SETOF turnlog.lines
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    states turnlog.turns[];
+    turns refcursor;
     turn turnlog.turns;
     story record;
     at_seq int;
     e turnlog.trace_events;
     line turnlog.lines;
 BEGIN
-    FOR turn IN SELECT * FROM turnlog.replayed_turns(task) LOOP
-        states[turn.turn_no] := turn;
-    END LOOP;
+    OPEN turns FOR SELECT * FROM turnlog.replayed_turns(task);
     FOR story IN
         SELECT p.at, array_agg(l.seq ORDER BY l.seq) AS seqs FROM turnlog.trace_events l
         CROSS JOIN unnest(turnlog.touched_rows(l.role, l.turn_no, l.seq, l.row_position, l.ending)) AS p (at)
-        WHERE l.task_id = task AND (l.event_type <> 'delta' OR l.row_status IS NOT NULL) GROUP BY p.at
+        WHERE l.task_id = task AND (l.event_type <> 'delta' OR l.row_status IS NOT NULL) GROUP BY p.at ORDER BY p.at
     LOOP
         line := NULL;
         FOREACH at_seq IN ARRAY story.seqs LOOP
@@ -71,12 +82,16 @@ BEGIN
         END LOOP;
         CONTINUE WHEN line.position IS NULL;
         IF line.kind = 'opener' THEN
-            turn := states[turnlog.turn_of(line.position)];
+            LOOP
+                FETCH turns INTO turn;
+                EXIT WHEN NOT FOUND OR turn.turn_no = turnlog.turn_of(line.position);
+            END LOOP;
             line.delivery_status := turn.delivery_status;
             line.ending := turn.ending;
         END IF;
         RETURN NEXT line;
     END LOOP;
+    CLOSE turns;
 END
 $$;
 
