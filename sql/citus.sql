@@ -172,7 +172,8 @@ BEGIN
             WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
             RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
             WHEN source IS NOT NULL THEN format('RETURN QUERY %s;', source)
-            ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s(%s);', name, CASE WHEN per_task THEN 'id' END) END;
+            WHEN per_task THEN format('RETURN QUERY SELECT * FROM turnlog.list_%s(id) r WHERE r.task_id = id;', name)
+            ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s();', name) END;
         SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
                string_agg(CASE WHEN per_task AND attname = 'task_id' THEN 't.' ELSE 'r.' END || quote_ident(attname)
                    || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, ''), ', ' ORDER BY attnum)

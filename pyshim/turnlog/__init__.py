@@ -20,6 +20,7 @@ from turnlog.errors import (
     WrongState,
 )
 from turnlog.models import (
+    Attachment,
     Call,
     Changes,
     Claim,
@@ -29,6 +30,7 @@ from turnlog.models import (
     Extension,
     Feed,
     Format,
+    Hit,
     Message,
     OpenCall,
     Part,
@@ -38,6 +40,7 @@ from turnlog.models import (
     Removal,
     Snapshot,
     Status,
+    Subtask,
     Task,
     ToolCall,
     TurnState,
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncStore",
+    "Attachment",
     "Call",
     "Changes",
     "Claim",
@@ -61,6 +65,7 @@ __all__ = [
     "Extension",
     "Feed",
     "Format",
+    "Hit",
     "InvalidInput",
     "KeyConflict",
     "Message",
@@ -79,6 +84,7 @@ __all__ = [
     "StaleAttempt",
     "Status",
     "Store",
+    "Subtask",
     "Task",
     "TaskErased",
     "TaskLocked",

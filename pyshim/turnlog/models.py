@@ -47,6 +47,7 @@ class Message:
     gated: bool
     summarised: bool
     created_at: datetime
+    annotations: list[Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +184,41 @@ class Usage:
     task_id: str
     owner: str | None
     day: date
+    root_task_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """A message that a search found."""
+
+    task_id: str
+    position: int
+    snippet: str
+    seq: int
+    turn_id: str
+    role: str
+    title: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Subtask:
+    """A sub-agent's task, and the call that it is listed under."""
+
+    task_id: str
+    call: str
+    turn_id: str
+    position: int
+    title: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image or file that came inside a message."""
+
+    name: str | None
+    media_type: str
+    content: bytes
 
 
 @dataclass(frozen=True, slots=True)

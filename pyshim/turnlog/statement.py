@@ -16,14 +16,14 @@ T = TypeVar("T")
 _SQL_TYPES = {
     name: sql_type
     for sql_type, names in {
-        "json": "messages message tools response data meta",
+        "json": "messages message tools response details data meta",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
         " max_attempts through_seq at_seq",
         "bigint": "after before after_seq",
         "interval": "lease traces_older_than",
         "timestamptz": "created_at before_at",
         "text[]": "calls",
-        "boolean": "approved is_error any_tenant reasoning payloads",
+        "boolean": "approved is_error any_tenant queued reasoning payloads",
     }.items()
     for name in names.split()
 }

@@ -27,7 +27,7 @@ _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
     Date(): "day",
     Integer(): "seq last_seq part_no result_seq attempt claims",
     Boolean(): "gated summarised streamed dispatched",
-    JSON(): "attachments interactions details usage",
+    JSON(): "attachments interactions annotations details usage",
     DateTime(timezone=True): "created_at updated_at pending_since lease_until since",
 }
 _TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
@@ -46,6 +46,7 @@ messages = _view(
     "task_id position",
     "seq turn_id role content status delivery_status turn_ending attachments interactions"
     " message_type gated summarised created_at",
+    "annotations",
 )
 tasks = _view("tasks", "task_id", "owner title details created_at updated_at last_seq preview")
 tool_calls = _view(
@@ -58,7 +59,7 @@ usage = _view(
     "usage",
     "task_id seq",
     "turn_id model input_tokens output_tokens usage created_at",
-    "cached_tokens cache_write_tokens reasoning_tokens owner day",
+    "cached_tokens cache_write_tokens reasoning_tokens owner day root_task_id",
 )
 queue = _view(
     "queue",

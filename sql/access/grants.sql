@@ -9,10 +9,10 @@ GRANT SELECT ON turnlog.messages, turnlog.tasks, turnlog.tool_calls, turnlog.ale
 TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
-    turnlog.versions,
+    turnlog.versions, turnlog.search, turnlog.subtasks,
     turnlog.feed,
     -- A view calls these with its reader's rights. None reads a table.
-    turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.join_deltas
+    turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.is_said, turnlog.join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
@@ -30,6 +30,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.record_usage,
+    turnlog.annotate, turnlog.spawn, turnlog.attachment,
     turnlog.full_feed,
     -- For the views, as above.
     turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report

@@ -1,30 +1,48 @@
--- The tombstone comes first, so the task reads as empty and refuses writes while later batches are still to run.
+-- Deletes up to so many rows of an erased task, and returns how many that was.
+CREATE FUNCTION turnlog.erase_rows(task text, budget bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    deleted bigint;
+BEGIN
+    DELETE FROM turnlog.retired_ids r WHERE r.task_id = task;
+    DELETE FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq <= (SELECT max(seq) FROM (
+        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task AND l.event_type <> 'erased'
+        ORDER BY l.seq LIMIT budget) AS batch);
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted + turnlog.delete_projections(task, budget - deleted);
+END
+$$;
+
+-- The tombstones come first, so the tasks read as empty and refuse writes while later batches are still to run.
+-- A sub-agent's names its parent, for those batches to find it.
 CREATE FUNCTION turnlog.erase(task_id text, max_rows int DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
+    heads turnlog.task_heads[] := turnlog.lock_family(task_id);
+    head turnlog.task_heads := heads[1];
     budget bigint := coalesce(max_rows, 9223372036854775807);
-    deleted bigint;
+    link json;
 BEGIN
     IF budget < 1 THEN
         PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
     ELSIF head.task_id IS NULL THEN
         PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task_id, 512)));
-    ELSIF NOT head.erased THEN
-        INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, target_seq, tenant)
-        VALUES (task_id, 'erased', '~0', 0, head.tenant);
     END IF;
-    DELETE FROM turnlog.retired_ids r WHERE r.task_id = task_id;
-    DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq <= (SELECT max(seq) FROM (
-        SELECT l.seq FROM turnlog.trace_events l WHERE l.task_id = task_id AND l.event_type <> 'erased'
-        ORDER BY l.seq LIMIT budget) AS batch);
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    budget := budget - deleted;
-    RETURN turnlog.delete_projections(task_id, budget) < budget;
+    FOREACH head IN ARRAY heads LOOP
+        IF NOT head.erased THEN
+            link := json_strip_nulls(json_build_object('parent', head.parent_task));
+            INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, target_seq, tenant)
+            VALUES (head.task_id, 'erased', link, '~0', 0, head.tenant);
+        END IF;
+        IF budget > 0 THEN
+            budget := budget - turnlog.erase_rows(head.task_id, budget);
+        END IF;
+    END LOOP;
+    RETURN budget > 0;
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.erase IS
-    'Deletes a task but for a tombstone. '
+    'Deletes a task and its sub-agents but for a tombstone each. '
     'With max_rows, call it again until it returns true; without, it does all at once.';

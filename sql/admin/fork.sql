@@ -21,7 +21,8 @@ BEGIN
 END
 $$;
 
--- The events whose payload no view shows: hidden messages and failures, and deltas that are hidden or replaced.
+-- The events whose payload no view shows: hidden messages with their annotations, hidden failures, and deltas that are
+-- hidden or replaced.
 CREATE FUNCTION turnlog.unseen_events(task text) RETURNS int4multirange
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -30,7 +31,7 @@ BEGIN
     hidden := hidden || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         JOIN turnlog.transcript t ON t.task_id = e.task_id AND t.position = e.row_position
-        WHERE e.task_id = task AND e.event_type = 'delta' AND NOT turnlog.is_visible(t.status));
+        WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated') AND NOT turnlog.is_visible(t.status));
     RETURN (SELECT range_agg(int4range(seq, seq + 1)) FROM unnest(hidden || turnlog.prunable(task, NULL, NULL)) AS seq);
 END
 $$;
@@ -47,7 +48,7 @@ DECLARE
 BEGIN
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type NOT IN ('snapshot', 'deleted')
+        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type NOT IN ('snapshot', 'deleted', 'spawned')
         ORDER BY l.seq
     LOOP
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);

@@ -24,6 +24,7 @@ DECLARE
     at_seq int;
     first int;
     last int;
+    span tstzrange;
 BEGIN
     IF cardinality(turnlog.prunable(task, traces_before, 1)) = 0 OR (turnlog.lock_task(task, NULL)).erased THEN
         RETURN 0;
@@ -39,6 +40,8 @@ BEGIN
             PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_digest => true);
         END IF;
     END LOOP;
+    span := turnlog.next_span(NULL, turnlog.updated_at(task)); -- a delta may have been the last thing said
+    UPDATE turnlog.task_heads h SET active = span WHERE h.task_id = task AND NOT h.active @> span;
     RETURN cardinality(seqs);
 END
 $$;

@@ -1,6 +1,6 @@
 -- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
--- is made of. Any message's: in an adopted turn's source rows, in a trace that quotes it whole, and in every summary
--- and snapshot that was saved after the first of these.
+-- is made of. Any message's: in an adopted turn's source rows, in a trace that quotes it whole, in its
+-- annotations, and in every summary and snapshot that was saved after the first of these.
 CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -17,6 +17,7 @@ DECLARE
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND CASE
             WHEN e.event_type = 'delta' THEN spoken AND e.turn_no = target.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
+            WHEN e.event_type = 'annotated' THEN e.row_position = line.position
             WHEN e.event_type LIKE 'trace.%' AND coalesce(message.step, line.position) IS NOT NULL
                 THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = target.turn_id
                      OR strpos(e.data::text, quoted) > 0 END);
@@ -46,6 +47,8 @@ BEGIN
         PERFORM turnlog.refuse('not_found', format('task %s has no event %s', left(task_id, 512), seq));
     ELSIF target.event_type = 'delivery_claimed' THEN
         PERFORM turnlog.refuse('invalid_input', 'a claim holds only its worker and its terms, which a replay needs');
+    ELSIF target.event_type = 'spawned' THEN
+        PERFORM turnlog.refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         RETURN 0;

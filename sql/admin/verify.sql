@@ -80,6 +80,9 @@ BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
     SELECT head.locked_by, head.locked_at, head.rebuilt_at
     INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
+    IF expected.active IS NOT NULL AND turnlog.is_span_for(head.active, turnlog.updated_at(task)) THEN
+        expected.active := head.active;
+    END IF;
     RETURN QUERY SELECT 'task_heads', task, CASE WHEN head.task_id IS NOT NULL THEN to_json(head)::text END,
                         CASE WHEN expected.task_id IS NOT NULL THEN to_json(expected)::text END;
     RETURN QUERY SELECT k.projection, k.key, k.fields, NULL FROM turnlog.stored_rows(task) k;

@@ -32,6 +32,8 @@ BEGIN
         RETURN turnlog.admit_rewind(e, head);
     ELSIF e.event_type = 'switched' THEN
         RETURN turnlog.admit_switch(e, head);
+    ELSIF e.event_type = 'annotated' THEN
+        RETURN turnlog.admit_annotation(e, head.hidden);
     END IF;
     e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
     IF e.event_type = 'compacted' THEN
@@ -79,9 +81,10 @@ BEGIN
             e.turn_no := turn.turn_no;
             e.turn_id := coalesce(e.turn_id, turn.turn_id);
             RETURN e;
-        WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'compacted', 'snapshot', 'task_described', 'configured')
+        WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'annotated', 'compacted', 'snapshot',
+                              'task_described', 'configured')
              -- These arrive with a stamp that only the schema's owner can set.
-             OR e.event_type IN ('redacted', 'erased', 'deleted') AND e.target_seq IS NOT NULL THEN
+             OR e.event_type IN ('redacted', 'erased', 'deleted', 'spawned') AND e.target_seq IS NOT NULL THEN
             RETURN turnlog.admit_edit(e, head);
         ELSE
             PERFORM turnlog.refuse('invalid_input',

@@ -41,7 +41,7 @@ $$;
 CREATE FUNCTION turnlog.may_have_named(first turnlog.trace_events, turn_id text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN turn_id IS NULL OR turn_id = (first).turn_id
-    OR (first).answers IS NOT NULL OR (first).event_type IN ('retracted', 'rewound', 'switched');
+    OR (first).answers IS NOT NULL OR (first).event_type IN ('retracted', 'rewound', 'switched', 'annotated');
 
 CREATE FUNCTION turnlog.refuse_key(first turnlog.trace_events) RETURNS void
 LANGUAGE sql STABLE

@@ -59,29 +59,40 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.delete(task_id text, tenant text DEFAULT NULL) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-#variable_conflict use_variable
+-- Returns whether the task held anything.
+CREATE FUNCTION turnlog.delete_one(head turnlog.task_heads) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    last_turn int;
+    task text := head.task_id;
+    latest int := greatest((turnlog.turn_at(task, NULL)).turn_no, head.deleted_turns);
     tombstone int;
 BEGIN
-    IF head.task_id IS NOT NULL THEN
-        head := turnlog.lock_task(task_id, NULL);
-    END IF;
-    IF head.erased IS NOT FALSE OR turnlog.last_seq(task_id) = head.deleted_seq THEN
+    IF head.erased OR turnlog.last_seq(task) = head.deleted_seq THEN
         RETURN false;
     END IF;
-    PERFORM turnlog.retire_ids(task_id);
-    last_turn := greatest((turnlog.turn_at(task_id, NULL)).turn_no, head.deleted_turns);
+    PERFORM turnlog.retire_ids(task);
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, target_seq, last_turn, tenant)
-    VALUES (task_id, 'deleted', '~0', 0, last_turn, head.tenant) RETURNING e.seq INTO tombstone;
-    DELETE FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq < tombstone;
-    PERFORM turnlog.delete_projections(task_id, NULL);
-    RETURN turnlog.add_turn(turnlog.turn_zero(task_id));
+    VALUES (task, 'deleted', '~0', 0, latest, head.tenant) RETURNING e.seq INTO tombstone;
+    DELETE FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq < tombstone;
+    PERFORM turnlog.delete_projections(task, NULL);
+    RETURN turnlog.add_turn(turnlog.turn_zero(task));
+END
+$$;
+
+CREATE FUNCTION turnlog.delete(task_id text, tenant text DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head turnlog.task_heads;
+    deleted boolean := false;
+BEGIN
+    IF (turnlog.read_head(task_id, tenant)).erased IS FALSE THEN
+        FOREACH head IN ARRAY turnlog.lock_family(task_id) LOOP
+            deleted := turnlog.delete_one(head) OR deleted;
+        END LOOP;
+    END IF;
+    RETURN deleted;
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.delete IS
-    'Removes a conversation for good, and returns whether there was one. Its id can start again.';
+    'Removes a conversation and its sub-agents for good, and returns whether there was one. Its id can start again.';

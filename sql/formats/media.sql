@@ -51,13 +51,29 @@ CREATE FUNCTION turnlog.is_text_type(media_type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN media_type ~ '^text/|^application/(.*[-+])?(json|ndjson|xml|yaml|toml|sql|javascript|sh)$';
 
+CREATE FUNCTION turnlog.is_inline(url text, words text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(starts_with(url, 'data:'), words IS NOT NULL);
+
+-- The bytes of a data: URL. NULL if its base64 is broken. Either alphabet will do, with or without padding.
+CREATE FUNCTION turnlog.inline_content(url text) RETURNS bytea
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    base64 text := translate(turnlog.inline_base64(url), E'-_ \t\r\n', '+/');
+BEGIN
+    RETURN coalesce(decode(base64 || repeat('=', -octet_length(base64) & 3), 'base64'), (
+        SELECT string_agg(CASE WHEN piece[1] IS NULL THEN convert_to(piece[2], 'UTF8') ELSE decode(piece[1], 'hex') END, '')
+        FROM regexp_matches(substr(url, strpos(url, ',') + 1), '%([0-9a-fA-F]{2})|([^%]+|%)', 'g') AS piece));
+EXCEPTION WHEN data_exception THEN
+    RETURN NULL;
+END
+$$;
+
 -- The words of an inline file. NULL if it is not text in that encoding.
 CREATE FUNCTION turnlog.inline_text(url text, encoding name DEFAULT 'UTF8') RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN convert_from(coalesce(decode(turnlog.inline_base64(url), 'base64'), (
-        SELECT string_agg(CASE WHEN piece[1] IS NULL THEN convert_to(piece[2], 'UTF8') ELSE decode(piece[1], 'hex') END, '')
-        FROM regexp_matches(substr(url, strpos(url, ',') + 1), '%([0-9a-fA-F]{2})|([^%]+|%)', 'g') AS piece)), encoding);
+    RETURN convert_from(turnlog.inline_content(url), encoding);
 EXCEPTION WHEN data_exception THEN
     RETURN NULL;
 END

@@ -47,14 +47,27 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.attachments_of(parts turnlog.part[]) RETURNS json
+-- Once the message has a seq, what it holds inline has a handle for turnlog.attachment.
+CREATE FUNCTION turnlog.attachments_of(parts turnlog.part[], seq int DEFAULT NULL) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT json_strip_nulls(json_agg(json_build_object(
             'type', m.type, 'name', m.name, 'media_type', turnlog.media_type(m.url), 'file_id', m.file_id,
-            'url', CASE WHEN NOT starts_with(lower(left(m.url, 5)), 'data:') THEN m.url END)))
-        FROM unnest(turnlog.all_media(parts)) m);
+            'url', CASE WHEN NOT starts_with(lower(left(m.url, 5)), 'data:') THEN m.url END,
+            'handle', CASE WHEN turnlog.is_inline(m.url, m.text) THEN seq || '.' || m.ordinality END)))
+        FROM unnest(turnlog.all_media(parts)) WITH ORDINALITY m);
+END
+$$;
+
+-- A list that meta gave is the caller's, and stays as it is.
+CREATE FUNCTION turnlog.with_handles(said turnlog.reading, seq int) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF said.parts IS NULL OR said.attachments::text IS DISTINCT FROM turnlog.attachments_of(said.parts)::text THEN
+        RETURN said.attachments;
+    END IF;
+    RETURN turnlog.attachments_of(said.parts, seq);
 END
 $$;
 

@@ -63,10 +63,12 @@ BEGIN
     VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta,
             expected_seq, created_at, format, delivery, tenant, seen::json)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
-    IF FOUND THEN
-        RETURN receipt;
+    IF NOT FOUND THEN
+        RETURN turnlog.receipt_of(turnlog.repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
+    ELSIF event_type IN ('turn_cancelled', 'rewound', 'switched') THEN
+        PERFORM turnlog.cancel_subtasks(task_id, receipt.seq);
     END IF;
-    RETURN turnlog.receipt_of(turnlog.repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
+    RETURN receipt;
 END
 $$;
 

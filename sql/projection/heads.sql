@@ -64,6 +64,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     summaries turnlog.standing_summary[];
 BEGIN
+    IF head.active IS NULL OR turnlog.is_said(e.event_type, e.role, e.ending) AND NOT e.created_at <@ head.active THEN
+        head.active := turnlog.next_span(head.active, e.created_at);
+    END IF;
     IF e.role IS NOT NULL THEN
         head.formats := turnlog.with_new(head.formats, turnlog.dialect(e.format, e.plain));
         head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
@@ -71,7 +74,14 @@ BEGIN
     ELSIF e.event_type = 'delta' THEN
         head.has_streams := head.has_streams OR e.row_position IS NOT NULL; -- prune may delete any other
     ELSIF e.event_type = 'erased' THEN
-        RETURN turnlog.new_head(e.task_id, e.tenant, true);
+        head := turnlog.new_head(e.task_id, e.tenant, true);
+        head.parent_task := e.data ->> 'parent';
+    ELSIF e.event_type = 'spawned' THEN
+        head.parent_task := e.data ->> 'parent';
+        head.parent_call := e.data ->> 'call';
+        head.root_task := e.data ->> 'root';
+    ELSIF e.event_type = 'annotated' THEN
+        head.annotated_seq := e.seq;
     ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN
         head.configured_seq := e.seq;
     ELSIF e.event_type = 'task_described' THEN
@@ -120,11 +130,13 @@ BEGIN
     UPDATE turnlog.task_heads h
     SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
          reply_format, formats, message_types, has_streams, has_signed,
-         configured_seq, switched_seq, deleted_seq, deleted_turns) =
+         configured_seq, switched_seq, deleted_seq, deleted_turns, active, annotated_seq,
+         parent_task, parent_call, root_task) =
         (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
          head.details, head.rebuilt_at, head.hidden, head.summaries,
          head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed,
-         head.configured_seq, head.switched_seq, head.deleted_seq, head.deleted_turns)
+         head.configured_seq, head.switched_seq, head.deleted_seq, head.deleted_turns, head.active, head.annotated_seq,
+         head.parent_task, head.parent_call, head.root_task)
     WHERE h.task_id = head.task_id;
     RETURN true;
 END

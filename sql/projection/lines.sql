@@ -26,14 +26,16 @@ RETURN array_remove(ARRAY[row_position, nullif(
     row_position)], NULL);
 
 CREATE FUNCTION turnlog.message_line(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.lines
-LANGUAGE sql IMMUTABLE
-RETURN ROW(
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
+SELECT ROW(
     (e).task_id, turnlog.own_position((e).role, (e).turn_no, (e).seq, (e).row_position), (e).seq, (e).turn_id, (e).tenant,
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
-    'complete', (e).created_at, (e).seq, (e).message_type, (said).text, (said).attachments, (said).interactions,
+    'complete', (e).created_at, (e).seq, (e).message_type, (said).text,
+    CASE WHEN (said).attachments IS NOT NULL THEN turnlog.with_handles(said, (e).seq) END, (said).interactions,
     CASE WHEN (e).role = 'user' THEN (e).delivery END, NULL
-)::turnlog.lines;
+)::turnlog.lines
+$$;
 
 -- A row that no message makes: a stream, or a failure's notice.
 CREATE FUNCTION turnlog.bare_line(e turnlog.trace_events, at_position bigint) RETURNS turnlog.lines

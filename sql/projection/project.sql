@@ -44,7 +44,7 @@ BEGIN
         done := turnlog.project_repairs(e, said);
     END IF;
     IF num_nonnulls(e.delivery, e.message_type, e.signed, head.summaries) > 0
-       OR turnlog.dialect(e.format, e.plain) <> ALL (head.formats)
+       OR turnlog.dialect(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
        OR e.format IS DISTINCT FROM head.reply_format AND e.role = 'assistant' THEN
         done := turnlog.project_head(e, head);
     END IF;

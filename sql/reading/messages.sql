@@ -1,7 +1,11 @@
 CREATE VIEW turnlog.every_message AS
 SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.delivery_status, t.ending AS turn_ending,
        t.attachments, t.interactions, t.message_type, t.gated,
-       (t.position <@ (h.summaries[1]).covers) IS TRUE AS summarised, t.created_at, t.tenant
+       (t.position <@ (h.summaries[1]).covers) IS TRUE AS summarised, t.created_at, t.tenant,
+       CASE WHEN h.annotated_seq > t.seq AND NOT t.gated THEN (
+           SELECT json_agg(a.data ORDER BY a.seq) FROM turnlog.trace_events a
+           WHERE a.task_id = t.task_id AND a.target_seq BETWEEN t.seq AND t.seq AND a.event_type = 'annotated'
+             AND a.scrubbed IS NULL) END AS annotations
 FROM turnlog.every_line t JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
 WHERE turnlog.is_visible(t.status) AND NOT t.position <@ h.hidden;
 
@@ -17,6 +21,7 @@ COMMENT ON COLUMN turnlog.messages.status IS
     'complete, streaming, interrupted (a partial reply) or notice (of a failure).';
 COMMENT ON COLUMN turnlog.messages.turn_ending IS 'On the message that opens a turn: completed, failed or cancelled.';
 COMMENT ON COLUMN turnlog.messages.summarised IS 'The model has this turn only in summary.';
+COMMENT ON COLUMN turnlog.messages.annotations IS 'What annotate has added, as a list, oldest first.';
 
 CREATE FUNCTION turnlog.list_messages(
     task_id text, after bigint DEFAULT NULL, before bigint DEFAULT NULL, first int DEFAULT NULL, last int DEFAULT NULL,

@@ -52,14 +52,16 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN wire IS NOT NULL OR role = 'assistant' AND plain IS NULL;
 
 -- Hidden messages count, because they were paid for. A fork's copies do not. Of the events of a task that report one
--- response, the last counts. The window is also by tenant and owner, so that a filter on those applies before it.
+-- response, the last counts. The window is also by what a reader filters on, so that the filter comes first.
 CREATE VIEW turnlog.every_usage AS
 SELECT task_id, seq, turn_id, model, input_tokens, output_tokens, usage, created_at,
        tenant, cached_tokens, cache_write_tokens, reasoning_tokens, owner,
-       (created_at AT TIME ZONE 'UTC')::date AS day
+       (created_at AT TIME ZONE 'UTC')::date AS day, root_task_id
 FROM (
     SELECT e.task_id, e.seq, e.turn_id, e.created_at, h.tenant, h.owner, u.*,
-           max(e.seq) OVER (PARTITION BY e.task_id, h.tenant, h.owner, u.response_id) AS last_report
+           coalesce(h.root_task, h.task_id) AS root_task_id,
+           max(e.seq) OVER (PARTITION BY e.task_id, h.tenant, h.owner, coalesce(h.root_task, h.task_id),
+                                         u.response_id) AS last_report
     FROM turnlog.trace_events e
     JOIN turnlog.task_heads h ON h.task_id = e.task_id AND NOT h.erased
     CROSS JOIN LATERAL turnlog.usage_of(
@@ -76,6 +78,7 @@ COMMENT ON VIEW turnlog.usage IS
     'Model and tokens of each response, whole or reported in meta. Sum it by owner, model or day (UTC).';
 COMMENT ON COLUMN turnlog.usage.input_tokens IS 'All of the prompt: cached_tokens and cache_write_tokens are part of it.';
 COMMENT ON COLUMN turnlog.usage.output_tokens IS 'All of the reply: reasoning_tokens are part of it.';
+COMMENT ON COLUMN turnlog.usage.root_task_id IS 'The conversation that a sub-agent works for; else task_id.';
 
 CREATE OR REPLACE VIEW turnlog.all_usage AS
 SELECT * FROM turnlog.every_usage;
@@ -85,13 +88,17 @@ COMMENT ON VIEW turnlog.all_usage IS 'turnlog.usage of every tenant, for turnlog
 CREATE FUNCTION turnlog.list_usage(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_usage
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
+DECLARE
+    task text;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    RETURN QUERY SELECT u.* FROM turnlog.every_usage u WHERE u.task_id = task_id AND u.tenant = tenant ORDER BY u.seq;
+    FOREACH task IN ARRAY turnlog.family(task_id) LOOP
+        RETURN QUERY SELECT u.* FROM turnlog.every_usage u WHERE u.task_id = task AND u.tenant = tenant ORDER BY u.seq;
+    END LOOP;
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.list_usage IS 'turnlog.usage of one task, in order.';
+COMMENT ON FUNCTION turnlog.list_usage IS 'turnlog.usage of one task in order, and then of its sub-agents.';
 
 -- A trace, so it needs no lease and no open turn. A response that has an id is its own retry key.
 CREATE FUNCTION turnlog.record_usage(
@@ -102,8 +109,11 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     report turnlog.usage_report;
 BEGIN
-    PERFORM turnlog.check_payload('a response', response, false), turnlog.check_payload('meta', meta, false);
     format := turnlog.known_format(format);
+    IF json_typeof(response) = 'array' THEN -- the chunks of a stream
+        response := turnlog.receive(format, response);
+    END IF;
+    PERFORM turnlog.check_payload('a response', response, false), turnlog.check_payload('meta', meta, false);
     report := turnlog.report_of(format, response, meta);
     IF report.usage IS NULL THEN
         PERFORM turnlog.refuse('invalid_input', format('this is no whole %s response: it reports no usage', format));

@@ -31,10 +31,22 @@ CREATE TABLE turnlog.task_heads (
     deleted_seq   int, -- the event that deleted all before it,
     deleted_turns int, -- and the number of the last turn until then
 
-    configured_seq int -- the event that last set the instructions and tools, or redacted them
+    configured_seq int, -- the event that last set the instructions and tools, or redacted them
+
+    active        tstzrange, -- holds the time when something was last said; see projection/activity.sql
+    annotated_seq int,       -- the last annotation
+
+    -- Of a sub-agent's task.
+    parent_task   text COLLATE "C",
+    parent_call   text,
+    root_task     text COLLATE "C"
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;
 CREATE INDEX heads_ready_by_tenant ON turnlog.task_heads (tenant COLLATE "C", ready_at, task_id)
     WHERE ready_at IS NOT NULL;
-CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner) WHERE owner IS NOT NULL;
+CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner, upper(active), task_id)
+    WHERE owner IS NOT NULL AND active IS NOT NULL AND parent_task IS NULL;
+CREATE INDEX heads_by_tenant ON turnlog.task_heads (tenant, upper(active), task_id)
+    WHERE active IS NOT NULL AND parent_task IS NULL;
+CREATE INDEX heads_by_parent ON turnlog.task_heads (parent_task, task_id) WHERE parent_task IS NOT NULL;

@@ -26,7 +26,7 @@ READS = dict(
 UI_CALLS = {
     *("changes", "feed", "list_messages", "list_tasks", "list_tool_calls"),
     *("current_tenant", "require_revision"),
-    *("versions",),
+    *("versions", "search", "subtasks"),
 }
 SERVICE_CALLS = UI_CALLS | {
     *("append", "append_event", "retract", "rewind", "compact", "fork", "submit", "claim"),
@@ -35,7 +35,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure"),
-    *("regenerate", "switch", "delete", "record_usage"),
+    *("regenerate", "switch", "delete", "record_usage", "annotate", "spawn", "attachment"),
 }
 ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
@@ -224,6 +224,7 @@ def test_an_insert_cannot_set_a_stamp(db, connection, role):
     [
         ("erased", "{}", None),
         ("deleted", "{}", None),
+        ("spawned", '{"parent": "t"}', None),
         ("redacted", '{"seq": 1}', None),
         ("stream_settled", "{}", None),
         ("message", '{"role": "user", "content": "Hi"}', "claimed"),

@@ -73,6 +73,10 @@ def sample_arguments(task, filled):
         "calls": [filled.call],
         "output": '"Sunny"',
         "approved": True,
+        "child_task_id": "child",
+        "query": "question",
+        "data": "{}",
+        "handle": "1.1",
     }
 
 

@@ -3,10 +3,10 @@
 import psycopg
 import pytest
 
-from tests.support.checks import every_format, held, lapse
+from tests.support.checks import held, lapse
 from tests.support.every_event import tables_holding
 from tests.support.talk import assistant, response, shown, user
-from turnlog import TurnEnded
+from turnlog import InvalidInput, TurnEnded
 
 # A prompt of 9,005 tokens, 8,000 of them read from the cache and 1,000 written to it, and a
 # reply of 50, 30 of them reasoning.
@@ -30,7 +30,23 @@ REPORTED = {
         "output_tokens": 50,
         "output_tokens_details": {"thinking_tokens": 30},
     },
+    "gemini": {
+        "promptTokenCount": 9000,
+        "toolUsePromptTokenCount": 5,
+        "cachedContentTokenCount": 8000,
+        "candidatesTokenCount": 20,
+        "thoughtsTokenCount": 30,
+    },
+    "bedrock": {
+        "inputTokens": 5,
+        "cacheReadInputTokens": 8000,
+        "cacheReadInputTokenCount": 8000,
+        "cacheWriteInputTokens": 1000,
+        "outputTokens": 50,
+    },
 }
+UNREPORTED = {"gemini": "cache_write_tokens", "bedrock": "reasoning_tokens"}
+every_format = pytest.mark.parametrize("format", REPORTED)
 COLUMNS = (
     "input_tokens",
     "cached_tokens",
@@ -54,15 +70,17 @@ def as_admin(dsn_as):
 @every_format
 @pytest.mark.parametrize("given", ["in the response", "in meta", "then redacted"])
 def test_each_count_means_the_same_for_every_provider(admin, db, format, given):
-    admin.append("t", user("q"), format)
+    admin.append("t", user("q", format), format)
     usage = {"usage": REPORTED[format]}
     if given == "in meta":
-        admin.append("t", assistant("a"), format, meta=usage)
+        admin.append("t", assistant("a", format), format, meta=usage)
     else:
-        admin.append("t", response(format, "a") | usage, format)
+        key = "usageMetadata" if format == "gemini" else "usage"
+        admin.append("t", response(format, "a") | {key: REPORTED[format]}, format)
     if given == "then redacted":
         admin.redact("t", 2)
-    expected = [(9005, 8000, 1000, 50, 30)]
+    counts = dict(zip(COLUMNS, (9005, 8000, 1000, 50, 30), strict=True))
+    expected = [tuple(None if name == UNREPORTED.get(format) else counts[name] for name in COLUMNS)]
     assert db.execute(f"SELECT {', '.join(COLUMNS)} FROM turnlog.usage").fetchall() == expected
     assert [tuple(getattr(row, name) for name in COLUMNS) for row in admin.usage("t")] == expected
 
@@ -91,9 +109,9 @@ def test_a_reply_logged_in_two_events_under_one_response_id_counts_once(
     admin, db, format, together
 ):
     halves = [response(format, text, id="1") for text in ("One.", "Two.")]
-    admin.append("t", user("q"), format)
+    admin.append("t", user("q", format), format)
     for batch in [halves] if together else halves:
-        admin.append("t", batch, format)
+        admin.append("t", batch, format, meta={"response_id": "1"} if format == "bedrock" else None)
     assert totals(admin) == (7, 2)
     assert db.execute("SELECT sum(input_tokens) FROM turnlog.usage").fetchone() == (7,)
     admin.redact("t", 2)
@@ -102,21 +120,24 @@ def test_a_reply_logged_in_two_events_under_one_response_id_counts_once(
 
 @every_format
 def test_replies_with_other_ids_or_none_each_count(store, format):
-    nameless = {key: value for key, value in response(format, "a").items() if key != "id"}
+    ids = ("id", "responseId")
+    nameless = {key: value for key, value in response(format, "a").items() if key not in ids}
     replies = [response(format, "a", id="1"), response(format, "a", id="2"), nameless, nameless]
     for task in "tu":
-        store.append(task, [user("q"), *replies], format)
+        store.append(task, [user("q", format), *replies], format)
     assert totals(store, "t") == totals(store, "u") == (28, 8)
 
 
 @every_format
 @pytest.mark.parametrize("ending", ["cancel", "rewind"])
 def test_the_cost_of_a_refused_reply_can_be_recorded_without_its_text(store, db, format, ending):
-    store.submit("t", user("q"), "1", format=format)
+    store.submit("t", user("q", format), "1", format=format)
     claim = store.claim("w")
     getattr(store, ending)("t", "1")
     before = shown(store, "t"), store.context("t", format)
     reply = response(format, "too late", fresh=5, cached=9000)
+    if format == "bedrock":
+        reply["ResponseMetadata"] = {"RequestId": "1"}
     with pytest.raises(TurnEnded):
         store.append("t", reply, format, attempt=claim.attempt)
     for _ in range(2):
@@ -124,7 +145,7 @@ def test_the_cost_of_a_refused_reply_can_be_recorded_without_its_text(store, db,
     paid = [
         (row.turn_id, row.model, row.input_tokens, row.cached_tokens) for row in store.usage("t")
     ]
-    assert paid == [("1", "m", 9005, 9000)]
+    assert paid == [("1", None if format == "bedrock" else "m", 9005, 9000)]
     assert (shown(store, "t"), store.context("t", format)) == before
     assert tables_holding(db, "too late") == []
 
@@ -186,3 +207,14 @@ def test_the_queue_says_since_when_a_turn_has_had_its_status(store):
     assert_entered("waiting")
     store.requeue("t", "1")
     assert_entered("pending")
+
+
+def test_a_gemini_dump_in_snake_case_counts_the_same(store):
+    usage = {"prompt_token_count": 9, "candidates_token_count": 2, "thoughts_token_count": None}
+    store.record_usage("t", {"usage_metadata": usage, "model_version": "m"}, "gemini")
+    assert (totals(store), store.usage("t")[0].model) == ((9, 2), "m")
+
+
+def test_a_response_that_reports_no_usage_cannot_be_recorded(store):
+    with pytest.raises(InvalidInput, match="no usage"):
+        store.record_usage("t", assistant("a"))

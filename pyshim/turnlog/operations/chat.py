@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from turnlog.models import Format, Receipt, Version
+from turnlog.codec import decoder
+from turnlog.models import Attachment, Format, Hit, Receipt, Subtask, Version
 from turnlog.operations.base import Base, operation
 from turnlog.sdks import from_sdk
 from turnlog.statement import Statement, many, write
+
+_ATTACHMENT = """SELECT CAST(json_build_object('name', name, 'media_type', media_type,
+    'content', replace(encode(content, 'base64'), chr(10), ''))
+    AS text) FROM turnlog.attachment({})"""
+# What no text argument can hold. The transcript shows each of these as U+FFFD too.
+_UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 class Chat(Base):
@@ -73,3 +81,54 @@ class Chat(Base):
             event_id=event_id,
             meta=meta,
         )
+
+    @operation
+    def search(
+        self, query: str, owner: str | None = None, *, max_rows: int | None = None
+    ) -> Statement[list[Hit]]:
+        """List the latest 50 messages that an owner can see and that have every word of `query`."""
+        query = _UNSENDABLE.sub("\ufffd", query)
+        return many(Hit, "search", query=query, owner=owner, max_rows=max_rows, tenant=self.tenant)
+
+    @operation
+    def annotate(
+        self, task_id: str, seq: int, data: Any, *, event_id: str | None = None
+    ) -> Statement[Receipt]:
+        """Add feedback to a message's `annotations`. The model never gets it."""
+        data = "null" if data is None else data
+        return self._write("annotate", task_id=task_id, seq=seq, data=data, event_id=event_id)
+
+    @operation
+    def attachment(self, task_id: str, handle: str) -> Statement[Attachment]:
+        """Return the bytes behind a `handle` in a message's `attachments`."""
+        arguments = {"task_id": task_id, "handle": handle, "tenant": self.tenant}
+        return Statement(_ATTACHMENT, arguments, lambda rows: decoder(Attachment)(rows[0]))
+
+    @operation
+    def spawn(
+        self,
+        task_id: str,
+        call: str,
+        child_task_id: str,
+        message: Any,
+        *,
+        format: Format | None = None,
+        meta: Any = None,
+        queued: bool = True,
+    ) -> Statement[Receipt]:
+        """Start a sub-agent's task under a call, for a worker to claim unless `queued` is false."""
+        return self._write(
+            "spawn",
+            task_id=task_id,
+            call=call,
+            child_task_id=child_task_id,
+            message=message,
+            format=format,
+            meta=meta,
+            queued=queued,
+        )
+
+    @operation
+    def subtasks(self, task_id: str) -> Statement[list[Subtask]]:
+        """List the tasks that a task's calls have spawned."""
+        return many(Subtask, "subtasks", task_id=task_id, tenant=self.tenant)

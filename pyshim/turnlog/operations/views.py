@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from turnlog.codec import decoder
 from turnlog.feeds import Request
@@ -70,11 +71,27 @@ class Views(Base):
 
     @operation
     def tasks(
-        self, owner: str | None = None, *, before: Task | None = None, max_rows: int | None = None
+        self,
+        owner: str | None = None,
+        *,
+        before: Task | None = None,
+        max_rows: int | None = None,
+        details: Any = None,
     ) -> Statement[list[Task]]:
-        """List conversations, latest first. Pass the last of a page as `before` for the next."""
+        """List conversations, latest first. Pass the last of a page as `before` for the next.
+
+        `details` keeps those that have these values, such as `{"archived": False}`.
+        """
         page = {"before_at": before.updated_at, "before_task": before.task_id} if before else {}
-        return many(Task, "list_tasks", owner=owner, **page, max_rows=max_rows, tenant=self.tenant)
+        return many(
+            Task,
+            "list_tasks",
+            owner=owner,
+            **page,
+            max_rows=max_rows,
+            details=details,
+            tenant=self.tenant,
+        )
 
     @operation
     def tool_calls(self, task_id: str) -> Statement[list[ToolCall]]:
@@ -88,7 +105,7 @@ class Views(Base):
 
     @operation
     def usage(self, task_id: str) -> Statement[list[Usage]]:
-        """List the model and tokens of each event that reports them."""
+        """List the model and tokens of each response: the task's own, then its sub-agents'."""
         return many(Usage, "list_usage", task_id=task_id, tenant=self.tenant)
 
     @operation

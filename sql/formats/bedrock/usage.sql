@@ -1,0 +1,15 @@
+-- A response does not name its model, and has no id. boto3 adds that of its request, which append does not keep.
+CREATE FUNCTION turnlog.bedrock_report(payload json) RETURNS turnlog.usage_report
+LANGUAGE sql IMMUTABLE
+RETURN ROW(payload #>> '{ResponseMetadata,RequestId}', NULL, payload -> 'usage')::turnlog.usage_report;
+
+-- inputTokens leaves the cache out.
+CREATE FUNCTION turnlog.bedrock_tokens(usage json) RETURNS turnlog.token_counts
+LANGUAGE sql IMMUTABLE
+RETURN ROW(
+    turnlog.token_sum(ARRAY[usage], 'inputTokens', 'cacheReadInputTokens', 'cacheWriteInputTokens'),
+    turnlog.token_count(usage ->> 'outputTokens'),
+    turnlog.token_count(usage ->> 'cacheReadInputTokens'),
+    turnlog.token_count(usage ->> 'cacheWriteInputTokens'),
+    NULL
+)::turnlog.token_counts;
