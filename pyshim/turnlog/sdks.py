@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 # A field that holds bytes, by its own key or by its parent's and its own.
-_BYTES_FIELDS = {
+_BYTES_FIELDS: dict[str, set[object]] = {
     "gemini": {
         *("thoughtSignature", "thought_signature", "continuationToken", "continuation_token"),
         *(("inlineData", "data"), ("inline_data", "data")),

@@ -31,7 +31,8 @@ DECLARE
         GROUP BY format, turnlog.valid_name(t.name, rules.name_forbids, rules.max_name) HAVING count(*) > 1 LIMIT 1);
 BEGIN
     IF alike IS NOT NULL THEN
-        PERFORM turnlog.refuse('invalid_input', format('the tools %s would have one name: rename one', left(alike, 200)));
+        PERFORM turnlog.refuse('invalid_input',
+            format('the tools %s would have one name: rename one', left(alike, 200)));
     END IF;
 END
 $$;
@@ -51,7 +52,8 @@ BEGIN
         PERFORM turnlog.refuse_format(given.format, true);
     END IF;
     IF given.prompt IS NOT NULL THEN
-        IF EXISTS (SELECT FROM unnest(turnlog.read(given.format, given.prompt)) p WHERE p.kind NOT IN ('text', 'opaque')) THEN
+        IF EXISTS (SELECT FROM unnest(turnlog.read(given.format, given.prompt)) p
+                   WHERE p.kind NOT IN ('text', 'opaque') OR p.problem IS NOT NULL) THEN
             PERFORM turnlog.refuse('invalid_input', 'system must be a text, or the format''s own blocks of text');
         END IF;
     END IF;

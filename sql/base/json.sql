@@ -114,7 +114,8 @@ BEGIN
         RETURN source;
     END IF;
     RETURN replace(
-        turnlog.with_keys(replace(replace(source::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', removed), '\\u', '\u');
+        turnlog.with_keys(replace(replace(source::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', removed),
+        '\\u', '\u');
 END
 $$;
 
@@ -123,7 +124,8 @@ CREATE FUNCTION turnlog.last_values(objects json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT json_object_agg(key, value) FROM (
-        SELECT DISTINCT ON (key) key, value FROM unnest(objects) WITH ORDINALITY AS listed (object, n), json_each(object)
+        SELECT DISTINCT ON (key) key, value
+        FROM unnest(objects) WITH ORDINALITY AS listed (object, n), json_each(object)
         WHERE json_typeof(object) = 'object' AND json_typeof(value) <> 'null' ORDER BY key, n DESC) AS latest);
 END
 $$;

@@ -52,7 +52,8 @@ DECLARE
     parts turnlog.part[] := turnlog.read(given.format, given.prompt);
 BEGIN
     IF given.format <> format THEN
-        parts := ARRAY(SELECT turnlog.new_part('system', 'text', words => p.text) FROM unnest(parts) p WHERE p.kind = 'text');
+        parts := ARRAY(SELECT turnlog.new_part('system', 'text', words => p.text)
+                       FROM unnest(parts) p WHERE p.kind = 'text');
     ELSIF NOT EXISTS (SELECT FROM unnest(parts) p WHERE p.changed) THEN
         RETURN given.prompt::text;
     END IF;

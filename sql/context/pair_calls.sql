@@ -132,7 +132,8 @@ BEGIN
             IF part.ref = ANY (refs) THEN
                 part := turnlog.answering(calls[array_position(refs, part.ref)], part);
                 waiting := waiting - (part.pending IS NOT TRUE)::int;
-                is_disordered := is_disordered OR part.pending OR rules.results_together AND part.ref < answered;
+                is_disordered := is_disordered OR part.pending
+                    OR rules.results_together AND part.ref < answered;
                 answered := part.ref;
             ELSE
                 CONTINUE WHEN (refers AND part.ref IS NULL AND part.raw IS NOT NULL) IS NOT TRUE;
@@ -147,7 +148,8 @@ BEGIN
                 asking := part.message;
             END IF;
         END IF;
-        has_content := has_content OR part.kind <> 'void' AND (NOT rules.alternates OR turnlog.takes_a_turn(part));
+        has_content := has_content OR part.kind <> 'void'
+            AND (NOT rules.alternates OR turnlog.takes_a_turn(part));
         part.ord := cardinality(paired) + 1;
         paired := paired || part;
     END LOOP;

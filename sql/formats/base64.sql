@@ -1,15 +1,9 @@
 -- For formats that hold bytes as bare base64.
 
 -- Judged by how it begins, which tells it from a URL or from the repr of bytes.
-CREATE FUNCTION turnlog.required_base64(format text, field text, encoded json) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF (left(encoded::text, 24) COLLATE "C" ~ '^"[-\w+/\\][-\w+/\\=]*"?$') IS NOT TRUE THEN
-        PERFORM turnlog.refuse_message(format, NULL, format('"%s" must be a string of base64', field));
-    END IF;
-    RETURN encoded #>> '{}';
-END
-$$;
+CREATE FUNCTION turnlog.is_base64(encoded json) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (left(encoded::text, 24) COLLATE "C" ~ '^"[-\w+/\\][-\w+/\\=]*"?$') IS TRUE;
 
 -- A data: URL from base64 in either alphabet, padded or not.
 CREATE FUNCTION turnlog.data_url(media_type text, base64 text) RETURNS text

@@ -30,9 +30,9 @@ CREATE FUNCTION turnlog.new_tool(
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF ((definition -> 'name')::text LIKE '"_%"') IS NOT TRUE THEN
-        PERFORM turnlog.refuse_tools(format, format('this one has no name where one belongs: %s', left(raw::text, 80)));
+        PERFORM turnlog.refuse_tools(format, 'a tool has no "name" where this format has it');
     ELSIF json_typeof(schema) NOT IN ('object', 'null') THEN
-        PERFORM turnlog.refuse_tools(format, format('the schema of %s must be an object', definition -> 'name'));
+        PERFORM turnlog.refuse_tools(format, 'the schema of a tool''s arguments must be an object');
     END IF;
     RETURN ROW(definition ->> 'name', nullif(definition ->> 'description', ''), CASE
         WHEN variant = 'custom' THEN '{"type":"object","properties":{"input":{"type":"string"}},"required":["input"]}'

@@ -286,6 +286,7 @@ def test_both_sdks_accept_every_recording(gemini, bedrock, sent, store, format):
     for task, messages in recorded(format):
         if "REDACTED" not in json.dumps(messages):  # a signature that is not base64
             store.append(task, messages, format)
+            store.append(task, user("And then?"), format)
             ask_gemini(gemini, store, task)
             ask_bedrock(bedrock.converse, store, task)
             assert sent[-1]["messages"] == store.context(task, "bedrock")["messages"]

@@ -4,34 +4,41 @@ LANGUAGE sql IMMUTABLE
 BEGIN ATOMIC
     SELECT 'image', name, turnlog.type_by_name(name) FROM unnest('{png,jpeg,gif,webp}'::text[]) AS name
     UNION ALL
-    SELECT 'document', name, turnlog.type_by_name(name) FROM unnest('{pdf,csv,doc,docx,xls,xlsx,html,txt,md}'::text[]) AS name
+    SELECT 'document', name, turnlog.type_by_name(name)
+    FROM unnest('{pdf,csv,doc,docx,xls,xlsx,html,txt,md}'::text[]) AS name
     UNION ALL
     VALUES ('video', 'mp4', 'video/mp4'), ('video', 'webm', 'video/webm'), ('video', 'mpeg', 'video/mpeg'),
            ('video', 'mpg', 'video/mpeg'), ('video', 'mov', 'video/quicktime'), ('video', 'mkv', 'video/x-matroska'),
            ('video', 'flv', 'video/x-flv'), ('video', 'wmv', 'video/x-ms-wmv'), ('video', 'three_gp', 'video/3gpp');
 END;
 
--- NULL if the block is not media.
-CREATE FUNCTION turnlog.bedrock_read_media(block json) RETURNS turnlog.media[]
+-- A block's one key.
+CREATE FUNCTION turnlog.bedrock_key(block text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN split_part(left(block, 80), '"', 2);
+
+-- An opaque part if the block is not media.
+CREATE FUNCTION turnlog.bedrock_read_media(role text, block json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    sort text := split_part(left(block::text, 40), '"', 2);
+    sort text := turnlog.bedrock_key(block::text);
     body json := block -> sort;
     source json := body -> 'source';
-    label text := (SELECT f.media_type FROM turnlog.bedrock_formats() f WHERE (f.kind, f.format) = (sort, body ->> 'format'));
+    label text := CASE WHEN sort = 'audio' THEN 'audio/' || (body ->> 'format') ELSE (
+        SELECT f.media_type FROM turnlog.bedrock_formats() f WHERE (f.kind, f.format) = (sort, body ->> 'format')) END;
 BEGIN
     IF sort NOT IN ('image', 'document', 'video', 'audio') THEN
-        RETURN NULL;
+        RETURN turnlog.new_part(role, 'opaque', block);
+    ELSIF label IS NULL AND (sort <> 'document' OR body -> 'format' IS NOT NULL) THEN
+        RETURN turnlog.problem_part(role, format('the %s needs a "format" that Converse knows', sort));
     ELSIF num_nonnulls(source -> 'bytes', source -> 's3Location', source -> 'text', source -> 'content') <> 1
-          OR label IS NULL AND sort <> 'audio' AND (sort <> 'document' OR body -> 'format' IS NOT NULL) THEN
-        PERFORM turnlog.refuse_message('bedrock', NULL,
-            format('a block of %s needs a "format" that Converse knows, and one "source": bytes or s3Location', sort));
+          OR source -> 'bytes' IS NOT NULL AND NOT turnlog.is_base64(source -> 'bytes') THEN
+        RETURN turnlog.problem_part(role, format('the %s needs one "source": base64 "bytes" or "s3Location"', sort));
     END IF;
-    RETURN turnlog.new_media(replace(sort, 'document', 'file'),
-        CASE WHEN source -> 'bytes' IS NOT NULL THEN turnlog.data_url(
-            coalesce(label, sort || '/' || (body ->> 'format')), turnlog.required_base64('bedrock', 'bytes', source -> 'bytes')) END,
-        source #>> '{s3Location,uri}', 'bedrock', body ->> 'name',
-        coalesce(source ->> 'text', (SELECT string_agg(b ->> 'text', E'\n') FROM unnest(turnlog.elements(source -> 'content')) b)));
+    RETURN turnlog.new_part(role, 'media', block, media => turnlog.new_media(
+        replace(sort, 'document', 'file'), turnlog.data_url(label, source ->> 'bytes'),
+        source #>> '{s3Location,uri}', 'bedrock', body ->> 'name', coalesce(source ->> 'text', (
+            SELECT string_agg(b ->> 'text', E'\n') FROM unnest(turnlog.elements(source -> 'content')) b))));
 END
 $$;
 

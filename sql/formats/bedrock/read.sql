@@ -23,17 +23,19 @@ CREATE FUNCTION turnlog.bedrock_read_output(result turnlog.part, content json) R
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
-    media turnlog.media[];
+    inner_part turnlog.part;
     lines text[];
     blocks text[] := '{}';
 BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
-        media := CASE WHEN coalesce(block -> 'text', block -> 'json') IS NULL THEN turnlog.bedrock_read_media(block) END;
-        result.media := result.media || media;
-        IF media IS NULL THEN
+        inner_part := CASE WHEN coalesce(block -> 'text', block -> 'json') IS NULL
+                           THEN turnlog.bedrock_read_media('tool', block) END;
+        result.media := result.media || inner_part.media;
+        result.problem := coalesce(result.problem, inner_part.problem);
+        IF inner_part.media IS NULL THEN
             lines := lines || nullif(coalesce(block ->> 'text', block ->> 'json', block #>> '{}'), '');
         END IF;
-        IF media IS NOT NULL OR block -> 'searchResult' IS NOT NULL OR json_typeof(block -> 'json') = 'object'
+        IF inner_part.media IS NOT NULL OR block -> 'searchResult' IS NOT NULL OR json_typeof(block -> 'json') = 'object'
            OR (block -> 'text')::text LIKE '"_%"' AND block -> 'type' IS NULL THEN
             blocks := blocks || block::text;
         ELSE
@@ -73,10 +75,11 @@ BEGIN
         RETURN turnlog.new_part(role, CASE WHEN x.type = 'server_tool_use' THEN 'opaque' ELSE 'call' END, block,
             coalesce(x.input #>> '{}', '{}'), id => id, name => x.name,
             changed => lacks_id OR json_typeof(x.input) IS DISTINCT FROM 'object');
-    ELSIF call IS NOT NULL OR role = 'system' OR json_typeof(body) <> 'object' OR x.status NOT IN ('success', 'error') THEN
-        PERFORM turnlog.refuse_message('bedrock', NULL, CASE
-            WHEN call IS NULL THEN 'a toolResult belongs in a user message, and its "status" is success or error'
-            ELSE 'a toolUse needs a "name", and belongs in an assistant message' END);
+    ELSIF call IS NOT NULL THEN
+        RETURN turnlog.problem_part(role, 'a toolUse needs a "name", and belongs in an assistant message');
+    ELSIF role = 'system' OR json_typeof(body) <> 'object' OR x.status NOT IN ('success', 'error') THEN
+        RETURN turnlog.problem_part(role,
+            'a toolResult belongs in a user message, and its "status" is success or error');
     ELSIF role = 'assistant' THEN
         RETURN turnlog.new_part(role, 'hosted_result', block, id => id);
     END IF;
@@ -93,12 +96,12 @@ CREATE FUNCTION turnlog.bedrock_read_other(role text, block json, b turnlog.bedr
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     thought json := b."reasoningContent";
-    media turnlog.media[];
-    item_id text;
+    part turnlog.part;
 BEGIN
     IF thought IS NOT NULL THEN
-        IF role <> 'assistant' OR num_nonnulls(thought #>> '{reasoningText,text}', thought ->> 'redactedContent') <> 1 THEN
-            PERFORM turnlog.refuse_message('bedrock', NULL,
+        IF role <> 'assistant'
+           OR num_nonnulls(thought #>> '{reasoningText,text}', thought ->> 'redactedContent') <> 1 THEN
+            RETURN turnlog.problem_part(role,
                 'reasoningContent belongs in an assistant message, and has "reasoningText" or "redactedContent"');
         END IF;
         RETURN turnlog.new_part(role, 'reasoning', block, thought #>> '{reasoningText,text}',
@@ -109,14 +112,16 @@ BEGIN
     ELSIF b."cachePoint" IS NOT NULL THEN
         RETURN turnlog.new_part(role, 'opaque', block, variant => 'cache point');
     ELSIF role = 'system' AND block -> 'guardContent' IS NULL THEN
-        PERFORM turnlog.refuse_message('bedrock', NULL, 'a system prompt holds only text, guardContent and cachePoint');
+        RETURN turnlog.problem_part(role, 'a system prompt holds only text, guardContent and cachePoint');
     ELSIF block #>> '{guardContent,text,text}' IS NOT NULL THEN
         RETURN turnlog.new_part(role, 'text', block, block #>> '{guardContent,text,text}');
     END IF;
-    media := turnlog.bedrock_read_media(block);
-    item_id := turnlog.bedrock_item_id(media);
-    RETURN turnlog.new_part(role, CASE WHEN media IS NULL THEN 'opaque' ELSE 'media' END, block, media => media,
-        item_id => item_id, changed => media IS NOT NULL AND role <> 'user' OR (media[1]).type = 'file' AND item_id IS NULL);
+    part := turnlog.bedrock_read_media(role, block);
+    IF part.kind = 'media' THEN
+        part.item_id := turnlog.bedrock_item_id(part.media);
+        part.changed := role <> 'user' OR (part.media[1]).type = 'file' AND part.item_id IS NULL;
+    END IF;
+    RETURN part;
 END
 $$;
 
@@ -132,7 +137,7 @@ BEGIN
         <= CASE WHEN b.text IS NULL THEN length('{"toolResult": }') ELSE length('{"text": }') END) IS NOT TRUE THEN
         IF json_typeof(block) <> 'object' OR b.type IS NOT NULL OR cardinality(turnlog.keys_of(block)) <> 1
            OR turnlog.null_keys(block) <> '{}' THEN
-            PERFORM turnlog.refuse_message('bedrock', block,
+            RETURN turnlog.problem_part(role,
                 'each block of content must be an object with one key, such as "text", and no "type"');
         END IF;
     END IF;
@@ -140,7 +145,7 @@ BEGIN
         RETURN CASE WHEN body IS NULL THEN turnlog.bedrock_read_other(role, block, b)
                     ELSE turnlog.bedrock_read_exchange(role, block, b."toolUse", body) END;
     ELSIF json_typeof(b.text) <> 'string' THEN
-        PERFORM turnlog.refuse_message('bedrock', NULL, 'a block''s "text" must be a string');
+        RETURN turnlog.problem_part(role, 'a block''s "text" must be a string');
     END IF;
     RETURN turnlog.new_part(role, 'text', block, b.text #>> '{}', changed => b.text::text = '""');
 END
@@ -176,12 +181,13 @@ BEGIN
     IF m.role = 'system' AND json_typeof(m.content) = 'string' THEN
         RETURN ARRAY[turnlog.new_part(m.role, 'text', words => m.content #>> '{}', changed => true)];
     ELSIF (m.role IN ('user', 'assistant', 'system') AND json_typeof(m.content) = 'array') IS NOT TRUE THEN
-        PERFORM turnlog.refuse_message('bedrock', message,
-            '"role" must be system, user or assistant, and "content" a list of blocks');
+        RETURN ARRAY[turnlog.problem_part('user',
+            '"role" must be system, user or assistant, and "content" a list of blocks')];
     END IF;
     FOREACH block IN ARRAY turnlog.elements(m.content) LOOP
         part := turnlog.bedrock_read_block(m.role, block);
-        is_simple := is_simple AND (part.kind IN ('call', 'result') OR part.kind = 'text' AND NOT turnlog.is_blank(part.text));
+        is_simple := is_simple
+            AND (part.kind IN ('call', 'result') OR part.kind = 'text' AND NOT turnlog.is_blank(part.text));
         parts := parts || part;
     END LOOP;
     IF parts IS NULL THEN
@@ -192,10 +198,10 @@ BEGIN
     IF m.role = 'system' THEN
         parts[1].doubtful := true;
     ELSIF turnlog.has_other_keys(message, m.role, m.content, length('{"role": "", "content": }')) THEN
-        IF message ->> 'tool_calls' IS NOT NULL THEN
-            PERFORM turnlog.refuse_message('bedrock', message);
-        END IF;
         parts[1].changed := true;
+        RETURN CASE WHEN turnlog.is_foreign('bedrock', message)
+            THEN ARRAY[turnlog.problem_part(m.role, 'a message has only "role" and "content"')]
+            ELSE turnlog.minding_strays(parts, message) END;
     END IF;
     RETURN parts;
 END

@@ -16,13 +16,15 @@ BEGIN
         WHEN start -> 'toolUse' IS NOT NULL THEN format('{"toolUse":%s}',
             turnlog.with_keys(start -> 'toolUse', '{"input":' || turnlog.arguments_object(d.input) || '}'))
         WHEN start -> 'toolResult' IS NOT NULL
-            THEN format('{"toolResult":%s}', turnlog.with_keys(start -> 'toolResult', format('{"content":[%s]}', d.output)))
+            THEN format('{"toolResult":%s}',
+                turnlog.with_keys(start -> 'toolResult', format('{"content":[%s]}', d.output)))
         WHEN d.image IS NOT NULL THEN format('{"image":%s}',
             turnlog.with_keys(start -> 'image', format('{"source":{"bytes":"%s"}}', turnlog.as_base64(d.image))))
         WHEN d.redacted IS NOT NULL
             THEN format('{"reasoningContent":{"redactedContent":"%s"}}', turnlog.as_base64(d.redacted))
-        WHEN coalesce(d.thought, d.signature) IS NOT NULL THEN format('{"reasoningContent":{"reasoningText":{"text":%s%s}}}',
-            to_json(coalesce(d.thought, '')), ',"signature":' || to_json(d.signature)::text)
+        WHEN coalesce(d.thought, d.signature) IS NOT NULL
+            THEN format('{"reasoningContent":{"reasoningText":{"text":%s%s}}}',
+                to_json(coalesce(d.thought, '')), ',"signature":' || to_json(d.signature)::text)
         WHEN d.citations IS NOT NULL THEN format('{"citationsContent":{"content":[{"text":%s}],"citations":[%s]}}',
             to_json(coalesce(d.words, '')), d.citations)
         WHEN d.words <> '' THEN format('{"text":%s}', to_json(d.words))
@@ -33,15 +35,11 @@ $$;
 -- The response that the events of a ConverseStream add up to.
 CREATE FUNCTION turnlog.bedrock_assembled(events json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    stray text := (
-        SELECT e::text FROM unnest(events) AS e
-        WHERE json_typeof(e) <> 'object' OR NOT turnlog.keys_of(e)
-            <@ '{messageStart, contentBlockStart, contentBlockDelta, contentBlockStop, messageStop, metadata}' LIMIT 1);
 BEGIN
-    IF stray IS NOT NULL OR (SELECT count(e -> 'messageStart') > 1 FROM unnest(events) AS e) THEN
-        PERFORM turnlog.refuse_message('bedrock', NULL,
-            'the events of a stream must be those of one reply, and nothing else' || coalesce(': ' || left(stray, 60), ''));
+    IF (SELECT count(e -> 'messageStart') > 1
+               OR bool_or(turnlog.bedrock_key(e::text) !~ '^(message|contentBlock|metadata)')
+        FROM unnest(events) AS e) THEN
+        PERFORM turnlog.refuse('invalid_input', 'a list of stream events must hold only those of one reply');
     END IF;
     RETURN turnlog.with_keys(
         turnlog.last_values(ARRAY(SELECT coalesce(e -> 'messageStop', e -> 'metadata') FROM unnest(events) AS e)),

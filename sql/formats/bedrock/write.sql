@@ -9,7 +9,8 @@ BEGIN
                 SELECT turnlog.bedrock_renamed(b, part, n)
                 FROM json_array_elements(part.raw #> '{toolResult,content}') WITH ORDINALITY AS content (b, n))))));
     ELSIF part.media IS NOT NULL THEN
-        blocks := ARRAY(SELECT turnlog.bedrock_write_media(part.media[n], part, n) FROM generate_subscripts(part.media, 1) n);
+        blocks := ARRAY(SELECT turnlog.bedrock_write_media(part.media[n], part, n)
+                        FROM generate_subscripts(part.media, 1) n);
     END IF;
     RETURN concat('{"toolResult":{"toolUseId":', to_json(part.id), ',"content":', turnlog.as_list(CASE
             WHEN ltrim(left(part.output::text, 200), '" \nrt') <> '' OR NOT turnlog.is_blank(part.output #>> '{}')
@@ -37,10 +38,6 @@ BEGIN
     RETURN part.raw::text;
 END
 $$;
-
-CREATE FUNCTION turnlog.bedrock_key(block text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN split_part(left(block, 40), '"', 2);
 
 -- A cache point needs a block before it that is not reasoning, reasoning needs output after it, and a document a text.
 CREATE FUNCTION turnlog.bedrock_sendable(blocks text[]) RETURNS text[]

@@ -12,24 +12,25 @@ CREATE TYPE turnlog.gemini_exchange AS (
 );
 
 -- Only Gemini can fetch from its Files API, from Cloud Storage and from YouTube.
-CREATE FUNCTION turnlog.gemini_read_media(part json) RETURNS turnlog.media[]
+CREATE FUNCTION turnlog.gemini_read_media(role text, raw json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    inline json := turnlog.gemini_field(part, 'inlineData', 'inline_data');
-    source json := coalesce(inline, turnlog.gemini_field(part, 'fileData', 'file_data'));
+    inline json := turnlog.gemini_field(raw, 'inlineData', 'inline_data');
+    source json := coalesce(inline, turnlog.gemini_field(raw, 'fileData', 'file_data'));
     media_type text := turnlog.gemini_field(source, 'mimeType', 'mime_type') #>> '{}';
     url text := turnlog.gemini_field(source, 'fileUri', 'file_uri') #>> '{}';
-    is_private boolean := url !~ '^https?:' OR url ~ '^https?://([^/]*\.)?(generativelanguage\.|youtube\.com|youtu\.be)';
+    is_private boolean := url !~ '^https?:' OR url ~ '^https?://(\w+\.)?(generativelanguage\.|youtube\.com|youtu\.be)';
+    type text := substring(coalesce(media_type, turnlog.type_by_name(url)) FROM '^(image|audio|video)/');
 BEGIN
-    IF coalesce(CASE WHEN inline IS NULL THEN url ELSE media_type END, '') = '' THEN
-        PERFORM turnlog.refuse_message('gemini', NULL, 'media needs inlineData with a "mimeType", or fileData with a "fileUri"');
-    ELSIF inline IS NOT NULL THEN
-        url := turnlog.data_url(media_type, turnlog.required_base64('gemini', 'data', inline -> 'data'));
+    IF inline IS NULL AND coalesce(url, '') = '' THEN
+        RETURN turnlog.problem_part(role, 'media needs "inlineData", or "fileData" with a "fileUri"');
+    ELSIF inline IS NOT NULL AND (media_type <> '' AND turnlog.is_base64(inline -> 'data')) IS NOT TRUE THEN
+        RETURN turnlog.problem_part(role, '"inlineData" needs a "mimeType", and its "data" in base64');
     END IF;
-    RETURN turnlog.new_media(
-        coalesce(substring(coalesce(media_type, turnlog.type_by_name(url)) FROM '^(image|audio|video)/'), 'file'),
-        CASE WHEN is_private IS NOT TRUE THEN url END, CASE WHEN is_private THEN url END, 'gemini',
-        turnlog.gemini_field(source, 'displayName', 'display_name') #>> '{}');
+    RETURN turnlog.new_part(role, 'media', raw, media => turnlog.new_media(coalesce(type, 'file'),
+        coalesce(turnlog.data_url(media_type, inline ->> 'data'), CASE WHEN NOT is_private THEN url END),
+        CASE WHEN is_private THEN url END, 'gemini',
+        turnlog.gemini_field(source, 'displayName', 'display_name') #>> '{}'));
 END
 $$;
 
@@ -45,7 +46,8 @@ BEGIN
         output := to_json(coalesce(x.response #>> '{}', ''));
         raw := NULL;
     ELSIF (json_typeof(output) = 'string' AND CASE
-              WHEN octet_length(x.response::text) - octet_length(output::text) - length(key) <= length('{"": }') THEN true
+              WHEN octet_length(x.response::text) - octet_length(output::text) - length(key) <= length('{"": }')
+              THEN true
               ELSE turnlog.keys_of(x.response) = ARRAY[key] END) IS NOT TRUE THEN
         key := CASE WHEN x.response ->> 'error' NOT IN ('false', '') THEN 'error' END;
         output := to_json(x.response::text);
@@ -53,7 +55,9 @@ BEGIN
     result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''), name => x.name,
         is_error => nullif(key = 'error', false), changed => raw IS NULL OR json_typeof(x.id) <> 'string');
     IF x.parts IS NOT NULL THEN
-        result.media := nullif(ARRAY(SELECT (turnlog.gemini_read_media(p))[1] FROM unnest(turnlog.elements(x.parts)) p), '{}');
+        SELECT array_agg(m.media[1]), min(m.problem), bool_or(m.changed)
+        INTO result.media, result.problem, result.doubtful
+        FROM unnest(turnlog.elements(x.parts)) AS p, turnlog.gemini_read_media('tool', p) AS m;
     END IF;
     RETURN result;
 END
@@ -67,13 +71,13 @@ DECLARE
         NULL::turnlog.gemini_exchange, CASE WHEN json_typeof(body) = 'object' THEN body END);
 BEGIN
     IF (x.name <> '' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
-        PERFORM turnlog.refuse_message('gemini', NULL, CASE
+        RETURN turnlog.problem_part(role, CASE
             WHEN call IS NULL THEN 'a functionResponse needs a "name", and belongs in a user content'
             ELSE 'a functionCall needs a "name", and belongs in a model content' END);
     ELSIF call IS NULL THEN
         RETURN turnlog.gemini_read_result(raw, x);
     ELSIF coalesce(x."partialArgs", x.partial_args) IS NOT NULL THEN
-        PERFORM turnlog.refuse_message('gemini', NULL, 'a functionCall has "partialArgs": join them into "args" first');
+        RETURN turnlog.problem_part(role, 'a functionCall has "partialArgs": join them into "args" first');
     END IF;
     RETURN turnlog.new_part(role, 'call', raw, coalesce(x.args #>> '{}', '{}'), id => nullif(x.id #>> '{}', ''),
         name => x.name, changed => json_typeof(x.args) <> 'object' OR json_typeof(x.id) <> 'string');
@@ -88,23 +92,22 @@ DECLARE
     call json := coalesce(p."functionCall", p.function_call);
     response json := coalesce(p."functionResponse", p.function_response);
     kinds int := num_nonnulls(p.text, call, response, p."inlineData", p.inline_data, p."fileData", p.file_data);
-    signature text := coalesce(p."thoughtSignature", p.thought_signature);
+    signature json := coalesce(p."thoughtSignature", p.thought_signature);
 BEGIN
-    IF signature <> '""' THEN
-        signature := turnlog.required_base64('gemini', 'thoughtSignature', signature::json);
-    END IF;
-    IF kinds > 1 OR p.type IS NOT NULL OR json_typeof(raw) <> 'object' OR json_typeof(p.text) <> 'string' THEN
-        PERFORM turnlog.refuse_message('gemini', raw,
+    IF signature::text <> '""' AND NOT turnlog.is_base64(signature) THEN
+        RETURN turnlog.problem_part(role, 'a "thoughtSignature" must be a string of base64');
+    ELSIF kinds > 1 OR p.type IS NOT NULL OR json_typeof(raw) <> 'object' OR json_typeof(p.text) <> 'string' THEN
+        RETURN turnlog.problem_part(role,
             'each part must be an object with one kind of data, such as a "text" string, and no "type"');
     ELSIF coalesce(call, response) IS NOT NULL THEN
         RETURN turnlog.gemini_read_exchange(role, raw, call, response);
     ELSIF p.text IS NOT NULL THEN
-        RETURN turnlog.new_part(role, CASE WHEN p.thought = 'true' AND role = 'assistant' THEN 'reasoning' ELSE 'text' END,
-            raw, p.text #>> '{}');
+        RETURN turnlog.new_part(role,
+            CASE WHEN p.thought = 'true' AND role = 'assistant' THEN 'reasoning' ELSE 'text' END, raw, p.text #>> '{}');
     ELSIF role = 'system' THEN
-        PERFORM turnlog.refuse_message('gemini', NULL, 'a system prompt holds only text parts');
+        RETURN turnlog.problem_part(role, 'a system prompt holds only text parts');
     ELSIF kinds = 1 THEN
-        RETURN turnlog.new_part(role, 'media', raw, media => turnlog.gemini_read_media(raw));
+        RETURN turnlog.gemini_read_media(role, raw);
     ELSIF turnlog.keys_of(raw) <@ '{thought}' THEN
         RETURN turnlog.void_part(role);
     END IF;
@@ -131,8 +134,8 @@ BEGIN
         c.parts := turnlog.gemini_prompt_parts(content);
     END IF;
     IF role IS NULL OR json_typeof(c.parts) IS DISTINCT FROM 'array' THEN
-        PERFORM turnlog.refuse_message('gemini', content,
-            'a content needs a list of "parts", and its "role" must be system, user or model');
+        RETURN ARRAY[turnlog.problem_part('user',
+            'a content needs a list of "parts", and its "role" must be system, user or model')];
     END IF;
     FOREACH raw IN ARRAY turnlog.elements(c.parts) LOOP
         parts := parts || turnlog.gemini_read_part(role, raw);
@@ -141,10 +144,12 @@ BEGIN
         RETURN ARRAY[turnlog.new_part(role, 'text', changed => true)];
     ELSIF role = 'system' THEN
         parts[1].doubtful := true;
-    ELSIF c.role IS NULL THEN
-        parts[1].changed := (parts[1]).changed OR turnlog.keys_of(content) <> '{parts}';
-    ELSIF turnlog.has_other_keys(content, c.role, c.parts, length('{"role": "", "parts": }')) THEN
+    ELSIF c.role IS NULL AND turnlog.keys_of(content) <> '{parts}'
+          OR turnlog.has_other_keys(content, c.role, c.parts, length('{"role": "", "parts": }')) THEN
         parts[1].changed := true;
+        parts[1].problem := coalesce((parts[1]).problem,
+            CASE WHEN coalesce(content ->> 'content', content ->> 'text') <> ''
+                 THEN 'only "parts" is read: move all there' END);
     END IF;
     RETURN parts;
 END

@@ -14,7 +14,8 @@ BEGIN
                        WHEN json_typeof(part -> 'text') = 'string' AND turnlog.keys_of(part) <@ '{text,thought}'
                        THEN part ->> 'thought' IS NOT DISTINCT FROM 'true' END AS is_thought
             FROM (SELECT turnlog.gemini_without_nulls(element)::json AS part
-                  FROM unnest(chunks) AS chunk, unnest(turnlog.elements(chunk #> '{candidates,0,content,parts}')) AS element
+                  FROM unnest(chunks) AS chunk,
+                       unnest(turnlog.elements(chunk #> '{candidates,0,content,parts}')) AS element
                   WHERE coalesce(chunk #>> '{candidates,0,index}', '0') = '0' OFFSET 0) AS elements
         ), marked AS (
             SELECT *, (is_thought = lag(is_thought) OVER (ORDER BY n)) IS NOT TRUE AS begins FROM streamed

@@ -11,7 +11,8 @@ BEGIN
                 THEN json_build_array(lower(value #>> '{}'), 'null') ELSE lower(value::text)::json END
             WHEN name = 'ref' THEN replace(value::text, '#/defs/', '#/$defs/')::json
             WHEN name IN ('items', 'additionalProperties') THEN turnlog.gemini_json_schema(value)
-            WHEN name = 'anyOf' THEN to_json(ARRAY(SELECT turnlog.gemini_json_schema(s) FROM unnest(turnlog.elements(value)) s))
+            WHEN name = 'anyOf'
+                THEN to_json(ARRAY(SELECT turnlog.gemini_json_schema(s) FROM unnest(turnlog.elements(value)) s))
             WHEN name IN ('properties', 'defs') AND json_typeof(value) = 'object'
                 THEN (SELECT coalesce(json_object_agg(p.key, turnlog.gemini_json_schema(p.value)), '{}')
                       FROM json_each(field.value) p)
@@ -41,7 +42,8 @@ BEGIN
                 turnlog.gemini_field(d, 'parametersJsonSchema', 'parameters_json_schema'),
                 turnlog.gemini_json_schema(d -> 'parameters')))
             FROM unnest(turnlog.listed_tools('gemini', coalesce(declarations, '[]'))) d);
-        entry := turnlog.with_keys(entry, '{}', turnlog.null_keys(entry) || '{functionDeclarations, function_declarations}');
+        entry := turnlog.with_keys(entry, '{}',
+            turnlog.null_keys(entry) || '{functionDeclarations, function_declarations}');
         IF entry::text <> '{}' THEN
             read := read || turnlog.unportable_tool(entry);
         END IF;

@@ -1,7 +1,8 @@
 -- Gemini reads every field in camelCase and in snake_case, and its SDK dumps either. NULL for a JSON null too.
 CREATE FUNCTION turnlog.gemini_field(source json, camel text, snake text) RETURNS json
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN source ->> camel IS NOT NULL THEN source -> camel WHEN source ->> snake IS NOT NULL THEN source -> snake END;
+RETURN CASE WHEN source ->> camel IS NOT NULL THEN source -> camel
+            WHEN source ->> snake IS NOT NULL THEN source -> snake END;
 
 -- A whole response, or a chunk of one.
 CREATE FUNCTION turnlog.gemini_is_response(payload json) RETURNS boolean
@@ -16,7 +17,8 @@ BEGIN
     IF json_typeof(source) NOT IN ('object', 'array') OR source::text COLLATE "C" !~ ':\s*null' THEN
         RETURN source::text;
     ELSIF json_typeof(source) = 'array' THEN
-        RETURN (SELECT CASE WHEN bool_and(clean = element::text) THEN source::text ELSE turnlog.as_list(array_agg(clean)) END
+        RETURN (SELECT CASE WHEN bool_and(clean = element::text) THEN source::text
+                            ELSE turnlog.as_list(array_agg(clean)) END
                 FROM json_array_elements(source) AS element, turnlog.gemini_without_nulls(element) AS clean);
     END IF;
     RETURN (

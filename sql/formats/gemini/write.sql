@@ -5,8 +5,8 @@ DECLARE
     media_type text := turnlog.media_type(m.url);
 BEGIN
     RETURN CASE
-        WHEN m.text IS NOT NULL
-            THEN '{"inlineData":{"mimeType":"text/plain","data":"' || nullif(turnlog.text_as_base64(m.text), '') || '"}}'
+        WHEN m.text IS NOT NULL THEN '{"inlineData":{"mimeType":"text/plain","data":"'
+            || nullif(turnlog.text_as_base64(m.text), '') || '"}}'
         WHEN media_type ~ '^(image/(png|jpeg|webp|hei[cf])$|audio/|video/|application/pdf$)'
             THEN format('{"inlineData":{"mimeType":%s,"data":', to_json(media_type))
                 || to_json(nullif(turnlog.inline_base64(m.url), ''))::text || '}}'
@@ -60,7 +60,7 @@ BEGIN
             signature := NULL;
         ELSIF part.raw IS NULL AND part.kind = 'result' THEN
             results := results || concat('{"functionResponse":{', '"id":' || to_json(part.id)::text || ',', '"name":',
-                to_json(part.name), CASE WHEN part.is_error THEN ',"response":{"error":' ELSE ',"response":{"output":' END,
+                to_json(part.name), ',"response":{"', CASE WHEN part.is_error THEN 'error' ELSE 'output' END, '":',
                 coalesce(part.output, '""'), '}}}');
             IF part.media IS NOT NULL THEN
                 others := others || ARRAY(SELECT turnlog.gemini_write_media(m) FROM unnest(part.media) m);
@@ -96,6 +96,7 @@ BEGIN
                     ELSE '{"parts":' || turnlog.gemini_prompt_parts(first)::text || '}' END;
     END IF;
     RETURN '{"parts":' || turnlog.as_list(ARRAY(
-        SELECT json_array_elements(turnlog.gemini_prompt_parts(turnlog.readable(m)))::text FROM unnest(messages) m)) || '}';
+        SELECT json_array_elements(turnlog.gemini_prompt_parts(turnlog.readable(m)))::text
+        FROM unnest(messages) m)) || '}';
 END
 $$;
