@@ -64,8 +64,8 @@ DECLARE
     edge int := turnlog.turn_before(f, last_turn, turns - 1);
     stepped bigint := (edge + step::bigint - 2) / step * step + 1;
 BEGIN
-    IF turnlog.turn_before(f, edge - 1, 0) IS NULL THEN
-        RETURN f;
+    IF turnlog.turn_before(f, edge - 1, 0) IS NULL OR NOT f.shown && turnlog.whole_turns(1, edge - 1) THEN
+        RETURN f; -- all fits, but for what the summary stands for
     END IF;
     RETURN turnlog.cut_at(f, CASE WHEN stepped <= last_turn THEN stepped::int ELSE edge END);
 END
@@ -139,6 +139,7 @@ DECLARE
     outgrown bigint;
 BEGIN
     previous := CASE WHEN (first_turn - 1) % step = 0 THEN previous - (previous - 1) % step ELSE previous END;
+    previous := greatest(previous, turnlog.turn_of(lower(whole.shown * turnlog.whole_turns(1, first_turn - 1))));
     IF max_bytes IS NOT NULL THEN
         SELECT min(sizes.step) INTO outgrown FROM (
             SELECT s.step, sum(s.bytes) OVER (ORDER BY s.step) AS running

@@ -35,7 +35,7 @@ BEGIN
     END IF;
     FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
         CONTINUE WHEN turnlog.takes_away(e.event_type, e.step) AND e.turn_no <= summary.last_turn
-            AND coalesce(e.target_seq < summary.seq, true);
+            AND (e.target_seq IS NULL OR least(e.target_seq, turnlog.slot_of(e.row_position)) < summary.seq);
         IF turnlog.touched_position(e.step, e.row_position, e.event_type) IS NOT NULL OR e.delivery = 'pending' THEN
             summary.covers := summary.covers - turnlog.whole_turns(e.turn_no, e.turn_no);
         END IF;

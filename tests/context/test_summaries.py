@@ -103,6 +103,20 @@ def test_a_window_counts_turns_after_the_summary(store):
     assert_story(store, [summary("So far."), *exchanges(4)], last_turns=1)
 
 
+def test_a_window_with_a_step_cuts_nothing_while_all_after_the_summary_fits(store):
+    chat(store, 1, 2, 3, 4)
+    store.compact("t", "So far.", "1")
+    assert_story(store, [summary("So far."), *exchanges(2, 3, 4)], last_turns=3, step=2)
+
+
+def test_retracting_a_reply_voids_a_summary_that_saw_it_streaming(store):
+    store.append("t", user("q1"), turn_id="1")
+    store.delta("t", "Oops")
+    store.compact("t", "It said Oops.", "1")
+    store.retract("t", store.append("t", assistant("Oops, sorry")).seq)
+    assert_story(store, [("user", "q1")])
+
+
 def test_a_summary_never_swallows_a_turn_that_awaits_its_worker(store):
     chat(store, 1)
     store.submit("t", user("q2"), "2")
