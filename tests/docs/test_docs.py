@@ -50,7 +50,13 @@ ONE_SERVER = pytest.mark.not_on_citus("makes roles, a publication and a NOTIFY t
 
 
 @pytest.mark.parametrize(
-    "name", ["docs/sql.md", "docs/context.md", pytest.param("docs/operations.md", marks=ONE_SERVER)]
+    "name",
+    [
+        "docs/sql.md",
+        "docs/context.md",
+        "docs/front-end.md",
+        pytest.param("docs/operations.md", marks=ONE_SERVER),
+    ],
 )
 def test_the_sql_examples_run_in_order(name, psql, admin):
     psql("\n".join(fences(name, "sql")))

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
-from tests.support.needs import CHECKOUT, require
+from tests.support.needs import CHECKOUT, npm_install
 from tests.support.talk import shown
 
 EXAMPLE = CHECKOUT / "docs/example"
@@ -25,10 +25,7 @@ def psql(pg_bin):
 
 @pytest.fixture
 def node(tmp_path):
-    require(shutil.which("node") and shutil.which("npm"), "Node.js with npm is not installed")
-    install = ["npm", "install", "--prefix", tmp_path, "--ignore-scripts", "--no-audit", "pg@8"]
-    installed = subprocess.run(install, capture_output=True, text=True)
-    require(installed.returncode == 0, f"npm could not install pg: {installed.stderr}")
+    npm_install(tmp_path, "pg@8")
     script = shutil.copy(EXAMPLE / "turn.mjs", tmp_path)
     return lambda *arguments: ["node", script, *arguments]
 
