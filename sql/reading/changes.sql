@@ -102,9 +102,9 @@ DECLARE
 BEGIN
     FOR span IN SELECT unnest(wanted) LOOP
         RETURN QUERY
-        SELECT t, m.shown FROM turnlog.lines t
+        SELECT ROW(t.*)::turnlog.lines, m.shown FROM turnlog.lines t
         LEFT JOIN LATERAL (
-            SELECT v AS shown, v.position FROM turnlog.every_message v
+            SELECT ROW(v.*)::turnlog.every_message AS shown, v.position FROM turnlog.every_message v
             WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
         ) m ON true
         WHERE t.task_id = task AND t.position >= lower(span) AND t.position < upper(span)

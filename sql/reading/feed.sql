@@ -80,7 +80,7 @@ BEGIN
     ) AS touched (made) LOOP
         RETURN QUERY
         SELECT turnlog.call_ref(c.seq, c.nth), v.shown FROM turnlog.calls c, LATERAL (
-            SELECT v AS shown, v.position FROM turnlog.every_tool_call v
+            SELECT ROW(v.*)::turnlog.every_tool_call AS shown, v.position FROM turnlog.every_tool_call v
             WHERE v.task_id = c.task_id AND v.seq = c.seq AND v.part_no = c.part_no LIMIT 1) v
         WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
           AND (v.position <@ wanted OR turnlog.call_ref(c.seq, c.nth) <@ refs)

@@ -181,7 +181,7 @@ class Conversation:
         last = next(reversed(exchange.items.values()), None)
         if isinstance(last, Text) and last.role == "assistant" and not last.is_growing:
             return True
-        return any(other.position > exchange.position for other in self._exchanges.values())
+        return any(e.position > exchange.position for e in reversed(self._exchanges.values()))
 
     def first_running(self) -> Exchange | None:
         """The earliest turn that is not at rest."""

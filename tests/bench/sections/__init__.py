@@ -1,6 +1,6 @@
 """The parts of the benchmark, by the names that select them."""
 
-from tests.bench.sections import clients, interfaces, linear, rivals, scaling, shapes, steps
+from tests.bench.sections import clients, interfaces, linear, live, rivals, scaling, shapes, steps
 
 SECTIONS = {
     "turn": rivals.turn,
@@ -22,4 +22,7 @@ SECTIONS = {
     "translated": shapes.translated,
     "citus": shapes.on_citus,
     "streamed": shapes.streamed,
+    "followers": live.followers,
+    "follower-bytes": live.follower_bytes,
+    "cancelled": live.cancelled,
 }

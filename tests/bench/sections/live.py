@@ -13,7 +13,7 @@ from tests.bench.report import print_table
 from tests.bench.timing import expect, medians, timed
 from tests.support.talk import assistant, said, user
 
-WORD, LAST_WORD = "word ", "end"
+WORD, LAST_WORD = " word", " end"
 DELTAS_A_SECOND = 400
 
 
@@ -95,7 +95,7 @@ async def followers(lab):
 
 
 async def follower_bytes(lab):
-    pieces = [f"{number:03} {WORD * 20}"[:100] for number in range(lab.size(200, least=2))]
+    pieces = [f"{number:05}{WORD * 20}"[:100] for number in range(lab.size(200, least=2))]
     reply = "".join(pieces)
     received = []
 
