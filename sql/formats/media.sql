@@ -89,8 +89,10 @@ DECLARE
     actual text := turnlog.type_by_bytes(turnlog.inline_base64(left(m.url, 250)));
     type text;
 BEGIN
-    IF actual IS NULL AND (turnlog.is_text_type(claimed) OR turnlog.is_text_type(named) OR coalesce(claimed, named) IS NULL)
-    THEN
+    IF turnlog.inline_base64(left(m.url, 250)) COLLATE "C" ~ '[^-\w\s+/=]' THEN -- a placeholder, and no bytes
+        RETURN ROW(m.type, NULL, m.file_id, m.provider, m.name, NULL, true)::turnlog.media;
+    ELSIF actual IS NULL
+          AND (turnlog.is_text_type(claimed) OR turnlog.is_text_type(named) OR coalesce(claimed, named) IS NULL) THEN
         actual := CASE WHEN turnlog.is_text_type(claimed) THEN claimed ELSE named END;
         m.text := coalesce(turnlog.inline_text(m.url),
                            CASE WHEN actual IS NOT NULL THEN turnlog.inline_text(m.url, 'WIN1252') END);

@@ -53,7 +53,8 @@ $$;
 -- A type is named only if it looks like one, since an error never quotes a payload.
 CREATE FUNCTION turnlog.type_problem(place text, source json) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN place || ' has ' || coalesce('the "type" ' || substring(source ->> 'type' FROM '^[a-z][a-z_-]{0,40}$'), 'a "type"')
+RETURN place || ' has '
+    || coalesce('the "type" ' || substring(source ->> 'type' FROM '^[a-z][a-z_-]{0,40}$'), 'a "type"')
     || ', which this format does not have there: convert it to one that it has';
 
 -- Providers add types all the time, so one that a reader does not know is passed on. But not if it is another
@@ -64,7 +65,8 @@ BEGIN
     RETURN CASE
         WHEN json_typeof(source -> 'type') IS DISTINCT FROM 'string' OR source ->> 'type' = ''
             THEN place || ' must be an object with a "type"'
-        WHEN source ->> 'type' LIKE '%-%' OR json_typeof(source -> 'text') = 'string' OR turnlog.is_foreign(format, source)
+        WHEN source ->> 'type' LIKE '%-%' OR json_typeof(source -> 'text') = 'string'
+            OR turnlog.is_foreign(format, source)
             THEN turnlog.type_problem(place, source)
     END;
 END

@@ -259,6 +259,12 @@ def test_a_text_file_reaches_every_format_and_is_never_called_a_pdf(store, forma
 
 
 @every_format
+def test_a_placeholder_for_an_images_bytes_is_not_sent(store, format):
+    store.append("t", user([image(format, "image/png", "<omitted>")]), format)
+    assert all("omitted" not in str(context) for _, context in contexts(store, format))
+
+
+@every_format
 def test_an_image_is_labelled_by_its_bytes(store, format):
     store.append("t", user([image(format, "image/jpeg", PNG)]), format)
     for target, context in contexts(store, format):
@@ -331,6 +337,12 @@ def test_a_cache_mark_on_the_tools_counts_towards_the_four(store):
     store.append("t", [user([text(str(n), **mark())]) for n in range(4)], "anthropic")
     context = valid_context(store, "anthropic")
     assert [len(marks(context[key])) for key in ("tools", "system", "messages")] == [1, 1, 2]
+
+
+def test_a_last_reply_is_trimmed_though_media_that_cannot_be_sent_follows_its_text(store):
+    blocks = [{"type": "output_text", "text": "a "}, image(RESPONSES, "image/png", PNG)]
+    store.append("t", [Q, assistant(blocks)], RESPONSES)
+    assert items(valid_context(store, "anthropic")) == [Q, assistant("a")]
 
 
 @pytest.mark.parametrize("later", [[], [NEXT]])

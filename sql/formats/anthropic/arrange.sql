@@ -9,7 +9,9 @@ BEGIN
                    row_number() OVER in_order AS n,
                    -- A hosted call may stay open only while the user sends nothing but results.
                    count(*) FILTER (WHERE p.role IN ('user', 'system')) OVER in_order AS stretch
-            FROM unnest(parts) p WHERE p.kind <> 'void' WINDOW in_order AS (ROWS UNBOUNDED PRECEDING)
+            FROM unnest(parts) p
+            WHERE p.kind <> 'void' AND (p.role, p.kind, p.raw IS NULL) <> ('assistant', 'media', true)
+            WINDOW in_order AS (ROWS UNBOUNDED PRECEDING)
         ), paired AS (
             SELECT * FROM (
                 SELECT *, max(stretch) OVER () AS last_stretch,
@@ -174,7 +176,8 @@ BEGIN
             parts := turnlog.anthropic_with_toolsets(turnlog.with_media_moved(parts, of_errors_only => true));
         END IF;
         parts := turnlog.anthropic_without_stranded(turnlog.anthropic_sendable(parts, at_end));
-        parts := CASE WHEN 'instruction' = ANY (concerns) THEN turnlog.anthropic_instructions(parts, at_end) ELSE parts END;
+        parts := CASE WHEN 'instruction' = ANY (concerns)
+            THEN turnlog.anthropic_instructions(parts, at_end) ELSE parts END;
     END IF;
     -- Some hosts need a user message first. A greeting in Anthropic's own format is left as it is, and so is a digest.
     IF at_start AND (parts[1]).role = 'assistant' AND ((parts[1]).native IS NOT TRUE OR (parts[1]).turn_no > 0)

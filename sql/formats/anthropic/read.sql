@@ -35,7 +35,8 @@ $$;
 CREATE FUNCTION turnlog.anthropic_read_other(role text, b turnlog.anthropic_fields, block json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    id text := CASE WHEN json_typeof(coalesce(b.tool_use_id, b.id)) = 'string' THEN coalesce(b.tool_use_id, b.id) #>> '{}' END;
+    id text := CASE WHEN json_typeof(coalesce(b.tool_use_id, b.id)) = 'string'
+        THEN coalesce(b.tool_use_id, b.id) #>> '{}' END;
 BEGIN
     RETURN CASE
         WHEN b.type IN ('image', 'document', 'container_upload') THEN turnlog.anthropic_read_media(role, b.type, block)
@@ -45,9 +46,11 @@ BEGIN
             media => turnlog.new_media('file', NULL, NULL, NULL, NULL, turnlog.anthropic_search_text(block)))
         WHEN b.type = 'text' THEN turnlog.lacking(role, '"text" string')
         WHEN b.type IN ('tool_result', 'tool_use', 'thinking', 'redacted_thinking')
-            THEN turnlog.problem_part(role, format('a %s message cannot hold a %s block: check its "role"', role, b.type))
+            THEN turnlog.problem_part(role,
+                format('a %s message cannot hold a %s block: check its "role"', role, b.type))
         WHEN b.type IN ('server_tool_use', 'mcp_tool_use') THEN turnlog.new_part(role,
-            CASE WHEN role = 'assistant' AND id ~ '^[a-zA-Z0-9_-]+$' AND b.tool_use_id IS NULL THEN 'hosted_call' ELSE 'void' END,
+            CASE WHEN role = 'assistant' AND id ~ '^[a-zA-Z0-9_-]+$' AND b.tool_use_id IS NULL
+                THEN 'hosted_call' ELSE 'void' END,
             block, id => id, item_id => id, doubtful => true)
         WHEN b.type LIKE '%\_tool\_result' THEN turnlog.new_part(role,
             CASE WHEN role = 'assistant' AND b.tool_use_id IS NOT NULL THEN 'hosted_result' ELSE 'void' END,
@@ -86,7 +89,8 @@ BEGIN
         END IF;
         RETURN turnlog.nameless_call(b.name);
     ELSIF b.type IN ('thinking', 'redacted_thinking') AND role = 'assistant' THEN
-        signed := CASE WHEN b.type = 'thinking' THEN b.signature::text LIKE '"_%"' AND json_typeof(b.thinking) = 'string'
+        signed := CASE WHEN b.type = 'thinking'
+            THEN b.signature::text LIKE '"_%"' AND json_typeof(b.thinking) = 'string'
                        ELSE b.data::text LIKE '"_%"' END IS TRUE;
         RETURN turnlog.new_part(role, 'reasoning', block, b.thinking #>> '{}', signed => signed, changed => NOT signed);
     END IF;
@@ -100,7 +104,8 @@ CREATE FUNCTION turnlog.anthropic_declined(part turnlog.part) RETURNS turnlog.pa
 LANGUAGE sql IMMUTABLE AS $$ -- a string, or Citus would see a cycle
     SELECT CASE (part).kind
         WHEN 'call' THEN turnlog.void_part('assistant')
-        WHEN 'reasoning' THEN turnlog.new_part('assistant', 'reasoning', (part).raw, (part).text, signed => false, changed => true)
+        WHEN 'reasoning' THEN turnlog.new_part('assistant', 'reasoning', (part).raw, (part).text, signed => false,
+            changed => true)
         ELSE part END
 $$;
 
@@ -164,7 +169,7 @@ BEGIN
            AND json_typeof(m.content) IN ('string', 'array')) IS NOT TRUE THEN
         RETURN ARRAY[turnlog.problem_part('assistant', CASE
             WHEN (m.role IN ('user', 'assistant', 'system')) IS NOT TRUE THEN '"role" must be system, user or assistant'
-            WHEN m.tool_calls IS NOT NULL THEN 'a message has no "tool_calls": each call is a tool_use block of "content"'
+            WHEN m.tool_calls IS NOT NULL THEN 'a message has no "tool_calls": put tool_use blocks in "content"'
             ELSE '"content" must be a string or a list' END)];
     END IF;
     parts := turnlog.anthropic_read_blocks(m.role, m.content);

@@ -23,7 +23,8 @@ BEGIN
     result.media := turnlog.all_media(inside);
     result.raw := content;
     IF result.is_error OR turnlog.any_changed(inside) THEN
-        SELECT CASE WHEN result.is_error AND bool_or(p.raw ->> 'type' IS DISTINCT FROM 'text') THEN coalesce(result.output, '""')
+        SELECT CASE WHEN result.is_error AND bool_or(p.raw ->> 'type' IS DISTINCT FROM 'text')
+            THEN coalesce(result.output, '""')
                     WHEN bool_or(p.changed) THEN turnlog.as_list(
                         coalesce(array_agg(p.raw::text) FILTER (WHERE p.text IS DISTINCT FROM ''), '{}'))::json
                     ELSE content END
@@ -62,7 +63,8 @@ BEGIN
     result.changed := content <> coalesce((block -> 'content')::text, '""') OR surplus IS NOT NULL
         OR json_typeof(b.tool_use_id) IS DISTINCT FROM 'string';
     result.raw := CASE WHEN result.changed
-        THEN turnlog.with_keys(block, format('{"content":%s}', content), ARRAY[coalesce(surplus, '')])::json ELSE block END;
+        THEN turnlog.with_keys(block, format('{"content":%s}', content), ARRAY[coalesce(surplus, '')])::json
+            ELSE block END;
     RETURN result;
 END
 $$;

@@ -22,7 +22,8 @@ DECLARE
 BEGIN
     RETURN turnlog.new_part(role, 'media', CASE WHEN unfit IS NOT TRUE THEN block END, media => media, changed => unfit,
         doubtful => block ->> type IS NULL,
-        problem => CASE WHEN block ->> type IS NULL THEN (turnlog.lacking(role, format('"%s" object', type))).problem END);
+        problem => CASE WHEN block ->> type IS NULL
+            THEN (turnlog.lacking(role, format('"%s" object', type))).problem END);
 END
 $$;
 
@@ -79,7 +80,8 @@ BEGIN
             changed => (json_typeof(arguments) = 'string' AND c.type IN ('function', 'custom')
                         AND json_typeof(c.id) = 'string') IS NOT TRUE);
     ELSIF c.function IS NULL AND c.custom IS NULL AND call::text ~* 'name|^[^{]' THEN
-        RETURN turnlog.problem_part('assistant', 'each of "tool_calls" must be an object with a "function" that has a "name"');
+        RETURN turnlog.problem_part('assistant',
+            'each of "tool_calls" must be an object with a "function" that has a "name"');
     END IF;
     RETURN turnlog.nameless_call(name);
 END
@@ -112,7 +114,8 @@ BEGIN
         RETURN turnlog.new_part('assistant', 'reasoning', words => words) || parts;
     END IF;
     words := turnlog.openai_chat_thoughts(m.reasoning_details);
-    RETURN CASE WHEN words <> '' THEN parts || turnlog.new_part('assistant', 'reasoning', words => words) ELSE parts END;
+    RETURN CASE WHEN words <> '' THEN parts || turnlog.new_part('assistant', 'reasoning', words => words)
+        ELSE parts END;
 END
 $$;
 
@@ -156,7 +159,8 @@ BEGIN
     inside := turnlog.openai_chat_read_blocks('tool', m.content);
     media := turnlog.all_media(inside);
     RETURN turnlog.new_part('tool', 'result', CASE WHEN media IS NULL THEN message END,
-        output => to_json(turnlog.joined_text(inside)), id => id, media => media, changed => odd_id OR media IS NOT NULL);
+        output => to_json(turnlog.joined_text(inside)), id => id, media => media,
+        changed => odd_id OR media IS NOT NULL);
 END
 $$;
 
@@ -166,7 +170,8 @@ RETURN CASE
     WHEN ((m).role IN ('user', 'assistant', 'tool', 'system', 'developer', 'function')) IS NOT TRUE
         THEN '"role" must be system, developer, user, assistant or tool'
     WHEN (m).tool_calls IS NOT NULL AND (m).role <> 'assistant' THEN 'only an assistant message may have "tool_calls"'
-    WHEN (m).type IS NOT NULL AND turnlog.is_foreign('openai_chat', message) THEN turnlog.type_problem('the message', message)
+    WHEN (m).type IS NOT NULL AND turnlog.is_foreign('openai_chat', message)
+        THEN turnlog.type_problem('the message', message)
     WHEN (m).role <> 'tool' AND coalesce(json_typeof((m).content) NOT IN ('string', 'array'),
                                          (m).role NOT IN ('assistant', 'function'))
         THEN '"content" must be a string or a list'
@@ -188,7 +193,8 @@ BEGIN
             THEN turnlog.problem_part('tool', 'the "content" of a function message must be a string')
             ELSE turnlog.new_part('tool', 'opaque', message) END];
     END IF;
-    parts := CASE WHEN json_typeof(m.content) = 'string' THEN ARRAY[turnlog.new_part(role, 'text', words => m.content #>> '{}')]
+    parts := CASE WHEN json_typeof(m.content) = 'string'
+        THEN ARRAY[turnlog.new_part(role, 'text', words => m.content #>> '{}')]
                   ELSE turnlog.openai_chat_read_blocks(role, m.content) END;
     RETURN CASE WHEN role = 'assistant' THEN turnlog.openai_chat_read_reply(m, message, parts)
                 WHEN cardinality(parts) = 0 THEN ARRAY[turnlog.new_part(role, 'text', changed => true)] ELSE parts END;
@@ -206,7 +212,8 @@ BEGIN
     ELSIF m.role = 'tool' AND json_typeof(m.content) = 'string' AND json_typeof(m.tool_call_id) = 'string'
           AND m.tool_calls IS NULL THEN
         RETURN ARRAY[turnlog.new_part('tool', 'result', message, output => m.content, id => m.tool_call_id #>> '{}')];
-    ELSIF m.role = 'assistant' AND m.tool_calls -> 0 IS NOT NULL AND coalesce(json_typeof(m.content) = 'string', true) THEN
+    ELSIF m.role = 'assistant' AND m.tool_calls -> 0 IS NOT NULL
+        AND coalesce(json_typeof(m.content) = 'string', true) THEN
         RETURN turnlog.openai_chat_read_reply(m, message,
             ARRAY[turnlog.new_part('assistant', 'text', words => m.content #>> '{}')]);
     END IF;

@@ -4,7 +4,8 @@ BEGIN
     IF json_typeof(call) <> 'object' THEN
         RETURN call::text;
     ELSIF call #> '{function,parsed_arguments}' IS NOT NULL THEN
-        call := turnlog.with_keys(call, '{"function":' || turnlog.dropping_keys(call -> 'function', '{parsed_arguments}') || '}');
+        call := turnlog.with_keys(call, '{"function":'
+            || turnlog.dropping_keys(call -> 'function', '{parsed_arguments}') || '}');
     END IF;
     RETURN turnlog.dropping_keys(call, '{index}');
 END
@@ -36,8 +37,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     message json;
 BEGIN
-    IF NOT turnlog.mentions(payload, ARRAY['%"choices"%', '%"annotations"%', '%"parsed%', '%"index"%', '%"transcript"%'])
-    THEN
+    IF NOT turnlog.mentions(payload,
+        ARRAY['%"choices"%', '%"annotations"%', '%"parsed%', '%"index"%', '%"transcript"%']) THEN
         RETURN NULL;
     END IF;
     message := payload #> '{choices,0,message}';

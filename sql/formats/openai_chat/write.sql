@@ -73,7 +73,8 @@ BEGIN
     RETURN CASE
         WHEN NOT only_text THEN turnlog.as_list(blocks)
         WHEN part.variant = 'moved' THEN NULL
-        WHEN part.role = 'user' THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
+        WHEN part.role = 'user'
+            THEN to_json(coalesce(words, CASE WHEN blocks = '{}' THEN turnlog.no_text() ELSE '' END))::text
         WHEN NOT turnlog.is_blank(words) THEN to_json(words)::text
     END;
 END

@@ -20,7 +20,8 @@ BEGIN
             unanswerable := unanswerable || part.ref;
         END IF;
         IF part.ref = ANY (unanswerable)
-           OR part.kind = 'reasoning' AND (part.raw IS NULL OR NOT turnlog.openai_responses_is_followed(part, next)) THEN
+           OR part.kind = 'reasoning'
+              AND (part.raw IS NULL OR NOT turnlog.openai_responses_is_followed(part, next)) THEN
             part.kind := 'void';
             parts[n] := part;
         END IF;
@@ -44,7 +45,8 @@ BEGIN
                 OR at_end AND id IN (SELECT caller FROM numbered WHERE caller IS NOT NULL))
         )
         SELECT CASE WHEN kind LIKE 'hosted%' AND (id IN (SELECT id FROM programs)) IS NOT TRUE
-                      OR ref IN (SELECT ref FROM numbered WHERE caller IS NOT NULL AND caller NOT IN (SELECT id FROM programs))
+                      OR ref IN (SELECT ref FROM numbered
+                                 WHERE caller IS NOT NULL AND caller NOT IN (SELECT id FROM programs))
                     THEN turnlog.void_part((part).role) ELSE part END
         FROM numbered WHERE variant IS DISTINCT FROM 'trigger' OR at_end AND n = cardinality(parts)
         ORDER BY n);

@@ -9,7 +9,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     media turnlog.media[] := CASE type
         WHEN 'input_image' THEN turnlog.new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
-        WHEN 'input_file' THEN turnlog.new_media('file', coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
+        WHEN 'input_file' THEN turnlog.new_media('file',
+            coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
             block ->> 'file_id', 'openai', block ->> 'filename')
         ELSE turnlog.new_media('audio', NULL, NULL, NULL) END;
     unfit boolean := (media[1]).relabelled OR type = 'input_image' AND (media[1]).text IS NOT NULL;
@@ -30,11 +31,13 @@ BEGIN
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         type := block ->> 'type';
         words := block -> CASE WHEN type = 'refusal' THEN type ELSE 'text' END;
-        IF json_typeof(words) = 'string' AND type = (CASE role WHEN 'assistant' THEN 'output_text' ELSE 'input_text' END) THEN
+        IF json_typeof(words) = 'string'
+           AND type = (CASE role WHEN 'assistant' THEN 'output_text' ELSE 'input_text' END) THEN
             part := turnlog.new_part(role, 'text', block, words #>> '{}');
         ELSIF type IN ('input_text', 'output_text', 'text', 'refusal') THEN
             part := CASE WHEN json_typeof(words) = 'string'
-                THEN turnlog.new_part(role, 'text', words => words #>> '{}', changed => (type, role) <> ('refusal', 'assistant'))
+                THEN turnlog.new_part(role, 'text', words => words #>> '{}',
+                    changed => (type, role) <> ('refusal', 'assistant'))
                 ELSE turnlog.lacking(role, '"text" string') END;
         ELSIF type IN ('input_image', 'input_file', 'input_audio') THEN
             part := turnlog.openai_responses_read_media(role, type, block);
@@ -77,8 +80,8 @@ CREATE FUNCTION turnlog.openai_responses_read_result(m turnlog.openai_responses_
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result turnlog.part := turnlog.new_part('tool', 'result', item, id => coalesce(m.call_id #>> '{}', m.id), variant => variant,
-        item_id => m.id, doubtful => variant IS NOT NULL);
+    result turnlog.part := turnlog.new_part('tool', 'result', item, id => coalesce(m.call_id #>> '{}', m.id),
+        variant => variant, item_id => m.id, doubtful => variant IS NOT NULL);
     inside turnlog.part[];
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
@@ -107,7 +110,8 @@ BEGIN
             id => coalesce(m.call_id #>> '{}', ''), name => m.name #>> '{}', variant => variant, item_id => m.id,
             pending => m.async::text = 'true', caller => m.caller ->> 'caller_id',
             doubtful => variant IS NOT NULL OR m.caller ->> 'caller_id' IS NOT NULL,
-            changed => json_typeof(CASE WHEN variant IS NULL THEN m.arguments ELSE m.input END) IS DISTINCT FROM 'string');
+            changed => json_typeof(CASE WHEN variant IS NULL THEN m.arguments ELSE m.input END)
+                       IS DISTINCT FROM 'string');
     END IF;
     RETURN turnlog.nameless_call(m.name);
 END
@@ -142,7 +146,8 @@ BEGIN
             item, id => m.call_id #>> '{}', item_id => m.id, doubtful => true)
         WHEN m.type = 'compaction_trigger' THEN turnlog.new_part('assistant', 'opaque', item,
             variant => 'trigger', item_id => m.id, pending => true, doubtful => true)
-        WHEN m.type = 'item_reference' THEN turnlog.new_part('assistant', 'opaque', item, variant => 'reference', item_id => m.id)
+        WHEN m.type = 'item_reference' THEN turnlog.new_part('assistant', 'opaque', item, variant => 'reference',
+            item_id => m.id)
         WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')
             OR m.type IN ('function_call_output', 'custom_tool_call_output')
                AND (turnlog.openai_responses_read_result(m, item, NULL)).changed
@@ -174,8 +179,8 @@ BEGIN
         ELSE substring(m.type FROM '^(computer|apply_patch|shell|local_shell)_call(?:_output)?$')
     END;
     IF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
-        RETURN turnlog.new_part('assistant', 'call', item, id => coalesce(m.call_id #>> '{}', ''), name => tool, variant => tool,
-            item_id => m.id, caller => m.caller ->> 'caller_id', doubtful => true);
+        RETURN turnlog.new_part('assistant', 'call', item, id => coalesce(m.call_id #>> '{}', ''), name => tool,
+            variant => tool, item_id => m.id, caller => m.caller ->> 'caller_id', doubtful => true);
     ELSIF tool IS NOT NULL AND (m.call_id IS NOT NULL OR tool = 'local_shell') THEN -- its SDK type has only an id
         RETURN turnlog.openai_responses_read_result(m, item, nullif(tool, 'function'));
     END IF;
@@ -227,7 +232,7 @@ BEGIN
             parts := turnlog.minding_strays(parts, item);
         END IF;
     END IF;
-    RETURN CASE WHEN NOT turnlog.openai_responses_is_item_id(m.id, m.type) THEN turnlog.openai_responses_without_id(parts)
-                ELSE parts END;
+    RETURN CASE WHEN NOT turnlog.openai_responses_is_item_id(m.id, m.type)
+        THEN turnlog.openai_responses_without_id(parts) ELSE parts END;
 END
 $$;

@@ -17,7 +17,8 @@ BEGIN
         RETURN source::text;
     ELSIF json_typeof(source) = 'array' THEN
         SELECT CASE WHEN bool_and(clean = element::text) THEN source::text ELSE turnlog.as_list(array_agg(clean)) END
-        INTO cleaned FROM json_array_elements(source) AS element, turnlog.openai_responses_clean(element, all_nulls) AS clean;
+        INTO cleaned FROM json_array_elements(source) AS element,
+            turnlog.openai_responses_clean(element, all_nulls) AS clean;
         RETURN cleaned;
     END IF;
     FOR field IN SELECT key, value FROM json_each(source) LOOP

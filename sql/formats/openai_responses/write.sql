@@ -51,7 +51,8 @@ DECLARE
 BEGIN
     IF part.kind = 'result' AND part.raw IS NULL THEN
         RETURN CASE WHEN part.variant IS NULL AND part.media IS NULL
-            THEN concat('{"type":"function_call_output","call_id":', to_json(part.id), ',"output":', coalesce(part.output, '""'), '}')
+            THEN concat('{"type":"function_call_output","call_id":', to_json(part.id), ',"output":',
+                coalesce(part.output, '""'), '}')
             ELSE turnlog.openai_responses_write_result(part) END;
     END IF;
     fields := CASE
