@@ -51,9 +51,10 @@ BEGIN
 END
 $$;
 
--- Before a turn is claimed: the user has moved on from the approvals that earlier turns are waiting for.
-CREATE FUNCTION turnlog.cancel_overtaken(next turnlog.turns, for_tenant text) RETURNS void
-LANGUAGE plpgsql AS $$
+-- The earlier turns that wait for approval. The user has moved on from them, so they are cancelled before this one
+-- is claimed.
+CREATE FUNCTION turnlog.overtaken_by(next turnlog.turns) RETURNS SETOF text
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := next.task_id;
     turn turnlog.turns;
@@ -61,7 +62,7 @@ BEGIN
     FOR turn IN SELECT q.* FROM turnlog.queued_turns q
                 WHERE q.task_id = task AND q.turn_no < next.turn_no AND q.delivery_status = 'waiting' LOOP
         IF turnlog.last_move(turn) = 'approval_requested' THEN
-            PERFORM turnlog.cancel(task, turn.turn_id, tenant => for_tenant);
+            RETURN NEXT turn.turn_id;
         END IF;
     END LOOP;
 END

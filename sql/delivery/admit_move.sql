@@ -51,6 +51,9 @@ BEGIN
     IF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
         PERFORM turnlog.refuse('wrong_state',
             format('task %s has a live claim, or this is not its first pending turn', e.task_id));
+    ELSIF EXISTS (SELECT FROM turnlog.overtaken_by(turn)) THEN
+        PERFORM turnlog.refuse('wrong_state',
+            format('an earlier turn of task %s waits for approval: cancel it first, as claim does', e.task_id));
     END IF;
     e.attempt := e.seq;
     e.delivery := 'claimed';

@@ -44,9 +44,8 @@ BEGIN
     turn := turnlog.first_due(task);
     IF turn.task_id IS NULL THEN
         RETURN NULL;
-    ELSIF turn.follows > 0 THEN
-        PERFORM turnlog.cancel_overtaken(turn, head.tenant);
     END IF;
+    PERFORM turnlog.cancel(task, waiting, tenant => head.tenant) FROM turnlog.overtaken_by(turn) AS waiting;
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, tenant)
     VALUES (task, 'delivery_claimed', terms, head.tenant)
     RETURNING e.attempt, e.due_at INTO turn.attempt, turn.due_at;

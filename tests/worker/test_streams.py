@@ -7,13 +7,31 @@ import anthropic
 import httpx2
 import openai
 import pytest
+from google import genai
 
 from tests.support.checks import NOTICE, valid_context
-from tests.support.providers import INPUT_TOKENS, MODEL, OUTPUT_TOKENS, TEXT, Provider
+from tests.support.providers import INPUT_TOKENS, MODEL, OUTPUT_TOKENS, TEXT, Provider, halves
 from tests.support.talk import shown, user
 from tests.worker.scripts import drain, states, until
 
 pytestmark = pytest.mark.anyio
+
+
+def gemini_answer(is_streamed):
+    def response(*parts, **more):
+        candidate = {"content": {"role": "model", "parts": parts}, **more}
+        usage = {"promptTokenCount": INPUT_TOKENS}
+        usage |= {"candidatesTokenCount": OUTPUT_TOKENS} if more else {}
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": MODEL}
+
+    call = {"functionCall": {"name": "weather", "args": json.loads(TEXT)}}
+    parts = [{"text": "Look it up.", "thought": True}, *({"text": half} for half in halves(TEXT))]
+    parts.append(call | {"thoughtSignature": "seal"})
+    if not is_streamed:
+        return httpx2.Response(200, json=response(*parts, finishReason="STOP"))
+    chunks = [*map(response, parts), response({"text": ""}, finishReason="STOP")]
+    text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    return httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
 
 
 class Trickle(Provider):
@@ -23,6 +41,12 @@ class Trickle(Provider):
         super().__init__()
         self.may_finish, self.cut, self.closed = may_finish, cut, asyncio.Event()
         self.http_client = httpx2.AsyncClient(transport=httpx2.MockTransport(self.trickle))
+
+    def answer(self, request):
+        if "enerateContent" not in request.url.path:
+            return super().answer(request)
+        self.requests.append(json.loads(request.content))
+        return gemini_answer(":stream" in request.url.path)
 
     def trickle(self, request):
         whole = self.answer(request)
@@ -53,6 +77,10 @@ class Body(httpx2.AsyncByteStream):
 def model_of(client, way, http_client):
     """A model function, and its format."""
     options = {"model": MODEL}
+    if client == "gemini":
+        sdk = genai.Client(api_key="unused", http_options={"httpx_async_client": http_client}).aio
+        name = "generate_content" if way == "whole" else "generate_content_stream"
+        return lambda context: getattr(sdk.models, name)(**options, **context), client
     if client.startswith("anthropic"):
         sdk = anthropic.AsyncAnthropic(api_key="unused", http_client=http_client)
         api = sdk.beta.messages if client.endswith("beta") else sdk.messages
@@ -66,7 +94,7 @@ def model_of(client, way, http_client):
 
 
 every_client = pytest.mark.parametrize(
-    "client", ["openai_chat", "openai_responses", "anthropic", "anthropic beta"]
+    "client", ["openai_chat", "openai_responses", "anthropic", "anthropic beta", "gemini"]
 )
 every_stream = pytest.mark.parametrize("way", ["helper", "raw"])
 
@@ -134,5 +162,5 @@ async def test_a_cancel_closes_the_stream_and_keeps_the_cost_so_far(
     await drain(async_store, steps(1, *model_of(client, way, provider.http_client)))
     assert provider.closed.is_set()
     assert states(store) == ["cancelled"]
-    reported = [INPUT_TOKENS] if client.startswith("anthropic") else []
+    reported = [INPUT_TOKENS] if not client.startswith("openai") else []
     assert [usage.input_tokens for usage in store.usage("t")] == reported
