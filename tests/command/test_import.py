@@ -6,7 +6,7 @@ import pytest
 
 import turnlog
 from tests.support.command import runner, spawn
-from tests.support.talk import FORMATS, assistant, user
+from tests.support.talk import FORMATS, assistant, calls, user
 from tests.support.wire import without_alias
 
 
@@ -219,6 +219,15 @@ def test_a_round_trip_shows_nothing_that_was_hidden(cli, store, elsewhere):
         assert copy.messages("t")[-1].attachments == [{"name": "a.pdf"}]
         assert [event.format for event in copy.history("t")][-2:] == ["openai_chat", "anthropic"]
         assert "secret gated" not in copy.context_json("t")
+
+
+def test_a_result_from_answer_comes_back_with_its_call(cli, store, elsewhere):
+    store.append_event("t", "trace.note")  # which is not exported, so every seq changes
+    store.append("t", [user("Go"), *calls("openai_chat", "a", "b")])
+    store.answer("t", store.open_calls("t")[1].call, "Sunny")
+    runner(elsewhere)("import", "-", input=cli("export", "t").stdout)
+    with turnlog.Store(elsewhere) as copy:
+        assert copy.context("t") == store.context("t")
 
 
 def test_export_is_in_conversation_order_and_one_line_each(cli, store):

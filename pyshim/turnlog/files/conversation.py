@@ -91,7 +91,7 @@ def _one_each(fields: dict[str, str], key: str, count: int) -> list[str]:
 
 def _format(text: str) -> Format:
     name: Format = json.loads(text)
-    if name not in FORMATS:
+    if name not in (*FORMATS, "neutral"):  # in which `answer` stores a result
         raise InvalidInput(f'"format" must be one of {", ".join(FORMATS)}')
     return name
 
