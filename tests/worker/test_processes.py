@@ -79,21 +79,21 @@ def test_on_sigterm_a_worker_gives_up_what_outlasts_its_grace(store, dsn_as, fle
 
 
 @pytest.mark.not_on_citus("starts a server of its own")
-@pytest.mark.parametrize("lease", [600, 1], ids=["within the lease", "past the lease"])
-def test_a_worker_outlives_a_restart_of_its_database(fleet, lease):
+@pytest.mark.parametrize(("lease", "outage", "claims"), [(600, 0.2, 1), (3, 3.2, 2)])
+def test_a_result_that_comes_while_the_database_is_down_is_stored(fleet, lease, outage, claims):
     with durable_server() as server, turnlog.Store(dsn_of(server, "turnlog_service")) as store:
         hold = fleet.hold("before")
         store.submit("t", user("once"), "before")
         worker = fleet.start(dsn_of(server, "turnlog_service"), lease)
         wait_until(fleet.runs)
-        hold.unlink()  # its result comes as the server goes, or just after
         server.stop("immediate")
-        time.sleep(1.2)
+        hold.unlink()
+        time.sleep(outage)
         server.start()
-        wait_until(lambda: states(store) == ["completed"])
-        store.submit("t", user("once"), "after")
-        wait_until(lambda: states(store) == ["completed"] * 2)
-        assert [text for _, text in shown(store, "t")[1::2]] == ["re before", "re after"]
+        store.submit("other", user("once"), "after")
+        wait_until(lambda: states(store) + states(store, "other") == ["completed"] * 2)
+        assert shown(store, "t")[1:] == [("assistant", "re before")]
+        assert [event.event_type for event in store.events("t")].count("delivery_claimed") == claims
         assert (fleet.runs(), worker.poll()) == ({"before": 1, "after": 1}, None)
 
 

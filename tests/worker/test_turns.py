@@ -194,7 +194,7 @@ async def test_the_lease_is_kept_through_a_tool_that_blocks(store, async_store):
         while len(events(store, "delivery_renewed")) < 4:  # longer than the lease
             time.sleep(0.02)
 
-    await drain(async_store, agent(Script(calling("a"), "Done"), slow), lease=1.5)
+    await drain(async_store, agent(Script(calling("a"), "Done"), slow), lease=2)
     assert (len(events(store, "delivery_claimed")), states(store)) == (1, ["completed"])
 
 
