@@ -55,6 +55,28 @@ class AgentRules(RuleBasedStateMachine):
             made = [call.call for call in self.own_calls()[-count:]]
             assert self.twice(self.store.request_approval, *held(self.claim)[1:], made)
 
+    @rule(approved=st.sampled_from([True, True, False]), depth=st.sampled_from([5, 4, 3, 2]))
+    def an_approval_runs_its_course(self, approved, depth):
+        moves = [
+            lambda: self.worker_reaches_tools(1, asks=True),
+            lambda: self.user_decides(0, approved, resumes=True),
+            lambda: self.worker_dispatches_a_call(0),
+            lambda: self.a_call_is_answered(0, is_error=False),
+            self.user_steers,
+        ]
+        for move in moves[:depth]:
+            move()
+            if not self.claim:
+                return
+            self.every_context_is_valid_and_a_held_one_equals_a_cold_one()
+            self.the_model_is_told_of_exactly_the_calls_that_have_not_run()
+
+    @precondition(lambda self: self.claim)
+    @rule()
+    def user_steers(self):
+        self.user_submits_to_a_task_that_may_be_busy("steer")
+        self.worker_advances()
+
     @rule(index=picks, approved=st.booleans(), resumes=st.booleans())
     def user_decides(self, index, approved, resumes):
         call = self.pick(self.reader.open_calls(self.task), index)
