@@ -274,6 +274,19 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
+class Explanation:
+    """Whether the model gets a message. `reason` is None if it gets it as the user sees it."""
+
+    position: int
+    seq: int
+    turn_id: str
+    role: str
+    sent: bool
+    reason: str | None
+    explanation: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Difference:
     """A place where a projection is not what the log says."""
 

@@ -18,7 +18,8 @@ _SQL_TYPES = {
     for sql_type, names in {
         "json": "messages message tools response details data meta",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
-        " max_attempts through_seq at_seq",
+        " max_attempts through_seq at_seq max_tokens seen_by",
+        "real": "bytes_per_token",
         "bigint": "after before after_seq",
         "interval": "lease traces_older_than",
         "timestamptz": "created_at before_at",
@@ -30,9 +31,7 @@ _SQL_TYPES = {
 
 
 # These have no default to keep, so None is sent as NULL, for the database to judge.
-_ALWAYS_SENT = frozenset(
-    ["task_id", "new_task_id", "event_type", "worker", "seq", "name", "through_turn"]
-)
+_ALWAYS_SENT = frozenset(["task_id", "new_task_id", "event_type", "worker", "seq", "name"])
 
 
 @dataclass(frozen=True, slots=True)

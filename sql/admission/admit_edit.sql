@@ -63,40 +63,6 @@ BEGIN
 END
 $$;
 
--- A summary stands for whole turns, but not for one that has gained something since through_seq, or is still to be
--- answered. It is refused if it may repeat what has been hidden since then.
-CREATE FUNCTION turnlog.admit_summary(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.trace_events
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    data json := turnlog.readable(e.data);
-    summarised int := coalesce(turnlog.whole_number(data, 'through_seq'), e.seq);
-BEGIN
-    IF json_typeof(data -> 'summary') IS DISTINCT FROM 'string' OR turnlog.is_blank(data ->> 'summary')
-       OR coalesce(data ->> 'through_turn', '~0') = '~0' THEN
-        PERFORM turnlog.refuse('invalid_input',
-            'a compaction needs a "summary" text and the turn_id of a "through_turn"');
-    END IF;
-    e.last_turn := (turnlog.required_turn(e.task_id, data ->> 'through_turn')).turn_no;
-    IF turnlog.is_rewound(e.last_turn, hidden) OR EXISTS (
-        SELECT FROM turnlog.trace_events l
-        WHERE l.task_id = e.task_id AND l.seq > summarised AND turnlog.takes_away(l.event_type, l.step)
-          AND (l.turn_no <= e.last_turn OR l.event_type = 'redacted')
-    ) THEN
-        PERFORM turnlog.refuse('wrong_state',
-            'the summary covers something that has since been hidden: summarise again');
-    END IF;
-    SELECT turnlog.whole_turns(1, e.last_turn) - coalesce(range_agg(turnlog.whole_turns(turn_no, turn_no)), '{}')
-    INTO e.covers FROM (
-        SELECT turnlog.turn_of(turnlog.touched_position(l.step, l.row_position, l.event_type)) FROM turnlog.trace_events l
-        WHERE l.task_id = e.task_id AND l.seq > summarised
-        UNION
-        SELECT q.turn_no FROM turnlog.queued_turns q
-        WHERE q.task_id = e.task_id AND q.turn_no <= e.last_turn AND q.delivery_status <> 'outcome_unknown'
-    ) AS exposed (turn_no) WHERE turn_no <= e.last_turn;
-    RETURN e;
-END
-$$;
-
 -- Returns NULL for a retry: the name is the snapshot's key.
 CREATE FUNCTION turnlog.admit_snapshot(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$

@@ -37,7 +37,7 @@ BEGIN
     END IF;
     e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
     IF e.event_type = 'compacted' THEN
-        RETURN turnlog.admit_summary(e, head.hidden);
+        RETURN turnlog.admit_summary(e, head);
     ELSIF e.event_type = 'snapshot' THEN
         RETURN turnlog.admit_snapshot(e);
     ELSIF e.event_type = 'configured' THEN

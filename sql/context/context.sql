@@ -16,7 +16,7 @@ BEGIN
         '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (ending.awaits_reply IS NOT FALSE)::text,
         ',"system":' || ending.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
         ',"tools":' || ending.tools || ',"tools_key":"' || rules.tools_key || '"',
-        CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(to_json(now)::text)::text END, '}');
+        CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(json_strip_nulls(to_json(now))::text)::text END, '}');
 END
 $$;
 
@@ -24,24 +24,30 @@ $$;
 -- commas. The last has no turn_no, and holds the trailer.
 CREATE FUNCTION turnlog.context_rows(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL
+    step int DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL
 ) RETURNS TABLE (turn_no int, messages text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq);
+    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
-    whole int8multirange := f.shown;
-    now turnlog.cursor := turnlog.cursor_of(f, head.rebuilt_at);
-    held turnlog.cursor;
+    rest bigint := turnlog.rest_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
+    held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog.still_held(f, cursor, rest) END;
+    whole int8multirange;
+    now turnlog.cursor;
 BEGIN
-    IF cursor IS NOT NULL THEN
-        held := turnlog.still_held(f, cursor, now);
-        IF held.resume IS NOT NULL THEN
-            f.shown := f.shown - turnlog.positions(0, held.resume);
-            f.at_start := false;
-        END IF;
+    IF max_tokens IS NOT NULL THEN
+        f := turnlog.within_tokens(f, max_tokens, bytes_per_token, CASE WHEN (held.plan).anchor < held.resume THEN held.plan END);
+    END IF;
+    now := turnlog.cursor_of(f, rest);
+    whole := f.shown;
+    IF held.resume IS NOT NULL AND (held.cut, held.holds_from) IS NOT DISTINCT FROM (now.cut, now.holds_from) THEN
+        f.shown := f.shown - turnlog.positions(0, held.resume);
+        f.at_start := false;
+    ELSE
+        held.items := NULL;
     END IF;
     -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
     RETURN QUERY
@@ -61,6 +67,7 @@ COMMENT ON FUNCTION turnlog.context_rows IS
 CREATE FUNCTION turnlog.context_since(
     task_id text, cursor text DEFAULT NULL, format text DEFAULT NULL, last_turns int DEFAULT NULL,
     max_bytes int DEFAULT NULL, step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL,
     OUT context json, OUT replaces int, OUT next_cursor text, OUT seq int, OUT awaits_reply boolean
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -69,7 +76,8 @@ DECLARE
 BEGIN
     SELECT string_agg(r.messages, ',') FILTER (WHERE r.turn_no IS NOT NULL),
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
-    INTO list, rest FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq) r;
+    INTO list, rest FROM turnlog.context_rows(
+        task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq, max_tokens, bytes_per_token, seen_by) r;
     context := turnlog.fragment(rest ->> 'key', rest ->> 'system_key', (rest -> 'system')::text,
                                 rest ->> 'tools_key', (rest -> 'tools')::text, list);
     replaces := rest ->> 'replaces';
@@ -85,11 +93,20 @@ COMMENT ON FUNCTION turnlog.context_since IS
 
 CREATE FUNCTION turnlog.context(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL
+    step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL
 ) RETURNS json
 LANGUAGE sql STABLE
-RETURN (turnlog.context_since(task_id, NULL, format, last_turns, max_bytes, step, tenant, at_seq)).context;
+RETURN (turnlog.context_since(
+    task_id, NULL, format, last_turns, max_bytes, step, tenant, at_seq, max_tokens, bytes_per_token)).context;
 
 COMMENT ON FUNCTION turnlog.context IS
     'What the model gets: {"messages": ...}, {"input": ...} or {"system": ..., "messages": ...}. '
     'Always a valid request.';
+
+CREATE FUNCTION turnlog.seen(task_id text, seq int, tenant text DEFAULT NULL) RETURNS json
+LANGUAGE sql STABLE
+RETURN (turnlog.context_since(task_id, tenant => tenant, seen_by => coalesce(seq, 0))).context;
+
+COMMENT ON FUNCTION turnlog.seen IS
+    'The request that a reply was made from, through today''s gate and without what has since been redacted.';

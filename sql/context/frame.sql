@@ -7,9 +7,13 @@ CREATE TYPE turnlog.frame AS (
     nonce        int,
     is_past      boolean,        -- the log has gone on since
     standing     int8multirange, -- the positions of the turns that were not rewound, up to the claimed one
+    summarised   int8multirange,
     shown        int8multirange, -- the positions whose steps are read
-    first_step   bigint,         -- where a window has cut; 0 if it has not
-    holds_from   bigint,         -- read at any time since this step was the last, the window cut there too
+    cut          turnlog.cut,    -- NULL if nothing has been cut
+    cleared      int8multirange, -- the positions whose results and media give way
+    holds_from   bigint,         -- read at any time since this step was the last, the cut was the same
+    media_cost   int,            -- under a budget: the bytes that an image or a file counts as
+    plan         turnlog.plan,
     summary_seq  int,
     configured_seq int,
     changed_seq  int,            -- the event that last changed what comes before the turns
@@ -17,7 +21,8 @@ CREATE TYPE turnlog.frame AS (
     gates        bigint[],       -- see gate_states
     is_mixed     boolean,        -- the task has messages that this format cannot take as stored
     has_signed   boolean,
-    at_start     boolean         -- the caller holds nothing that comes before shown
+    at_start     boolean,        -- nothing comes before shown: not in what the caller holds, nor in what is measured
+    at_end       boolean
 );
 
 -- The summary stands between turn 0 and turn 1.
@@ -60,34 +65,32 @@ BEGIN
     END IF;
     f.standing := CASE WHEN head.live_turn IS NULL THEN turnlog.every_position()
                        ELSE turnlog.whole_turns(0, head.live_turn) END - coalesce(head.hidden, '{}');
+    f.summarised := coalesce((head.summaries[1]).covers, '{}');
     RETURN ROW(
         f.task_id, format, f.rules, coalesce(least(at_seq, last.seq), 0), last.nonce, (at_seq < last.seq) IS TRUE,
-        f.standing, f.standing - coalesce((head.summaries[1]).covers, '{}'),
-        0, 0, (head.summaries[1]).seq, head.configured_seq, greatest(head.summaries_seq, head.configured_seq), NULL,
+        f.standing, f.summarised, f.standing - f.summarised, NULL, NULL, 0, NULL, NULL,
+        (head.summaries[1]).seq, head.configured_seq, greatest(head.summaries_seq, head.configured_seq), NULL,
         turnlog.gate_states(coalesce(head.message_types, '{}')),
         NOT head.formats <@ CASE WHEN (f.rules).takes_plain THEN ARRAY[format, 'plain'] ELSE ARRAY[format] END,
-        head.has_signed, true)::turnlog.frame;
+        head.has_signed, true, true)::turnlog.frame;
 END
 $$;
 
-CREATE FUNCTION turnlog.frame_of(
-    head turnlog.task_heads, format text, last_turns int, max_bytes int, step int, at_seq int
-) RETURNS turnlog.frame
-LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION turnlog.with_cut(f turnlog.frame, cut turnlog.cut) RETURNS turnlog.frame
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    f turnlog.frame := turnlog.whole_frame(head, format, at_seq);
+    question int8multirange := turnlog.question_steps(cut.question);
 BEGIN
-    IF f.has_signed THEN
-        f := turnlog.from_restart(f);
-    END IF;
-    IF least(last_turns, max_bytes, step, at_seq + 1) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1, and at_seq at least 0');
-    ELSIF coalesce(last_turns, max_bytes) IS NOT NULL THEN
-        f := turnlog.with_window(f, last_turns, max_bytes, coalesce(step, 1));
-    END IF;
-    IF (f.rules).max_cache_marks IS NOT NULL THEN
-        f.marks := turnlog.kept_marks(f);
-    END IF;
+    cut.first_step := greatest(cut.first_step, (f.cut).first_step);
+    f.shown := f.shown - (turnlog.positions(turnlog.position_of(1), coalesce(cut.first_step, 0)) - question);
+    f.cleared := turnlog.positions(turnlog.position_of(1), coalesce(cut.cleared_until, 0)) - question;
+    f.cut := cut;
     RETURN f;
 END
 $$;
+
+-- The summary's step, if a frame has it.
+CREATE FUNCTION turnlog.summary_span(f turnlog.frame) RETURNS int8multirange
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN (f).at_start AND (f).summary_seq IS NOT NULL
+            THEN turnlog.positions(turnlog.summary_step(), turnlog.summary_step() + 1) ELSE '{}' END;

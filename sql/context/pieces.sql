@@ -1,7 +1,7 @@
 -- A context is made of pieces: runs of steps that are sent as stored, and between them those that were rendered.
 
 CREATE VIEW turnlog.stored_messages AS
-SELECT e.task_id, e.step, e.seq, e.role, e.wire, coalesce(e.wire, e.data::text) AS text
+SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
 
 -- How a context ends, and what it has outside its list.
@@ -13,23 +13,29 @@ CREATE TYPE turnlog.ending AS (
     tools        text
 );
 
-CREATE TYPE turnlog.piece AS (step bigint, stored_until bigint, messages text, ending turnlog.ending);
+CREATE TYPE turnlog.piece AS (step bigint, stored_until bigint, messages text, media_bytes bigint, ending turnlog.ending);
 
 CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN json_array_length(('[' || messages || ']')::json);
 
--- The ending of a context that has only these steps, all as stored.
-CREATE FUNCTION turnlog.stored_ending(task text, steps int8multirange) RETURNS turnlog.ending
+-- The last step with a message among these positions, as the ending of a context that sends it as stored.
+CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.ending
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     ending turnlog.ending;
 BEGIN
-    SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL INTO ending
-    FROM turnlog.stored_messages m
-    WHERE m.task_id = task AND m.step >= lower(steps) AND m.step < upper(steps) AND m.step <@ steps
-    GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
-    RETURN ending;
+    WHILE NOT isempty(within) LOOP
+        SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
+        INTO ending
+        FROM turnlog.stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
+        GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
+        IF ending.resume IS NULL OR ending.resume <@ within THEN
+            RETURN ending;
+        END IF;
+        within := within * turnlog.positions(0, ending.resume);
+    END LOOP;
+    RETURN NULL;
 END
 $$;
 
@@ -63,13 +69,14 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
     rules turnlog.format_traits := f.rules;
-    summary int8multirange := CASE WHEN f.at_start AND f.summary_seq IS NOT NULL
-                                   THEN int8multirange(turnlog.only_step(turnlog.summary_step())) ELSE '{}' END;
+    summary int8multirange := turnlog.summary_span(f);
     stored int8multirange := f.shown - survey.steps - summary;
     rendered int8multirange := survey.steps - summary;
+    own int8multirange := survey.own;
     up_to int := f.seq;
 BEGIN
     survey.steps := NULL; -- it is passed on for each step
+    survey.own := NULL;
     RETURN QUERY
     SELECT spans.kind, coalesce(steps.step, lower(spans.span)), upper(spans.span), CASE
                WHEN steps.step IS NOT NULL
@@ -83,6 +90,7 @@ BEGIN
             SELECT s.step, s.event FROM turnlog.step_events s
             WHERE spans.kind = 'rendered' AND s.task_id = task
               AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND s.seq <= up_to
+              AND (s.is_message OR s.step <@ own)
             ORDER BY s.step, s.seq) e
         GROUP BY e.step ORDER BY e.step) steps ON true;
 END
@@ -108,7 +116,7 @@ BEGIN
         IF (f.rules).preamble_key IS NOT NULL THEN
             preamble := array_remove(ARRAY[prompt], NULL);
         ELSIF prompt IS NOT NULL THEN
-            RETURN NEXT ROW(turnlog.configuration_step(), NULL, prompt, NULL)::turnlog.piece;
+            RETURN NEXT ROW(turnlog.configuration_step(), NULL, prompt, NULL, NULL)::turnlog.piece;
         END IF;
     END IF;
     FOR next IN SELECT * FROM turnlog.outline(f, survey) o WHERE o.parts IS NOT NULL OR o.kind <> 'rendered' LOOP
@@ -117,9 +125,11 @@ BEGIN
             CONTINUE;
         ELSIF waiting IS NOT NULL
               AND (next.parts IS NULL OR NOT turnlog.runs_on(part.role, (next.parts[1]).role, f.rules)) THEN
-            waiting := turnlog.arrange(f.format, waiting, f.at_start, next.kind = 'end');
+            waiting := turnlog.arrange(f.format, waiting, f.at_start, next.kind = 'end' AND f.at_end);
             piece.messages := turnlog.write_parts(f.format, f.rules, waiting);
             IF piece.messages IS NOT NULL THEN
+                piece.media_bytes := CASE WHEN f.media_cost IS NOT NULL
+                                          THEN turnlog.media_bytes(waiting, piece.messages, f.media_cost) END;
                 RETURN NEXT piece;
                 f.at_start := false;
                 IF (piece.step > ending.resume) IS NOT FALSE THEN
@@ -130,7 +140,7 @@ BEGIN
             waiting := NULL;
         END IF;
         IF next.kind = 'stored' THEN
-            RETURN NEXT ROW(next.step, next.until, NULL, NULL)::turnlog.piece;
+            RETURN NEXT ROW(next.step, next.until, NULL, NULL, NULL)::turnlog.piece;
             f.at_start := false;
         ELSIF next.kind = 'rendered' THEN
             piece.step := CASE WHEN waiting IS NULL THEN next.step ELSE piece.step END;
@@ -144,20 +154,20 @@ BEGIN
     END IF;
     ending.tools := tools;
     ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
-    RETURN NEXT ROW(NULL, NULL, NULL, ending)::turnlog.piece;
+    RETURN NEXT ROW(NULL, NULL, NULL, NULL, ending)::turnlog.piece;
 END
 $$;
 
--- The pieces of a frame in order, and last one that has only the ending. whole is as for stale_replies.
+-- The pieces of a frame in order, and last one that has only the ending. whole is as for survey.
 CREATE FUNCTION turnlog.pieces(f turnlog.frame, whole int8multirange DEFAULT NULL) RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     survey turnlog.survey := turnlog.survey(f, whole);
-    ending turnlog.ending := turnlog.stored_ending(f.task_id, f.shown - survey.steps);
+    ending turnlog.ending := turnlog.last_stored(f.task_id, f.shown - survey.steps);
 BEGIN
     IF isempty(survey.steps) AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
-        RETURN QUERY SELECT lower(span), upper(span), NULL, NULL::turnlog.ending FROM unnest(f.shown) AS span
-        UNION ALL SELECT NULL, NULL, NULL, ending;
+        RETURN QUERY SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.ending FROM unnest(f.shown) AS span
+        UNION ALL SELECT NULL, NULL, NULL, NULL, ending;
         RETURN;
     END IF;
     -- No range after the last stored step has anything in it, so what is rendered there is at the end.

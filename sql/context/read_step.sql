@@ -8,7 +8,7 @@ CREATE TYPE turnlog.step_event AS (
 
 -- The events that put something in a context: messages, the first delta of each stream, failures, and calls' moves.
 CREATE VIEW turnlog.step_events AS
-SELECT e.task_id, e.step, e.seq,
+SELECT e.task_id, e.step, e.seq, e.role IS NOT NULL AS is_message,
        ROW(e.seq, e.turn_no, e.role, e.format, e.data, e.wire, e.plain, e.message_type,
            e.row_position, e.ending, e.answers, e.reused, e.reused_items, e.event_type)::turnlog.step_event AS event
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.event_type NOT IN ('retracted', 'redacted');
@@ -92,7 +92,7 @@ BEGIN
         FOR n IN 1..cardinality(read) LOOP
             part := read[n];
             part.message := item_no;
-            IF sendable AND n = 1 THEN
+            IF sendable AND n = 1 AND (e.format = f.format OR NOT turnlog.is_blank(part.text)) THEN
                 part.original := turnlog.without_lone_surrogates(item::text);
                 part.siblings := cardinality(read);
             END IF;
@@ -249,7 +249,12 @@ BEGIN
             previous := part;
         END LOOP;
     END LOOP;
-    RETURN CASE WHEN step <@ survey.hosts THEN parts || turnlog.guest_results(f, step, survey.hidden) ELSE parts END;
+    IF step <@ survey.hosts THEN
+        parts := parts || turnlog.guest_results(f, step, survey.hidden);
+    END IF;
+    RETURN CASE WHEN step <@ f.cleared THEN turnlog.given_way(parts, 0, true, f.media_cost)
+                WHEN step = (f.cut).large_step THEN turnlog.given_way(parts, (f.cut).max_result, false, f.media_cost)
+                ELSE parts END;
 END
 $$;
 

@@ -47,7 +47,7 @@ COMMENT ON FUNCTION turnlog.load_snapshot IS 'A snapshot by name, or the latest,
 -- The context is stored as a JSON string, so that it can be taken out again whatever escapes it holds.
 CREATE FUNCTION turnlog.snapshot(
     task_id text, name text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, tenant text DEFAULT NULL
+    step int DEFAULT NULL, tenant text DEFAULT NULL, max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL
 ) RETURNS turnlog.snapshot
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -58,12 +58,14 @@ BEGIN
     PERFORM turnlog.lock_task(task_id, tenant);
     format := coalesce(format, turnlog.usual_format(turnlog.read_head(task_id, tenant)));
     IF (SELECT sum(octet_length(r.messages)) > turnlog.max_payload()
-        FROM turnlog.context_rows(task_id, format, last_turns, max_bytes, step, NULL, tenant) r) THEN
+        FROM turnlog.context_rows(
+            task_id, format, last_turns, max_bytes, step, NULL, tenant, NULL, max_tokens, bytes_per_token) r) THEN
         PERFORM turnlog.refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
     END IF;
     PERFORM turnlog.append_event(task_id, 'snapshot',
         json_build_object('name', name, 'format', format,
-                          'context', turnlog.context(task_id, format, last_turns, max_bytes, step, tenant)::text),
+                          'context', turnlog.context(
+                              task_id, format, last_turns, max_bytes, step, tenant, NULL, max_tokens, bytes_per_token)::text),
         tenant => tenant);
     RETURN turnlog.load_snapshot(task_id, name, tenant);
 END

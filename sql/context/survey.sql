@@ -1,6 +1,7 @@
 -- Which steps of a frame must be rendered, and what rendering them needs to know. All others are sent as stored.
 CREATE TYPE turnlog.survey AS (
     steps  int8multirange,
+    own    int8multirange, -- those of them that are not just another's neighbours
     hidden int4multirange, -- seqs
     stale  int4multirange, -- seqs of replies whose signed reasoning no longer holds
     hosts  int8multirange  -- steps that have a guest
@@ -26,24 +27,28 @@ SELECT task_id, step, seq, since, reason FROM turnlog.repairs
 UNION ALL
 SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL;
 
--- The steps that are in another format, or that have changed since the time being read; and the instructions among them.
-CREATE FUNCTION turnlog.unlike_steps(f turnlog.frame, OUT steps int8multirange, OUT instructions bigint[])
+-- The steps that are in another format, have changed since the time being read, or have something that gives way; and
+-- of those, the ones that need their neighbours. A range reaches to the next step, so that steps in a row make one.
+CREATE FUNCTION turnlog.unlike_steps(f turnlog.frame, OUT steps int8multirange, OUT in_company int8multirange)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
     wanted text := f.format;
     takes_plain boolean := (f.rules).takes_plain;
     up_to int := f.seq;
-    shown int8multirange := f.shown;
+    cleared int8multirange := f.cleared;
 BEGIN
-    SELECT range_agg(turnlog.only_step(e.step)) + coalesce(
-               range_agg(turnlog.only_step(e.row_position)) FILTER (WHERE e.seq > up_to AND e.row_position <@ shown), '{}'),
-           array_agg(e.step) FILTER (WHERE e.role = 'system' OR e.turn_no = 0 OR e.seq > up_to AND e.role = 'user')
-    INTO steps, instructions
-    FROM unnest(shown) AS span, LATERAL (
-        SELECT l.step, l.seq, l.turn_no, l.role, l.row_position FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span) AND l.role IS NOT NULL
-          AND (l.seq > up_to OR CASE WHEN l.plain THEN NOT takes_plain ELSE l.format <> wanted END) OFFSET 0) e;
+    SELECT range_agg(int8range(step, greatest(next_step, step + 1)))
+               + coalesce(range_agg(turnlog.only_step(row_position)) FILTER (WHERE seq > up_to), '{}') * f.shown,
+           range_agg(turnlog.only_step(step)) FILTER (WHERE role = 'system' OR step < turnlog.position_of(1))
+    INTO steps, in_company
+    FROM unnest(f.shown) AS span, LATERAL (
+        SELECT l.step, l.seq, l.role, coalesce(l.row_position, l.step) AS row_position,
+               lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step,
+               l.seq > up_to OR CASE WHEN l.plain THEN NOT takes_plain ELSE l.format <> wanted END
+                   OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS is_unlike
+        FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
+    WHERE is_unlike AND role IS NOT NULL;
 END
 $$;
 
@@ -91,79 +96,92 @@ BEGIN
                 AND r.reason IN ('guest', 'stream') AND r.since <= f.seq) AS events) AS placed
     WHERE seen IS NOT NULL AND NOT turnlog.saw_the_same(
         json_populate_record(NULL::turnlog.cursor, seen), step, greatest(latest, earlier, f.changed_seq, 0),
-        f.format, f.first_step, f.holds_from, f.gates);
+        f.format, f.cut, f.holds_from, f.gates);
 END
 $$;
 
 -- A reply that named no cursor is taken to have been read with the present arguments.
 CREATE FUNCTION turnlog.saw_the_same(
-    seen turnlog.cursor, step bigint, latest int, format text, first_step bigint, holds_from bigint, gates bigint[]
+    seen turnlog.cursor, step bigint, latest int, format text, cut turnlog.cut, holds_from bigint, gates bigint[]
 ) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN seen.seq >= latest AND seen.gate = ANY (gates)
-       AND coalesce(seen.format = format AND seen.first_step = first_step, step > holds_from);
+       AND CASE WHEN seen.format IS NULL THEN step > holds_from
+                ELSE seen.format = format AND turnlog.cut_alike(step, seen.cut, cut) END;
 END
 $$;
 
--- These steps with the one before and the one after each, for the rules that look across steps.
-CREATE FUNCTION turnlog.with_neighbours(f turnlog.frame, steps bigint[]) RETURNS int8multirange
+-- The first step with a message among these positions. It leaps from range to range, and reads nothing in between.
+CREATE FUNCTION turnlog.first_stored(task text, within int8multirange) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    task text := f.task_id;
-    shown int8multirange := f.shown;
+    step bigint;
+BEGIN
+    WHILE NOT isempty(within) LOOP
+        SELECT m.step INTO step FROM turnlog.stored_messages m
+        WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within) ORDER BY m.step LIMIT 1;
+        IF step IS NULL OR step <@ within THEN
+            RETURN step;
+        END IF;
+        within := within - turnlog.positions(0, step);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- These steps with the one before and the one after each run of them, for the rules that look across steps.
+CREATE FUNCTION turnlog.with_neighbours(task text, shown int8multirange, steps int8multirange) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN shown * (
         SELECT range_agg(int8range(
-            (SELECT m.step FROM turnlog.stored_messages m
-             WHERE m.task_id = task AND m.step < own AND m.step >= lower(shown) AND m.step <@ shown
-             ORDER BY m.step DESC LIMIT 1),
-            (SELECT m.step FROM turnlog.stored_messages m
-             WHERE m.task_id = task AND m.step > own AND m.step < upper(shown) AND m.step <@ shown
-             ORDER BY m.step LIMIT 1), '[]'))
-        FROM unnest(steps) AS own);
+            (turnlog.last_stored(task, shown * turnlog.positions(0, lower(run)))).resume,
+            turnlog.first_stored(task, shown - turnlog.positions(0, upper(run))), '[]'))
+        FROM unnest(steps) AS run);
 END
 $$;
 
+-- whole is what the request shows, of which the caller may hold all before f.shown.
 CREATE FUNCTION turnlog.survey(f turnlog.frame, whole int8multirange) RETURNS turnlog.survey
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
     shown int8multirange := f.shown;
-    found_here turnlog.survey;
-    in_company bigint[]; -- steps that are rendered with their neighbours
+    needs turnlog.survey;
+    in_company int8multirange; -- steps that are rendered with their neighbours
     more record;
 BEGIN
-    SELECT range_agg(turnlog.only_step(r.step)),
+    SELECT coalesce(range_agg(turnlog.only_step(r.step)), '{}'),
            range_agg(int4range(r.seq, r.seq + 1)) FILTER (WHERE turnlog.hides(r.reason)),
            range_agg(turnlog.only_step(r.step)) FILTER (WHERE r.reason = 'guest'),
-           array_agg(r.step) FILTER (WHERE r.reason IN ('instruction', 'retracted', 'redacted') OR r.step < turnlog.position_of(1))
-    INTO found_here.steps, found_here.hidden, found_here.hosts, in_company
+           coalesce(range_agg(turnlog.only_step(r.step)) FILTER (
+               WHERE r.reason IN ('instruction', 'retracted', 'redacted') OR r.step < turnlog.position_of(1)), '{}')
+    INTO needs.own, needs.hidden, needs.hosts, in_company
     FROM turnlog.recorded_repairs r
     WHERE r.task_id = task AND r.step >= lower(shown) AND r.step < upper(shown) AND r.step <@ shown
       AND turnlog.applies(r.reason, r.since, f.seq) AND (r.reason <> 'marks' OR f.marks ? r.seq::text);
-    found_here.steps := coalesce(found_here.steps, '{}');
-    IF f.is_mixed OR f.is_past THEN
+    IF f.is_mixed OR f.is_past OR f.cleared && shown THEN
         more := turnlog.unlike_steps(f);
-        found_here.steps := found_here.steps + coalesce(more.steps, '{}');
-        in_company := in_company || more.instructions;
+        needs.own := needs.own + coalesce(more.steps, '{}');
+        in_company := in_company + coalesce(more.in_company, '{}');
+    END IF;
+    IF (f.cut).large_step <@ shown THEN
+        needs.own := needs.own + int8multirange(turnlog.only_step((f.cut).large_step));
     END IF;
     IF cardinality(f.gates) > 1 THEN
-        found_here.steps := found_here.steps + coalesce(turnlog.gated_steps(f), '{}');
+        needs.own := needs.own + coalesce(turnlog.gated_steps(f), '{}');
     END IF;
     IF f.has_signed THEN
         more := turnlog.stale_replies(f, whole);
-        found_here.steps := found_here.steps + coalesce(more.steps, '{}');
-        found_here.stale := more.seqs;
+        needs.own := needs.own + coalesce(more.steps, '{}');
+        needs.stale := more.seqs;
     END IF;
     IF (f.rules).alternates THEN
-        in_company := ARRAY(SELECT generate_series(lower(span), upper(span) - 1) FROM unnest(found_here.steps) AS span)
-            || CASE WHEN f.summary_seq IS NOT NULL AND f.at_start THEN turnlog.summary_step() END;
-        in_company := nullif(array_remove(in_company, NULL), '{}');
+        in_company := needs.own + turnlog.summary_span(f);
     END IF;
-    IF in_company IS NOT NULL THEN
-        found_here.steps := found_here.steps + turnlog.with_neighbours(f, in_company);
-    END IF;
-    RETURN found_here;
+    needs.steps := CASE WHEN isempty(in_company) THEN needs.own
+                        ELSE needs.own + turnlog.with_neighbours(task, shown, in_company) END;
+    RETURN needs;
 END
 $$;

@@ -47,14 +47,9 @@ $$;
 -- Leaves out the turns between turn 0 and this one.
 CREATE FUNCTION turnlog.cut_at(f turnlog.frame, first_turn int) RETURNS turnlog.frame
 LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    left_out int8multirange := turnlog.whole_turns(1, first_turn - 1);
 BEGIN
-    IF f.shown && left_out THEN
-        f.shown := f.shown - left_out;
-        f.first_step := turnlog.position_of(first_turn);
-    END IF;
-    RETURN f;
+    RETURN CASE WHEN f.shown && turnlog.whole_turns(1, first_turn - 1)
+        THEN turnlog.with_cut(f, ROW(turnlog.position_of(first_turn), NULL, NULL, NULL, NULL)::turnlog.cut) ELSE f END;
 END
 $$;
 
@@ -71,35 +66,13 @@ BEGIN
 END
 $$;
 
--- The bytes of each step of a frame's JSON, with what every window has at step 0. All signed reasoning is counted,
--- because which of it stays depends on the cut.
-CREATE FUNCTION turnlog.step_sizes(f turnlog.frame) RETURNS TABLE (step bigint, bytes bigint)
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    task text := f.task_id;
-BEGIN
-    f.has_signed := false;
-    IF (f.rules).max_cache_marks IS NOT NULL THEN
-        f.marks := turnlog.kept_marks(f);
-    END IF;
-    RETURN QUERY
-    SELECT coalesce(m.step, p.step, 0), CASE
-               WHEN p.step IS NOT NULL THEN octet_length(coalesce(p.messages, m.text)) + 1
-               ELSE octet_length(turnlog.fragment((f.rules).list_key, (f.rules).preamble_key, (p.ending).preamble,
-                                                  (f.rules).tools_key, (p.ending).tools, '')) - 1 END::bigint
-    FROM turnlog.pieces(f) p
-    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
-                       WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until OFFSET 0) m ON true;
-END
-$$;
-
 -- The size of a frame, and how many of its latest turns would fit a budget beside what every window keeps.
 CREATE FUNCTION turnlog.measure(f turnlog.frame, budget int, OUT size bigint, OUT fitting int)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT max(running), count(*) FILTER (WHERE running <= budget AND turn_no > 0) INTO size, fitting
     FROM (SELECT turn_no, sum(sum(bytes)) OVER (ORDER BY turn_no > 0, turn_no DESC) AS running
-          FROM (SELECT turnlog.turn_of(s.step) AS turn_no, s.bytes FROM turnlog.step_sizes(f) s WHERE s.bytes IS NOT NULL) AS sizes
+          FROM (SELECT turnlog.turn_of(s.step) AS turn_no, s.bytes FROM turnlog.step_sizes(f) s) AS sizes
           GROUP BY turn_no) AS turns;
 END
 $$;
@@ -162,10 +135,10 @@ BEGIN
         turns := turnlog.turns_within(whole, last_turn, turns, max_bytes, step);
     END IF;
     f := turnlog.with_last_turns(whole, last_turn, turns, step);
-    IF f.has_signed AND f.first_step > 0 THEN
-        f.holds_from := coalesce(
-            turnlog.outgrown_at(whole, turnlog.turn_of(f.first_step), last_turns, max_bytes, step),
-            turnlog.position_of(last_turn));
+    IF (f.cut).first_step IS NOT NULL THEN
+        f.holds_from := CASE WHEN NOT f.has_signed THEN (f.cut).first_step ELSE coalesce(
+            turnlog.outgrown_at(whole, turnlog.turn_of((f.cut).first_step), last_turns, max_bytes, step),
+            turnlog.position_of(last_turn)) END;
     END IF;
     RETURN f;
 END

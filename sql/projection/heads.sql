@@ -22,13 +22,27 @@ CREATE FUNCTION turnlog.touched_position(step bigint, row_position bigint, event
 LANGUAGE sql IMMUTABLE
 RETURN least(step, CASE WHEN event_type IN ('delta', 'delivery_claimed') THEN row_position END);
 
--- The newest four summaries are kept. Hiding what one has seen voids it; adding to a turn takes that turn from it.
+-- A step's positions, which are also those of its rows in the transcript.
+CREATE FUNCTION turnlog.step_span(task text, of_step bigint) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    next_turn bigint := turnlog.position_of(turnlog.turn_of(of_step) + 1);
+BEGIN
+    RETURN turnlog.positions(of_step, coalesce((
+        SELECT e.step FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.step > of_step AND e.step < next_turn ORDER BY e.step LIMIT 1), next_turn));
+END
+$$;
+
+-- The newest four summaries are kept. Hiding what one has seen voids it; adding to a turn takes that turn from it
+-- or, in the turn that was running, that step.
 CREATE FUNCTION turnlog.next_summaries(summaries turnlog.standing_summary[], e turnlog.trace_events)
 RETURNS turnlog.standing_summary[]
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     summary turnlog.standing_summary;
     standing turnlog.standing_summary[];
+    touched bigint := turnlog.touched_position(e.step, e.row_position, e.event_type);
 BEGIN
     IF e.event_type = 'compacted' AND e.scrubbed IS NULL THEN
         RETURN ROW(e.seq, e.last_turn, e.covers)::turnlog.standing_summary || summaries[1:3];
@@ -36,8 +50,10 @@ BEGIN
     FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
         CONTINUE WHEN turnlog.takes_away(e.event_type, e.step) AND e.turn_no <= summary.last_turn
             AND (e.target_seq IS NULL OR least(e.target_seq, turnlog.slot_of(e.row_position)) < summary.seq);
-        IF turnlog.touched_position(e.step, e.row_position, e.event_type) IS NOT NULL OR e.delivery = 'pending' THEN
+        IF (touched IS NOT NULL OR e.delivery = 'pending') AND turnlog.position_of(e.turn_no) <@ summary.covers THEN
             summary.covers := summary.covers - turnlog.whole_turns(e.turn_no, e.turn_no);
+        ELSIF touched <@ summary.covers THEN
+            summary.covers := summary.covers - turnlog.step_span(e.task_id, touched);
         END IF;
         standing := standing || summary;
     END LOOP;

@@ -20,7 +20,7 @@ COMMENT ON COLUMN turnlog.messages.position IS
 COMMENT ON COLUMN turnlog.messages.status IS
     'complete, streaming, interrupted (a partial reply) or notice (of a failure).';
 COMMENT ON COLUMN turnlog.messages.turn_ending IS 'On the message that opens a turn: completed, failed or cancelled.';
-COMMENT ON COLUMN turnlog.messages.summarised IS 'The model has this turn only in summary.';
+COMMENT ON COLUMN turnlog.messages.summarised IS 'The model has this message only in summary.';
 COMMENT ON COLUMN turnlog.messages.annotations IS 'What annotate has added, as a list, oldest first.';
 
 CREATE FUNCTION turnlog.list_messages(

@@ -33,6 +33,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("renew", "dispatch", "suspend", "requeue", "complete", "fail", "cancel"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
+    *("seen", "explain"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure"),
     *("regenerate", "switch", "delete", "record_usage", "annotate", "spawn", "attachment"),

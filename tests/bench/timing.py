@@ -25,7 +25,7 @@ async def timed(function, *arguments, **keywords):
     return (time.perf_counter() - started) * 1000, result
 
 
-async def medians(rivals, rounds, sample):
+async def medians(rivals, rounds, sample, summary=statistics.median):
     """Each rival's median of `await sample(rival, round)`. Every round has a new order."""
     shuffle = random.Random(0).shuffle
     samples = {rival: [] for rival in rivals}
@@ -40,4 +40,4 @@ async def medians(rivals, rounds, sample):
                 samples[rival].append(await sample(rival, round_number))
     finally:
         gc.unfreeze()
-    return {rival: statistics.median(taken) for rival, taken in samples.items()}
+    return {rival: summary(taken) for rival, taken in samples.items()}

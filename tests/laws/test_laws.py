@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 import turnlog
 from tests.laws.agent_rules import AgentRules
 from tests.laws.feed_rules import FeedRules
+from tests.laws.past_rules import PastRules
 from tests.support import talk
 from tests.support.every_event import tables_holding
 from tests.support.pending import awaits_core
@@ -25,7 +26,12 @@ from tests.support.talk import FORMATS, items
 from tests.support.wire import assert_valid
 
 REFUSALS = (turnlog.TurnEnded, turnlog.StaleAttempt, turnlog.WrongState, turnlog.NotFound)
-WINDOWS = [{"last_turns": 1}, {"last_turns": 3, "step": 2}, {"max_bytes": 700}]
+WINDOWS = [
+    {"last_turns": 1},
+    {"last_turns": 3, "step": 2},
+    {"max_bytes": 700},
+    {"max_tokens": 1500},
+]
 SAID = "said~"
 MODEL_ONLY = ("instruction", "Summary of", "(no text)")
 
@@ -62,7 +68,7 @@ def reply(format, text, ids, thinks):
     return [{"role": "assistant", "content": [thought(format), *blocks]}]
 
 
-class Conversation(AgentRules, FeedRules, RuleBasedStateMachine):
+class Conversation(AgentRules, FeedRules, PastRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
         self.owner, self.tasks = owner, []

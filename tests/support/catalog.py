@@ -59,7 +59,7 @@ def sample_arguments(task, filled):
         "new_task_id": "copy",
         "turn_id": "working",
         "attempt": filled.attempt,
-        "seq": filled.seqs["question"],
+        "seq": filled.seqs["answer"],
         "messages": '{"role": "assistant", "content": "Hi"}',
         "message": '{"role": "user", "content": "Hi"}',
         "response": '{"usage": {"prompt_tokens": 7}}',

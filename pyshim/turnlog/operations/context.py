@@ -8,11 +8,12 @@ from typing import Any
 from turnlog.codec import decoder
 from turnlog.models import (
     Context,
+    Explanation,
     Format,
     Snapshot,
 )
 from turnlog.operations.base import Base, operation
-from turnlog.statement import Statement, one, query, write
+from turnlog.statement import Statement, many, one, query, write
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,23 +51,16 @@ def _context(rows: list[bytes], held: Context | None) -> Context:
     return context
 
 
+_WINDOW = ("task_id", "format", "last_turns", "max_bytes", "step", "max_tokens", "bytes_per_token")
+
+
 class Contexts(Base):
-    def _window(
-        self,
-        task_id: str,
-        format: Format | None,
-        last_turns: int | None,
-        max_bytes: int | None,
-        step: int | None,
-    ) -> dict[str, Any]:
-        return {
-            "task_id": task_id,
-            "format": format,
-            "last_turns": last_turns,
-            "max_bytes": max_bytes,
-            "step": step,
-            "tenant": self.tenant,
-        }
+    def _window(self, *values: Any) -> dict[str, Any]:
+        return dict(zip(_WINDOW, values, strict=True), tenant=self.tenant)
+
+    def _read(self, arguments: dict[str, Any], held: Context | None) -> Statement[Context]:
+        template = "SELECT r.messages FROM turnlog.context_rows({}) AS r"
+        return Statement(template, arguments, lambda rows: _context(rows, held))
 
     @operation
     def context(
@@ -77,15 +71,17 @@ class Contexts(Base):
         *,
         max_bytes: int | None = None,
         step: int | None = None,
+        max_tokens: int | None = None,
+        bytes_per_token: float | None = None,
         held: Context | None = None,
         at_seq: int | None = None,
     ) -> Statement[Context]:
         """Return the request fragment. Given the one you hold, only what changed is sent."""
-        arguments = self._window(task_id, format, last_turns, max_bytes, step)
-        arguments["cursor"] = None if held is None else held.cursor
-        arguments["at_seq"] = at_seq
-        template = "SELECT r.messages FROM turnlog.context_rows({}) AS r"
-        return Statement(template, arguments, lambda rows: _context(rows, held))
+        arguments = self._window(
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+        )
+        arguments.update(cursor=None if held is None else held.cursor, at_seq=at_seq)
+        return self._read(arguments, held)
 
     @operation
     def context_json(
@@ -96,10 +92,43 @@ class Contexts(Base):
         *,
         max_bytes: int | None = None,
         step: int | None = None,
+        max_tokens: int | None = None,
+        bytes_per_token: float | None = None,
+        at_seq: int | None = None,
     ) -> Statement[str]:
         """Return the request fragment as JSON text, each stored message byte for byte."""
-        arguments = self._window(task_id, format, last_turns, max_bytes, step)
-        return query("context", arguments, lambda rows: rows[0].decode())
+        arguments = self._window(
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+        )
+        return query("context", {**arguments, "at_seq": at_seq}, lambda rows: rows[0].decode())
+
+    @operation
+    def seen(self, task_id: str, seq: int) -> Statement[Context]:
+        """Return the request that the reply at `seq` was made from."""
+        return self._read({"task_id": task_id, "seen_by": seq or 0, "tenant": self.tenant}, None)
+
+    @operation
+    def explain(
+        self,
+        task_id: str,
+        format: Format | None = None,
+        last_turns: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        step: int | None = None,
+        max_tokens: int | None = None,
+        bytes_per_token: float | None = None,
+        at_seq: int | None = None,
+        seen_by: int | None = None,
+    ) -> Statement[list[Explanation]]:
+        """Say of each message whether the model gets it and, if not, why.
+
+        The arguments are `context`'s, or `seen_by` is a reply's `seq`.
+        """
+        arguments = self._window(
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+        )
+        return many(Explanation, "explain", **arguments, at_seq=at_seq, seen_by=seen_by)
 
     @operation
     def snapshot(
@@ -111,9 +140,13 @@ class Contexts(Base):
         *,
         max_bytes: int | None = None,
         step: int | None = None,
+        max_tokens: int | None = None,
+        bytes_per_token: float | None = None,
     ) -> Statement[Snapshot]:
         """Keep the context as it is now, under a name that can never hold another."""
-        arguments = self._window(task_id, format, last_turns, max_bytes, step)
+        arguments = self._window(
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+        )
         return write(Snapshot, "snapshot", {"name": name, **arguments})
 
     @operation

@@ -139,12 +139,15 @@ class Writing(Base):
         self,
         task_id: str,
         summary: str,
-        through_turn: str,
+        through_turn: str | None = None,
         *,
         through_seq: int | None = None,
         event_id: str | None = None,
     ) -> Statement[Receipt]:
-        """Replace those turns, for the model. `through_seq` is the summarised context's `seq`."""
+        """Replace those turns, for the model. `through_seq` is the summarised context's `seq`.
+
+        With only `through_seq`, the running turn's steps so far are replaced too.
+        """
         return self._write(
             "compact_json",
             task_id=task_id,

@@ -1,6 +1,16 @@
 """The parts of the benchmark, by the names that select them."""
 
-from tests.bench.sections import clients, interfaces, linear, live, rivals, scaling, shapes, steps
+from tests.bench.sections import (
+    clients,
+    interfaces,
+    linear,
+    live,
+    past,
+    rivals,
+    scaling,
+    shapes,
+    steps,
+)
 
 SECTIONS = {
     "turn": rivals.turn,
@@ -10,6 +20,8 @@ SECTIONS = {
     "append": rivals.append,
     "response": steps.whole_response,
     "step": steps.long_turn,
+    "budget": steps.under_a_budget,
+    "past": past.run,
     "large": steps.large_results,
     "disk": rivals.disk,
     "clients": clients.run,

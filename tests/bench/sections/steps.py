@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import statistics
 from pathlib import Path
 
 import psycopg
@@ -16,6 +17,7 @@ from tests.support.talk import FORMATS, items, story
 FORMAT = "openai_chat"
 WIDE, SHORT_STEPS, LARGE_BYTES, STEPS_A_BATCH = 12, 20, 50_000, 100
 WARM_UP_ROUNDS = 8
+BUDGET = 16_000
 
 
 def _step(turn, output=None):
@@ -37,40 +39,60 @@ def _write_turn(store, task, steps, irregular):
         store.append(task, [message for step in batch for message in step], FORMAT)
 
 
-async def long_turn(lab):
-    lengths = {"short": SHORT_STEPS, "long": lab.size(2000, SHORT_STEPS)}
-    news = [_step(turn) for turn in lab.author.turns(WARM_UP_ROUNDS + lab.rounds(40))]
-    # A turn grows by at most a fifth while it is timed, so the short one needs several tasks.
-    uses = {name: length // 5 for name, length in lengths.items()}
+async def _time_steps(lab, lengths, rounds, summary=statistics.median, **window):
+    """For each length of turn, the milliseconds of two appends and a held read."""
+    news = [_step(turn) for turn in lab.author.turns(WARM_UP_ROUNDS + rounds)]
+    # A turn grows by at most a fifth while it is timed, so a short one needs several tasks.
+    uses = {length: length // 5 for length in lengths}
     with lab.database() as database, turnlog.Store(database.service) as store:
         held = {}
-        for name, length in lengths.items():
+        for length in lengths:
             steps = [_step(turn) for turn in lab.author.turns(length)]
-            for number in range(math.ceil(len(news) / uses[name])):
-                _write_turn(store, f"{name} {number}", steps, irregular=True)
-                held[f"{name} {number}"] = store.context(f"{name} {number}", FORMAT)
+            for number in range(math.ceil(len(news) / uses[length])):
+                _write_turn(store, f"{length} {number}", steps, irregular=True)
+                held[f"{length} {number}"] = store.context(f"{length} {number}", FORMAT, **window)
         database.settle()
 
         def step(task, messages):
             for message in messages:
                 store.append(task, message, FORMAT)
-            return store.context(task, FORMAT, held=held[task])
+            return store.context(task, FORMAT, held=held[task], **window)
 
-        async def sample(name, number):
-            task = f"{name} {number // uses[name]}"
+        async def sample(length, number):
+            task = f"{length} {number // uses[length]}"
             elapsed, held[task] = await timed(step, task, news[number])
             expect("the step", items(held[task])[-2:], news[number])
             return elapsed
 
         await medians(lengths, WARM_UP_ROUNDS, sample)
-        rounds = len(news) - WARM_UP_ROUNDS
-        figures = await medians(lengths, rounds, lambda name, n: sample(name, n + WARM_UP_ROUNDS))
-        expect("a held context is a cold one", held["long 0"] == store.context("long 0"), True)
-    rows = [[f"{lengths[name]:,} steps", figures[name]] for name in lengths]
+        figures = await medians(
+            lengths, rounds, lambda length, n: sample(length, n + WARM_UP_ROUNDS), summary
+        )
+        for task, context in held.items():
+            expect("a held context is a cold one", context == store.context(task, **window), True)
+    return figures
+
+
+def _report_steps(lab, title, figures, note):
+    rows = [[f"{length:,} steps", figure] for length, figure in figures.items()]
+    print_table(title.capitalize(), ["in a turn of", "ms"], rows, note)
+    short, long = min(figures), max(figures)
+    lab.report.compare(
+        f"{title} in a turn of {long:,}", figures[long], f"of {short}", figures[short]
+    )
+
+
+async def long_turn(lab):
+    lengths = [SHORT_STEPS, lab.size(2000, 2 * SHORT_STEPS)]
     note = f"Two appends and a held read. The turn has a {WIDE}-way parallel call and an open one."
-    print_table("One step", ["in a turn of", "ms"], rows, note)
-    what = f"one step in a turn of {lengths['long']:,}"
-    lab.report.compare(what, figures["long"], f"of {SHORT_STEPS}", figures["short"])
+    _report_steps(lab, "one step", await _time_steps(lab, lengths, lab.rounds(40)), note)
+
+
+async def under_a_budget(lab):
+    lengths = [lab.size(200, SHORT_STEPS), lab.size(2000, 2 * SHORT_STEPS)]
+    figures = await _time_steps(lab, lengths, lab.rounds(120), statistics.mean, max_tokens=BUDGET)
+    note = f"The mean, so that it includes the steps that move the cut. The budget is {BUDGET:,}."
+    _report_steps(lab, "one step under max_tokens", figures, note)
 
 
 def _peak_private_megabytes(connection):

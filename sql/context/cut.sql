@@ -1,0 +1,33 @@
+-- What a window or a budget leaves out. Turn 0 and the summary are never part of it.
+CREATE TYPE turnlog.cut AS (
+    first_step    bigint, -- the steps before this one are left out,
+    cleared_until bigint, -- and the results and media of those before this one give way,
+    question      bigint, -- but for this step and what leads in to it
+    large_step    bigint, -- the results of this step give way too, if they have more bytes than max_result
+    max_result    int
+);
+
+-- Whether a reply in this step, made under one cut, has the same before it under another.
+CREATE FUNCTION turnlog.cut_alike(step bigint, one turnlog.cut, other turnlog.cut) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (one).first_step IS NOT DISTINCT FROM (other).first_step
+   AND (((one).cleared_until, (one).question) IS NOT DISTINCT FROM ((other).cleared_until, (other).question)
+        OR step <= least((one).cleared_until, (other).cleared_until, (one).question, (other).question)
+           AND num_nulls((one).cleared_until, (other).cleared_until) = 0)
+   AND (((one).large_step, (one).max_result) IS NOT DISTINCT FROM ((other).large_step, (other).max_result)
+        OR step <= least((one).large_step, (other).large_step));
+
+-- How a budget was last fitted; see budget.sql. A cursor carries it, so that a held read need not work it out again.
+CREATE TYPE turnlog.plan AS (
+    base        bigint, -- the bytes of turn 0, the summary and all that is outside the list
+    anchor      bigint,
+    weight      bigint, -- the stored bytes from turn 1 through the anchor
+    whole_bytes bigint, -- of the context through the anchor, with no cut; any number above the budget if it is more
+    cut         turnlog.cut,
+    cut_bytes   bigint
+);
+
+CREATE FUNCTION turnlog.question_steps(question bigint) RETURNS int8multirange
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN question IS NULL THEN '{}'
+            ELSE turnlog.positions(turnlog.position_of(turnlog.turn_of(question)), question + 1) END;
