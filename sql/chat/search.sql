@@ -59,7 +59,7 @@ END
 $$;
 
 CREATE VIEW turnlog.keyed_lines AS
-SELECT task_id, position, turnlog.search_keys(tenant, task_id, content) AS keys FROM turnlog.transcript;
+SELECT task_id, position, created_at, turnlog.search_keys(tenant, task_id, content) AS keys FROM turnlog.transcript;
 
 CREATE FUNCTION turnlog.has_search_index() RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -137,7 +137,7 @@ BEGIN
 END
 $$;
 
--- The index only narrows the rows down. They are then judged as in a scan.
+-- The index only narrows the rows down. They are then judged as in a scan, latest first, until there are enough.
 CREATE FUNCTION turnlog.matches_by_index(terms turnlog.search_terms, of_tenant text, of_owner text, max_rows int)
 RETURNS SETOF turnlog.searchable
 LANGUAGE plpgsql STABLE SET enable_bitmapscan = on SET work_mem = '32MB' AS $$
@@ -146,14 +146,15 @@ DECLARE
     unknown int[] := ARRAY[turnlog.scope_key('words', 'unknown')];
 BEGIN
     RETURN QUERY SELECT s.* FROM (
-        SELECT k.task_id, k.position FROM turnlog.keyed_lines k WHERE k.keys @> terms.keys AND k.keys && scope
+        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k WHERE k.keys @> terms.keys AND k.keys && scope
         UNION
-        SELECT k.task_id, k.position FROM turnlog.keyed_lines k WHERE k.keys @> unknown AND k.keys && scope
+        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k WHERE k.keys @> unknown AND k.keys && scope
+        ORDER BY created_at DESC, task_id DESC, position DESC
     ) t, LATERAL (
         SELECT r.* FROM turnlog.searchable r
         WHERE r.task_id = t.task_id AND r.position = t.position AND r.tenant = of_tenant
           AND (of_owner IS NULL OR r.owner = of_owner) AND turnlog.matches(r.content, terms) OFFSET 0) s
-    ORDER BY s.created_at DESC, s.task_id DESC, s.position DESC LIMIT max_rows;
+    ORDER BY t.created_at DESC, t.task_id DESC, t.position DESC LIMIT max_rows;
 END
 $$;
 

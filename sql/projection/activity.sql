@@ -7,17 +7,25 @@ CREATE FUNCTION turnlog.is_said(event_type text, role text, ending text) RETURNS
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN role <> 'system' OR event_type = 'delta' OR ending = 'failed';
 
-CREATE FUNCTION turnlog.max_slack() RETURNS interval
+-- There are few lengths, so that list_tasks can read one index range for each.
+CREATE FUNCTION turnlog.span_lengths() RETURNS interval[]
 LANGUAGE sql IMMUTABLE
-RETURN interval '1 minute';
+RETURN '{0, 4 ms, 100 ms, 2.5 s, 1 minute}'::interval[];
 
--- The span for a time that is outside the present one, if there is one.
+-- The span for a time that is outside the present one, if there is one: the shortest that is twice the gap.
 CREATE FUNCTION turnlog.next_span(active tstzrange, at timestamptz) RETURNS tstzrange
-LANGUAGE sql IMMUTABLE
-RETURN tstzrange(at, (at AT TIME ZONE 'UTC' + least(greatest(8 * (at - lower(active)), '0'), turnlog.max_slack()))
-                     AT TIME ZONE 'UTC', '[]');
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    length interval;
+BEGIN
+    FOREACH length IN ARRAY turnlog.span_lengths() LOOP
+        EXIT WHEN active IS NULL OR length >= 2 * (at - lower(active));
+    END LOOP;
+    RETURN tstzrange(at, at + length, '[]');
+END
+$$;
 
 -- Which span a task has depends on deltas that prune may since have removed. Any that holds the time is right.
 CREATE FUNCTION turnlog.is_span_for(active tstzrange, at timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN at <@ active AND upper(active) - lower(active) <= turnlog.max_slack();
+RETURN at <@ active AND upper(active) - lower(active) = ANY (turnlog.span_lengths());

@@ -42,31 +42,69 @@ BEGIN
 END
 $$;
 
--- A place in the list.
-CREATE TYPE turnlog.list_place AS (updated_at timestamptz, task_id text COLLATE "C");
+-- A place in the list, which goes from the highest down.
+CREATE TYPE turnlog.list_place AS (at timestamptz, task_id text COLLATE "C");
 
--- The tasks before a place, in the index's order, which is by the latest that each updated_at can be: so many of them,
--- or all that may come before another place.
-CREATE FUNCTION turnlog.roughly_listed(
-    of_tenant text, of_owner text, wanted json, before turnlog.list_place, down_to turnlog.list_place, max_rows int
-) RETURNS SETOF turnlog.list_place
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_sort = off AS $$
+CREATE TYPE turnlog.list_filter AS (tenant text, owner text, details json);
+
+CREATE VIEW turnlog.spans AS
+SELECT task_id, tenant, owner, details, upper(active) - lower(active) AS length, lower(active) AS start
+FROM turnlog.task_heads WHERE active IS NOT NULL AND parent_task IS NULL;
+
+-- Where the spans of one length start, from before one place down to another. Each branch has an index of its own.
+CREATE FUNCTION turnlog.span_starts(
+    wanted turnlog.list_filter, of_length interval, before turnlog.list_place, down_to turnlog.list_place, max_rows int
+) RETURNS turnlog.list_place[]
+LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
-    latest timestamptz := before.updated_at + turnlog.max_slack();
+    starts turnlog.list_place[];
 BEGIN
-    RETURN QUERY SELECT t.* FROM (
-        SELECT coalesce(h.said_at, h.created_at) AS updated_at, h.task_id FROM turnlog.dated_heads h
-        WHERE h.tenant = of_tenant AND (of_owner IS NULL OR h.owner = of_owner) AND h.parent_task IS NULL
-          AND (upper(h.active), h.task_id) >= (down_to.updated_at, down_to.task_id) AND upper(h.active) <= latest
-          AND (lower(h.active), h.task_id) < (before.updated_at, before.task_id)
-          AND (wanted IS NULL OR turnlog.has_details(h.details, wanted))
-          AND (upper(h.active) < before.updated_at
-               OR (coalesce(h.said_at, h.created_at), h.task_id) < (before.updated_at, before.task_id))
-        ORDER BY upper(h.active) DESC, h.task_id DESC LIMIT max_rows) t;
+    IF wanted.owner IS NULL THEN
+        SELECT array_agg(ROW(page.*)::turnlog.list_place) INTO starts FROM (
+            SELECT s.start, s.task_id FROM turnlog.spans s
+            WHERE s.tenant = wanted.tenant AND s.length = of_length
+              AND (s.start, s.task_id) < (before.at, before.task_id)
+              AND (s.start, s.task_id) >= (down_to.at, down_to.task_id)
+              AND (wanted.details IS NULL OR turnlog.has_details(s.details, wanted.details))
+            ORDER BY s.start DESC, s.task_id DESC LIMIT max_rows) page;
+    ELSE
+        SELECT array_agg(ROW(page.*)::turnlog.list_place) INTO starts FROM (
+            SELECT s.start, s.task_id FROM turnlog.spans s
+            WHERE s.tenant = wanted.tenant AND s.owner = wanted.owner AND s.length = of_length
+              AND (s.start, s.task_id) < (before.at, before.task_id)
+              AND (s.start, s.task_id) >= (down_to.at, down_to.task_id)
+              AND (wanted.details IS NULL OR turnlog.has_details(s.details, wanted.details))
+            ORDER BY s.start DESC, s.task_id DESC LIMIT max_rows) page;
+    END IF;
+    RETURN starts;
 END
 $$;
 
--- The first so many by the index show how far back the page can reach. It is then sorted from all that can be in it.
+-- The tasks that can be in a page. A page's worth of spans that end before it begins shows how far down it can reach,
+-- and every span that overlaps that stretch is a candidate.
+CREATE FUNCTION turnlog.page_candidates(wanted turnlog.list_filter, before turnlog.list_place, max_rows int)
+RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    reach turnlog.list_place := ROW('-infinity'::timestamptz, '');
+    length interval;
+    certain turnlog.list_place[];
+    possible turnlog.list_place[];
+BEGIN
+    FOREACH length IN ARRAY turnlog.span_lengths() LOOP
+        EXIT WHEN max_rows IS NULL;
+        certain := certain || turnlog.span_starts(wanted, length, (before.at - length, before.task_id), reach, max_rows);
+        IF cardinality(certain) >= max_rows THEN
+            SELECT c.* INTO reach FROM unnest(certain) c ORDER BY c.at DESC, c.task_id DESC OFFSET max_rows - 1 LIMIT 1;
+        END IF;
+    END LOOP;
+    FOREACH length IN ARRAY turnlog.span_lengths() LOOP
+        possible := possible || turnlog.span_starts(wanted, length, before, (reach.at - length, reach.task_id), NULL);
+    END LOOP;
+    RETURN ARRAY(SELECT p.task_id FROM unnest(possible) p);
+END
+$$;
+
 CREATE FUNCTION turnlog.list_tasks(
     owner text DEFAULT NULL, before_at timestamptz DEFAULT NULL, before_task text DEFAULT NULL,
     max_rows int DEFAULT NULL, tenant text DEFAULT NULL, details json DEFAULT NULL
@@ -74,19 +112,20 @@ CREATE FUNCTION turnlog.list_tasks(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    before turnlog.list_place := ROW(coalesce(before_at, 'infinity'), coalesce(before_task, ''));
-    reach turnlog.list_place := ROW('-infinity'::timestamptz, '');
     page text[];
 BEGIN
     PERFORM turnlog.check_payload('details', details, false);
-    details := turnlog.readable(details);
-    tenant := turnlog.current_tenant(tenant);
-    IF max_rows IS NOT NULL THEN
-        SELECT p.* INTO reach FROM turnlog.roughly_listed(tenant, owner, details, before, reach, max_rows) p
-        ORDER BY p.updated_at, p.task_id LIMIT 1;
+    IF max_rows < 0 THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_rows must not be below 0');
     END IF;
-    page := ARRAY(SELECT p.task_id FROM turnlog.roughly_listed(tenant, owner, details, before, reach, NULL) p
-                  ORDER BY p.updated_at DESC, p.task_id DESC LIMIT max_rows);
+    before_at := coalesce(before_at, 'infinity');
+    before_task := coalesce(before_task, '');
+    page := turnlog.page_candidates(
+        (turnlog.current_tenant(tenant), owner, turnlog.readable(details)), (before_at, before_task), max_rows);
+    page := ARRAY(
+        SELECT t.task_id FROM turnlog.every_task t
+        WHERE t.task_id = ANY (page) AND (t.updated_at, t.task_id) < (before_at, before_task)
+        ORDER BY t.updated_at DESC, t.task_id DESC LIMIT max_rows);
     RETURN QUERY SELECT t.* FROM turnlog.every_task t WHERE t.task_id = ANY (page)
     ORDER BY t.updated_at DESC, t.task_id DESC;
 END

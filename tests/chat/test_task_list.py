@@ -64,14 +64,14 @@ def test_a_task_keeps_its_place_when_its_last_delta_is_pruned(admin):
 @pytest.mark.parametrize("owner", [None, "ann"])
 def test_a_page_reads_only_its_own_tasks(store, dsn_as, owner):
     for number in range(400):
-        store.describe(f"t{number}", owner="ann")
-        store.append(f"t{number}", user("q"), created_at=START + timedelta(minutes=number))
+        store.describe(f"t{number}", owner="bob" if number % 40 else "ann")
+        store.append(f"t{number}", user("q"), created_at=START + timedelta(seconds=number / 10))
     middle = store.tasks()[200]
     with psycopg.connect(dsn_as("turnlog_service")) as connection:
         for before in (None, middle):
             (start,) = connection.execute(ROWS_READ).fetchone()
             assert len(Store(connection).tasks(owner, before=before, max_rows=3)) == 3
-            assert connection.execute(ROWS_READ).fetchone()[0] - start < 150
+            assert connection.execute(ROWS_READ).fetchone()[0] - start < 100
 
 
 def test_a_busy_task_seldom_moves_in_the_index(store, db):

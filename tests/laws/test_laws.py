@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 
 import turnlog
 from tests.laws.agent_rules import AgentRules
+from tests.laws.chat_rules import ChatRules
 from tests.laws.feed_rules import FeedRules
 from tests.laws.past_rules import PastRules
 from tests.support import talk
@@ -68,7 +69,7 @@ def reply(format, text, ids, thinks):
     return [{"role": "assistant", "content": [thought(format), *blocks]}]
 
 
-class Conversation(AgentRules, FeedRules, PastRules, RuleBasedStateMachine):
+class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
         self.owner, self.tasks = owner, []
@@ -81,6 +82,7 @@ class Conversation(AgentRules, FeedRules, PastRules, RuleBasedStateMachine):
         self.held, self.screen, self.cursor = {}, {}, 0
         self.retracted = set()
         self.tasks.append(task)
+        self.start_chat()
 
     def teardown(self):
         for task in set(self.tasks) & set(self.reader.task_ids()):
@@ -252,7 +254,9 @@ class Conversation(AgentRules, FeedRules, PastRules, RuleBasedStateMachine):
         self.store.fork(self.task, fork)
         assert talk.shown(self.reader, fork) == talk.shown(self.reader, self.task)
         assert self.reader.queue(fork) == []
-        retracted = self.retracted
+        # A question that was asked again is another message, and may still be shown.
+        again = str(self.reader.history(self.task))
+        retracted = {text for text in self.retracted if text not in again}
         self.start(fork)
         self.assert_in_no_row(retracted)
 
@@ -273,7 +277,7 @@ class Conversation(AgentRules, FeedRules, PastRules, RuleBasedStateMachine):
             assert method(self.task, *args, **options) == receipt
         except turnlog.WrongState:
             assert method == self.store.submit
-            assert "rewound" in [event.event_type for event in before]
+            assert {"rewound", "switched"} & {event.event_type for event in before}
             assert receipt.turn_id not in [m.turn_id for m in self.reader.messages(self.task)]
         assert self.reader.events(self.task) == before
 

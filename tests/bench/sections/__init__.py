@@ -1,11 +1,18 @@
 """The parts of the benchmark, by the names that select them."""
 
 from tests.bench.sections import (
+<<<<<<< HEAD
+=======
+    chat,
+>>>>>>> 4723166 (Check versions, delete, annotations and search in the state machine, and time search and the task list)
     clients,
     interfaces,
     linear,
     live,
+<<<<<<< HEAD
     past,
+=======
+>>>>>>> 4723166 (Check versions, delete, annotations and search in the state machine, and time search and the task list)
     rivals,
     scaling,
     shapes,
@@ -26,6 +33,8 @@ SECTIONS = {
     "disk": rivals.disk,
     "clients": clients.run,
     "scaling": scaling.run,
+    "search": chat.search,
+    "tasks": chat.task_list,
     "linear": linear.run,
     "interfaces": interfaces.run,
     "command": interfaces.command,
