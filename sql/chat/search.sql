@@ -117,8 +117,8 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_hashj
 BEGIN
     RETURN QUERY SELECT s.* FROM turnlog.task_heads h, LATERAL (
         SELECT r.* FROM turnlog.searchable r WHERE r.task_id = h.task_id AND turnlog.matches(r.content, terms) OFFSET 0) s
-    WHERE h.tenant = of_tenant AND (of_owner IS NULL OR h.owner = of_owner) AND h.active IS NOT NULL
-      AND h.parent_task IS NULL
+    WHERE (of_owner IS NULL AND h.tenant COLLATE "C" = of_tenant OR h.tenant = of_tenant AND h.owner = of_owner)
+      AND h.active IS NOT NULL AND h.parent_task IS NULL
     ORDER BY s.created_at DESC, s.task_id DESC, s.position DESC LIMIT max_rows;
 END
 $$;

@@ -62,7 +62,7 @@ BEGIN
     IF wanted.owner IS NULL THEN
         SELECT array_agg(ROW(page.*)::turnlog.list_place) INTO starts FROM (
             SELECT s.start, s.task_id FROM turnlog.spans s
-            WHERE s.tenant = wanted.tenant AND s.length = of_length
+            WHERE s.tenant COLLATE "C" = wanted.tenant AND s.length = of_length
               AND (s.start, s.task_id) < (before.at, before.task_id)
               AND (s.start, s.task_id) >= (down_to.at, down_to.task_id)
               AND (wanted.details IS NULL OR turnlog.has_details(s.details, wanted.details))
