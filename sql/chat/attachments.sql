@@ -7,7 +7,7 @@ CREATE FUNCTION turnlog.attachment(task_id text, handle text, tenant text DEFAUL
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    named int[] := regexp_match(handle, '^([0-9]{1,9})\.([0-9]{1,9})$');
+    named int[] := regexp_match(handle, '^([0-9]{1,9})\.([0-9]{1,9})$')::int[];
     message turnlog.trace_events := turnlog.event_at(task_id, named[1]);
     at_position bigint := (turnlog.line_of(message)).position;
     m turnlog.media;
@@ -25,7 +25,8 @@ BEGIN
     END IF;
     content := CASE WHEN m.url IS NULL THEN convert_to(m.text, 'UTF8') ELSE turnlog.inline_content(m.url) END;
     IF content IS NULL THEN
-        PERFORM turnlog.refuse('invalid_input', format('attachment %s of task %s is not valid base64', handle, task_id));
+        PERFORM turnlog.refuse('invalid_input',
+            format('attachment %s of task %s is not valid base64', handle, task_id));
     END IF;
     RETURN ROW(m.name, coalesce(turnlog.media_type(m.url), 'text/plain'), content);
 END

@@ -37,7 +37,7 @@ BEGIN
         WHERE length(word) >= size
         UNION ALL
         SELECT hashtext(letter)
-        FROM string_to_table(regexp_replace(folded, '[^' || turnlog.unspaced_scripts() || ']+', '', 'g'), NULL) AS letter
+        FROM string_to_table(regexp_replace(folded, '[^' || turnlog.unspaced_scripts() || ']+', '', 'g'), NULL) letter
         WHERE octet_length(folded) > length(folded));
 END
 $$;
@@ -82,10 +82,11 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     folded text := turnlog.folded(turnlog.sanitised(query));
     breaks text := '[' || turnlog.word_breaks() || ']';
+    first_word text := '^[^' || turnlog.word_breaks() || ']+'; -- so it holds nothing to escape
     terms turnlog.search_terms;
 BEGIN
     SELECT (array_agg(term ORDER BY n))[1], array_agg('%' || regexp_replace(term, '[%_\\]', '\\\&', 'g') || '%'),
-           coalesce(array_agg('(?:^|' || breaks || ')' || substring(left(term, 40) FROM '^[^' || substr(breaks, 2) || '+'))
+           coalesce(array_agg('(?:^|' || breaks || ')' || substring(left(term, 40) FROM first_word))
                     FILTER (WHERE left(term, 1) !~ breaks), '{}'),
            turnlog.word_keys(left(folded, 200))
     INTO terms
@@ -113,10 +114,11 @@ $$;
 
 CREATE FUNCTION turnlog.matches_by_scan(terms turnlog.search_terms, of_tenant text, of_owner text, max_rows int)
 RETURNS SETOF turnlog.searchable
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
 BEGIN
     RETURN QUERY SELECT s.* FROM turnlog.task_heads h, LATERAL (
-        SELECT r.* FROM turnlog.searchable r WHERE r.task_id = h.task_id AND turnlog.matches(r.content, terms) OFFSET 0) s
+        SELECT r.* FROM turnlog.searchable r
+        WHERE r.task_id = h.task_id AND turnlog.matches(r.content, terms) OFFSET 0) s
     WHERE (of_owner IS NULL AND h.tenant COLLATE "C" = of_tenant OR h.tenant = of_tenant AND h.owner = of_owner)
       AND h.active IS NOT NULL AND h.parent_task IS NULL
     ORDER BY s.created_at DESC, s.task_id DESC, s.position DESC LIMIT max_rows;
@@ -130,7 +132,8 @@ DECLARE
     most CONSTANT int := 2000;
     keys int[] := ARRAY(
         SELECT turnlog.scope_key('task', h.task_id) FROM turnlog.task_heads h
-        WHERE h.tenant = of_tenant AND h.owner = of_owner AND h.active IS NOT NULL AND h.parent_task IS NULL LIMIT most);
+        WHERE h.tenant = of_tenant AND h.owner = of_owner AND h.active IS NOT NULL AND h.parent_task IS NULL
+        LIMIT most);
 BEGIN
     RETURN CASE WHEN of_owner IS NULL OR cardinality(keys) = most THEN ARRAY[turnlog.scope_key('tenant', of_tenant)]
                 ELSE keys END;
@@ -146,9 +149,11 @@ DECLARE
     unknown int[] := ARRAY[turnlog.scope_key('words', 'unknown')];
 BEGIN
     RETURN QUERY SELECT s.* FROM (
-        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k WHERE k.keys @> terms.keys AND k.keys && scope
+        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k
+        WHERE k.keys @> terms.keys AND k.keys && scope
         UNION
-        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k WHERE k.keys @> unknown AND k.keys && scope
+        SELECT k.task_id, k.position, k.created_at FROM turnlog.keyed_lines k
+        WHERE k.keys @> unknown AND k.keys && scope
         ORDER BY created_at DESC, task_id DESC, position DESC
     ) t, LATERAL (
         SELECT r.* FROM turnlog.searchable r

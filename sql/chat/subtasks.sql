@@ -1,5 +1,5 @@
 -- A sub-agent's task names its parent and the call in its own log and head. The parent's log says nothing of it.
--- Lock order: a parent, then its children by id. The functions here write to several tasks, so no trigger may call them.
+-- Lock order: a parent, then its children by id. These functions reach several tasks, so no trigger may call them.
 
 CREATE FUNCTION turnlog.children_of(task text) RETURNS SETOF turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
@@ -85,7 +85,8 @@ END
 $$;
 
 -- Makes a task that has no messages a child.
-CREATE FUNCTION turnlog.adopt_child(parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads) RETURNS void
+CREATE FUNCTION turnlog.adopt_child(parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads)
+RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.turns := turnlog.turn_at(parent.task_id, turnlog.turn_of(call.step));

@@ -62,7 +62,7 @@ DECLARE
     base64 text := translate(turnlog.inline_base64(url), E'-_ \t\r\n', '+/');
 BEGIN
     RETURN coalesce(decode(base64 || repeat('=', -octet_length(base64) & 3), 'base64'), (
-        SELECT string_agg(CASE WHEN piece[1] IS NULL THEN convert_to(piece[2], 'UTF8') ELSE decode(piece[1], 'hex') END, '')
+        SELECT string_agg(coalesce(decode(piece[1], 'hex'), convert_to(piece[2], 'UTF8')), '')
         FROM regexp_matches(substr(url, strpos(url, ',') + 1), '%([0-9a-fA-F]{2})|([^%]+|%)', 'g') AS piece));
 EXCEPTION WHEN data_exception THEN
     RETURN NULL;

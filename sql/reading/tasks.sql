@@ -93,7 +93,8 @@ DECLARE
 BEGIN
     FOREACH length IN ARRAY turnlog.span_lengths() LOOP
         EXIT WHEN max_rows IS NULL;
-        certain := certain || turnlog.span_starts(wanted, length, (before.at - length, before.task_id), reach, max_rows);
+        certain := certain
+            || turnlog.span_starts(wanted, length, (before.at - length, before.task_id), reach, max_rows);
         IF cardinality(certain) >= max_rows THEN
             SELECT c.* INTO reach FROM unnest(certain) c ORDER BY c.at DESC, c.task_id DESC OFFSET max_rows - 1 LIMIT 1;
         END IF;

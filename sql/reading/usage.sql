@@ -76,7 +76,8 @@ SELECT * FROM turnlog.every_usage WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.usage IS
     'Model and tokens of each response, whole or reported in meta. Sum it by owner, model or day (UTC).';
-COMMENT ON COLUMN turnlog.usage.input_tokens IS 'All of the prompt: cached_tokens and cache_write_tokens are part of it.';
+COMMENT ON COLUMN turnlog.usage.input_tokens IS
+    'All of the prompt: cached_tokens and cache_write_tokens are part of it.';
 COMMENT ON COLUMN turnlog.usage.output_tokens IS 'All of the reply: reasoning_tokens are part of it.';
 COMMENT ON COLUMN turnlog.usage.root_task_id IS 'The conversation that a sub-agent works for; else task_id.';
 

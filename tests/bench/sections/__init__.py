@@ -1,18 +1,12 @@
 """The parts of the benchmark, by the names that select them."""
 
 from tests.bench.sections import (
-<<<<<<< HEAD
-=======
     chat,
->>>>>>> 4723166 (Check versions, delete, annotations and search in the state machine, and time search and the task list)
     clients,
     interfaces,
     linear,
     live,
-<<<<<<< HEAD
     past,
-=======
->>>>>>> 4723166 (Check versions, delete, annotations and search in the state machine, and time search and the task list)
     rivals,
     scaling,
     shapes,
