@@ -83,7 +83,7 @@ class ChatRules(RuleBasedStateMachine):
             self.reader.changes(self.task, self.cursor)
             pytest.fail("a follower was not told")
         self.start(self.task)
-        self.held, self.screens = held, ()
+        self.held, self.screens, self.conditions = held, (), None
         self.append(talk.user(self.words()), None)
         before = self.reader.events(self.task)
         for method, args, options, _ in sent:

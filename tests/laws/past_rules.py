@@ -30,7 +30,7 @@ class PastRules:
     @invariant()
     def the_past_is_what_was_read_at_the_time(self):
         events = self.reader.events(self.task)
-        redactions = sum(event.event_type in ("redacted", "deleted") for event in events)
+        redactions = sum(event.event_type == "redacted" for event in events)
         conditions = self.task, redactions, self.gate()
         if conditions != getattr(self, "conditions", None):
             self.conditions, self.past = conditions, []
