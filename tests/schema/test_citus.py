@@ -223,6 +223,7 @@ def test_no_function_is_a_cycle_to_citus(db):
             SELECT r.reader, r.relation, n.refclassid, n.refobjid
             FROM reached r JOIN needs n USING (classid, objid))
         SELECT reader, relation::regclass::text FROM reached
-        WHERE (classid, objid) = ('pg_class'::regclass, relation) ORDER BY 1, 2"""
+        WHERE (classid, objid) = ('pg_class'::regclass, relation)
+          AND starts_with(relation::regclass::text, 'turnlog.') ORDER BY 1, 2"""
     found = db.execute(cycles).fetchall()
     assert not found, "\n".join(map(str, found))

@@ -31,9 +31,10 @@ NO_LONGER_MOVED = {
 }
 # Two events report one response id, and only the last counts.
 COUNTED_TWICE = ("usage", "sdk-anthropic", 2)
+# An inline attachment gains a handle, by which a UI can fetch it.
+WITH_HANDLE = ("messages", "sdk-chat", 1)
 MARK = ',"cache_control":{"type":"ephemeral"}'
 ALIAS = "call_tl2a9c83849ac76a5b0000000e0002"
-FOR_THE_MODEL = '{"role":"user","content":"For the model"},'
 SPACED = '"content":"Spaced é 🙂 \ufffd"'
 KEYS_AS_STORED = (f'{{"role":"user",{SPACED}}}', f'{{{SPACED},"role":"user"}}')
 # By task and format: each text of the old context, and what stands in its place.
@@ -51,10 +52,7 @@ REWRITTEN = {
     ],
     # A message of only a role and a string goes as stored to each format that accepts it.
     ("sdk-chat", "anthropic"): [KEYS_AS_STORED],
-    ("sdk-chat", "openai_responses"): [
-        KEYS_AS_STORED,
-        (FOR_THE_MODEL, FOR_THE_MODEL + '{"role":"assistant","content":" "},'),
-    ],
+    ("sdk-chat", "openai_responses"): [KEYS_AS_STORED],
 }
 
 
@@ -126,6 +124,8 @@ def test_a_view_has_the_same_rows(db, view):
             if view == "tasks" and row["task_id"] in NO_LONGER_MOVED:
                 assert row["created_at"] <= row["updated_at"] < old["updated_at"]
                 row["updated_at"] = old["updated_at"]
+            if (view, row["task_id"], row.get("seq")) == WITH_HANDLE:
+                assert row["attachments"][0].pop("handle") == "1.1"
         assert now == then
 
 

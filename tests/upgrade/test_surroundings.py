@@ -70,9 +70,10 @@ def test_the_public_views_keep_their_columns_and_what_is_built_on_them(db, dsn):
         db.execute(f"CREATE VIEW my_{view} AS SELECT * FROM turnlog.{view}")
     db.execute("CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM turnlog.messages")
     counts = " UNION ALL ".join(f"SELECT '{view}', count(*) FROM my_{view}" for view in VIEWS)
-    before = sorted(rows(db, counts)), rows(db, "TABLE totals")
+    before = dict(rows(db, counts)), rows(db, "TABLE totals")
+    before[0]["usage"] -= 1  # one response is logged twice, and now counts once
     migrate.upgrade(dsn)
-    assert (sorted(rows(db, counts)), rows(db, "TABLE totals")) == before
+    assert (dict(rows(db, counts)), rows(db, "TABLE totals")) == before
     db.execute("REFRESH MATERIALIZED VIEW totals")
     assert rows(db, "TABLE totals") == before[1]
 
