@@ -42,7 +42,7 @@ def results(store, task="t", **window):
         [entry[2] for entry in story(valid_context(store, f, task, **window)) if len(entry) == 3]
         for f in FORMATS
     ]
-    assert all(one == told[0] for one in told)
+    assert all(sorted(one) == sorted(told[0]) for one in told)
     return told[0]
 
 

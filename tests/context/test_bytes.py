@@ -10,10 +10,24 @@ from tests.support.checks import (
     assert_story,
     chat,
     every_format,
+    every_typed_format,
     valid_context,
 )
 from tests.support.pending import awaits_core
-from tests.support.talk import FORMATS, assistant, calls, items, result, shown, story, system, user
+from tests.support.talk import (
+    DIALECTS,
+    FORMATS,
+    TYPED_FORMATS,
+    assistant,
+    calls,
+    items,
+    result,
+    shown,
+    spelled,
+    story,
+    system,
+    user,
+)
 from turnlog import InvalidInput
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -80,15 +94,21 @@ def test_json_comes_back_as_it_was_written(store, format):
         ' "zero": -0, "null": null, "empty": "", "escaped": "\\u00e9\\/", "z": 2 }'
     )
     message = f'{{"content" : "caf\\u00e9", "extra": {odd}, "role":"user"}}'
+    if format == "gemini":
+        message = f'{{"parts" : [{{"text": "caf\\u00e9", "partMetadata": {odd}}}], "role":"user"}}'
+    elif format == "bedrock":
+        blocks = f'[{{"text": "caf\\u00e9"}}, {{"searchResult": {odd}}}]'
+        message = f'{{"content" : {blocks}, "role":"user"}}'
     store.append("t", message, format)
-    key = "input" if format == "openai_responses" else "messages"
+    key = DIALECTS[format].list_key
     assert store.context_json("t", format) == f'{{"{key}":[{message}]}}'
 
 
 @every_format
 def test_python_values_come_back_with_their_types_and_order(store, format):
     arguments = json.dumps({"z": 1.0, "a": 1e23, "big": 10**30 + 1, "none": None, "empty": ""})
-    sent = [user("q"), *calls(format, "a", arguments=arguments), result(format, "a", "")]
+    empty = [] if format == "bedrock" else ""
+    sent = [user("q", format), *calls(format, "a", arguments=arguments), result(format, "a", empty)]
     store.append("t", sent, format)
     assert repr(items(store.context("t", format))) == repr(sent)
     assert repr([e.data for e in store.events("t")]) == repr(sent)
@@ -133,7 +153,8 @@ def test_reasoning_is_untouched_in_its_own_format_and_left_out_of_others(store, 
     store.append("t", sent, format)
     assert items(store.context("t", format)) == sent
     for target in set(FORMATS) - {format}:
-        assert items(store.context("t", target)) == [user("q"), assistant("a"), user("next")]
+        plain = [user("q"), assistant("a"), user("next")]
+        assert items(store.context("t", target)) == spelled(target, plain)
     assert_both_views(store, [("user", "q"), ("assistant", "a"), ("user", "next")])
 
 
@@ -152,8 +173,9 @@ def test_reasoning_is_untouched_in_its_own_format_and_left_out_of_others(store, 
 )
 def test_stranded_reasoning_and_empty_replies_are_left_out(store, format, stranded, later):
     store.append("t", [user("q"), stranded, *later], format)
-    for target in FORMATS:
+    for target in TYPED_FORMATS:
         assert items(valid_context(store, target)) == [user("q"), *later]
+    assert_story(store, story({"messages": [user("q"), *later]}))
 
 
 @every_format
@@ -305,7 +327,7 @@ REPLAYS = {
 }
 
 
-@every_format
+@every_typed_format
 def test_a_whole_response_replays_as_a_request_message_and_its_usage_sums(store, db, format):
     store.append("t", [user("q"), RESPONSES[format], user("next")], format)
     assert items(valid_context(store, format)) == [user("q"), *REPLAYS[format], user("next")]
@@ -355,14 +377,14 @@ def test_a_message_in_the_wrong_format_is_refused_naming_the_right_one(store, fo
     assert len(store.events("t")) == 2
 
 
-@every_format
+@every_typed_format
 def test_an_unknown_block_passes_through_its_own_format_only(store, format):
     kind = "input_text" if format == "openai_responses" else "text"
     message = user([{"type": "hologram", "depth": 3}, {"type": kind, "text": "q"}])
     store.append("t", message, format)
     assert items(store.context("t", format)) == [message]
     for target in set(FORMATS) - {format}:
-        assert items(store.context("t", target)) == [user("q")]
+        assert items(store.context("t", target)) == [user("q", target)]
 
 
 def test_a_spoken_reply_is_a_row_with_its_transcript(store):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import turnlog
-from tests.support.checks import chat, valid_context
+from tests.support.checks import chat, every_format, valid_context
 from tests.support.every_event import tables_holding
 from tests.support.talk import (
     DIALECTS,
@@ -21,7 +21,6 @@ from tests.support.talk import (
     user,
 )
 
-every_format = pytest.mark.parametrize("format", DIALECTS)
 POINT = {"cachePoint": {"type": "default"}}
 
 

@@ -59,7 +59,7 @@ def test_old_turns_are_translated(store, format):
     chat(store, *TURNS[1:], format=format)
     made = [("user", "q1"), ("call", "a"), ("result", "a", "found")]
     assert_story(store, made + exchanges(*TURNS[1:]))
-    for other in set(FORMATS) - {format}:
+    for other in set(FORMATS) - {format, "bedrock"}:  # Bedrock has the next question there too
         assert items(store.context("t", other))[2] == result(other, "a", "found")
 
 

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from tests.support.checks import assert_story, every_format, valid_context
+from tests.support.checks import assert_story, every_typed_format, valid_context
 from tests.support.talk import (
     FORMATS,
     assistant,
@@ -50,7 +50,7 @@ def contexts(store, stored_as):
         yield target, context
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize(
     "name", ["files.read", "n" * 300, "two words", "天気", "."], ids=lambda name: name[:10]
 )
@@ -229,7 +229,7 @@ def file(format, name, data):
     return {"type": "file", "file": fields} if format == CHAT else {"type": "input_file", **fields}
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("in_result", [False, True])
 def test_a_pdf_in_an_image_block_is_sent_as_a_document(store, format, in_result):
     block = image(format, "application/pdf", PDF)
@@ -258,13 +258,13 @@ def test_a_text_file_reaches_every_format_and_is_never_called_a_pdf(store, forma
         assert "application/pdf" not in str(context), target
 
 
-@every_format
+@every_typed_format
 def test_a_placeholder_for_an_images_bytes_is_not_sent(store, format):
     store.append("t", user([image(format, "image/png", "<omitted>")]), format)
     assert all("omitted" not in str(context) for _, context in contexts(store, format))
 
 
-@every_format
+@every_typed_format
 def test_an_image_is_labelled_by_its_bytes(store, format):
     store.append("t", user([image(format, "image/jpeg", PNG)]), format)
     for target, context in contexts(store, format):

@@ -18,7 +18,17 @@ from tests.support.providers import (
     Provider,
     misfits,
 )
-from tests.support.talk import FORMATS, items, result, said, shown, story, system, user
+from tests.support.talk import (
+    FORMATS,
+    TYPED_FORMATS,
+    items,
+    result,
+    said,
+    shown,
+    story,
+    system,
+    user,
+)
 from tests.support.wire import assert_valid
 
 
@@ -191,7 +201,7 @@ def test_one_conversation_visits_each_provider_and_its_usage_sums(provider, stor
     summed = "SELECT model, sum(input_tokens), sum(output_tokens) FROM turnlog.usage GROUP BY model"
     assert db.execute(summed).fetchall() == [(MODEL, 6 * INPUT_TOKENS, 6 * OUTPUT_TOKENS)]
     requests = [replay(store, "t", api(provider.http_client), provider) for api in APIS]
-    for format, sent in zip(FORMATS, requests, strict=True):
+    for format, sent in zip(TYPED_FORMATS, requests, strict=True):
         assert said(sent) == shown(store, "t") == [("user", "Weather?"), ("assistant", TEXT)] * 6
         assert_valid(format, sent)
 

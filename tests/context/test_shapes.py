@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.checks import assert_story, every_format, valid_context
+from tests.support.checks import assert_story, every_typed_format, valid_context
 from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
@@ -49,7 +49,7 @@ def refusal(store, message, format):
     return None
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("records", RECORDS.values(), ids=RECORDS)
 def test_records_that_a_tool_returns_are_sent_as_their_json_text(store, format, records):
     store.append("t", [user("q"), *calls(format, "a"), result(format, "a", records)], format)
@@ -68,7 +68,7 @@ def test_a_search_result_inside_a_result_is_translated_as_its_text(store, beside
         assert all(block["text"] in result_text(store, target) for block in beside + passages)
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("role", ["user", "assistant"])
 @pytest.mark.parametrize(
     ("field", "value"), [("text", "Hello"), ("message", "Hello"), ("parts", [HELLO])]
@@ -82,7 +82,7 @@ def test_text_under_another_key_is_in_both_views_or_refused(store, format, role,
         assert_story(store, [("user", "q"), (role, "Hello")])
 
 
-@every_format
+@every_typed_format
 def test_the_ai_sdks_tool_call_part_is_a_call_or_refused(store, format):
     part = {"type": "tool-call", "toolCallId": "a", "toolName": "look_up", "input": {}}
     store.append("t", user("q"), format)
@@ -92,7 +92,7 @@ def test_the_ai_sdks_tool_call_part_is_a_call_or_refused(store, format):
         assert_story(store, [("user", "q"), ("call", "a"), ("result", "a", UNKNOWN_OUTCOME)])
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("role", ["tool", "assistant"])
 def test_the_ai_sdks_tool_result_part_is_a_result_or_refused(store, format, role):
     output = {"type": "text", "value": "found"}
@@ -104,7 +104,7 @@ def test_the_ai_sdks_tool_result_part_is_a_result_or_refused(store, format, role
         assert all("found" in result_text(store, target) for target in FORMATS)
 
 
-@every_format
+@every_typed_format
 def test_ollamas_images_are_in_both_views_or_refused(store, format):
     png = "iVBORw0KGgoAAAANSUhEUg=="
     if error := refusal(store, user("What is this?") | {"images": [png]}, format):
@@ -114,7 +114,7 @@ def test_ollamas_images_are_in_both_views_or_refused(store, format):
         assert all(png in str(valid_context(store, target)) for target in FORMATS)
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("name", ["", None])
 @pytest.mark.parametrize("id", ["b", "", None])
 def test_a_nameless_call_is_left_out_and_the_rest_of_its_reply_stays(store, format, name, id):
@@ -171,7 +171,7 @@ HYBRIDS = {
 }
 
 
-@every_format
+@every_typed_format
 @pytest.mark.parametrize("message", HYBRIDS.values(), ids=HYBRIDS)
 def test_following_an_errors_advice_on_the_format_never_leads_in_a_circle(store, format, message):
     store.append("t", user("q"))
@@ -219,7 +219,7 @@ def test_a_result_with_the_status_failed_is_an_error(store, kind, status, state)
     assert [call.state for call in store.tool_calls("t")] == [state]
 
 
-@every_format
+@every_typed_format
 def test_a_refusal_names_the_message_and_the_field_and_quotes_nothing(store, format):
     batch = [user("q"), assistant("a"), user("SECRET") | {"images": ["SECRET"]}]
     error = refusal(store, batch, format)
@@ -229,7 +229,7 @@ def test_a_refusal_names_the_message_and_the_field_and_quotes_nothing(store, for
     assert store.events("t") == []
 
 
-@every_format
+@every_typed_format
 def test_an_unknown_block_with_words_is_refused_and_its_type_quoted_only_if_it_is_one(
     store, format
 ):
@@ -238,7 +238,7 @@ def test_an_unknown_block_with_words_is_refused_and_its_type_quoted_only_if_it_i
     assert "SECRET" not in error
 
 
-@every_format
+@every_typed_format
 def test_records_that_look_like_text_blocks_keep_their_other_fields(store, format):
     records = [{"type": "text", "text": "one", "page": 3}]
     store.append("t", [user("q"), *calls(format, "a"), result(format, "a", records)], format)

@@ -15,6 +15,7 @@ from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
     assistant,
+    blocks,
     calls,
     items,
     result,
@@ -59,7 +60,7 @@ def test_a_result_sits_by_its_call_when_the_assistant_spoke_between(store, forma
     for target in FORMATS:
         context = valid_context(store, target)
         assert sorted(story(context)) == sorted([Q, *exchange("a", "r"), ("assistant", "Wait.")])
-    if format != "openai_chat":
+    if format in ("openai_responses", "anthropic"):
         assert items(store.context("t", format)) == sent
 
 
@@ -82,6 +83,9 @@ def test_parallel_calls_are_answered_together(store, format):
 def test_many_parallel_calls_come_back_as_sent(store, format, count):
     ids = [f"c{n}" for n in range(count)]
     sent = [user("q"), *calls(format, *ids), *(result(format, id, id) for id in reversed(ids))]
+    if format in ("gemini", "bedrock"):  # these take the results only as one message
+        answers = [block for message in sent[2:] for block in blocks(message)]
+        sent = [user("q", format), sent[1], user(answers, format)]
     store.append("t", sent, format)
     assert items(valid_context(store, format)) == sent
 

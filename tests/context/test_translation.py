@@ -9,7 +9,18 @@ from tests.support.checks import (
     every_format,
     valid_context,
 )
-from tests.support.talk import FORMATS, assistant, calls, items, result, said, system, user
+from tests.support.talk import (
+    FORMATS,
+    assistant,
+    calls,
+    items,
+    result,
+    said,
+    spelled,
+    system,
+    text_block,
+    user,
+)
 
 BASE64 = "QUJDREVGR0g="
 PNG, PDF = f"data:image/png;base64,{BASE64}", f"data:application/pdf;base64,{BASE64}"
@@ -25,11 +36,14 @@ MEDIA = {
         "openai_chat": {"type": "image_url", "image_url": {"url": PNG}},
         "openai_responses": {"type": "input_image", "image_url": PNG, "detail": "auto"},
         "anthropic": {"type": "image", "source": inline("image/png")},
+        "gemini": {"inlineData": {"mimeType": "image/png", "data": BASE64}},
+        "bedrock": {"image": {"format": "png", "source": {"bytes": BASE64}}},
     },
     "linked image": {
         "openai_chat": {"type": "image_url", "image_url": {"url": URL}},
         "openai_responses": {"type": "input_image", "image_url": URL, "detail": "auto"},
         "anthropic": {"type": "image", "source": {"type": "url", "url": URL}},
+        "gemini": {"fileData": {"mimeType": "image/png", "fileUri": URL}},
     },
     "file": {
         "openai_chat": {"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}},
@@ -38,15 +52,14 @@ MEDIA = {
     },
 }
 IMAGE = MEDIA["inline image"]
-
-
-def words(format, text):
-    return {"type": "input_text" if format == "openai_responses" else "text", "text": text}
+every_medium = pytest.mark.parametrize(
+    ("kind", "format"), [(kind, format) for kind in MEDIA for format in MEDIA[kind]]
+)
 
 
 def with_tools(format):
     reply = calls(format, "a", text="Looking.", arguments='{"z":1.0,"a":[null]}')
-    return [user("q"), *reply, result(format, "a", "r"), assistant("Found.")]
+    return spelled(format, [user("q"), *reply, result(format, "a", "r"), assistant("Found.")])
 
 
 @every_format
@@ -56,6 +69,11 @@ def test_instructions_text_and_tools_take_each_format_s_own_form(store, format):
         "openai_chat": {"messages": [system("Be brief."), *with_tools("openai_chat")]},
         "openai_responses": {"input": [system("Be brief."), *with_tools("openai_responses")]},
         "anthropic": {"system": "Be brief.", "messages": with_tools("anthropic")},
+        "gemini": {
+            "systemInstruction": {"parts": [{"text": "Be brief."}]},
+            "contents": with_tools("gemini"),
+        },
+        "bedrock": {"system": [{"text": "Be brief."}], "messages": with_tools("bedrock")},
     }
 
 
@@ -69,7 +87,7 @@ def test_with_no_format_named_the_context_is_in_the_stored_one(store, format):
 def test_leading_instructions_become_anthropic_s_system_prompt(store, format):
     store.append("t", [system("One."), {"role": "developer", "content": "Two."}, user("q")], format)
     assert store.context("t", "anthropic") == {
-        "system": [words("anthropic", "One."), words("anthropic", "Two.")],
+        "system": [text_block("anthropic", "One."), text_block("anthropic", "Two.")],
         "messages": [user("q")],
     }
 
@@ -92,34 +110,34 @@ def test_a_greeting_reaches_anthropic_after_a_user_message(store, format):
     ]
 
 
-@every_format
-@pytest.mark.parametrize("kind", MEDIA)
+@every_medium
 def test_images_and_files_are_translated_in_place(store, format, kind):
     def message(format):
-        return user([words(format, "Before"), MEDIA[kind][format], words(format, "after")])
+        return user(
+            [text_block(format, "Before"), MEDIA[kind][format], text_block(format, "after")], format
+        )
 
     store.append("t", message(format), format)
-    for target in FORMATS:
+    for target in MEDIA[kind]:
         assert items(valid_context(store, target)) == [message(target)]
 
 
-@every_format
-@pytest.mark.parametrize("kind", MEDIA)
+@every_medium
 def test_a_message_of_media_alone_is_a_row_with_an_attachment_and_no_base64(
     store, db, format, kind
 ):
-    store.append("t", user([MEDIA[kind][format]]), format)
+    store.append("t", user([MEDIA[kind][format]], format), format)
     [row] = store.messages("t")
     assert (row.content, [a["type"] for a in row.attachments]) == ("", [kind.split()[-1]])
     assert BASE64 not in db.execute("SELECT t::text FROM turnlog.transcript t").fetchone()[0]
-    for target in FORMATS:
-        assert items(valid_context(store, target)) == [user([MEDIA[kind][target]])]
+    for target in MEDIA[kind]:
+        assert items(valid_context(store, target)) == [user([MEDIA[kind][target]], target)]
 
 
 @pytest.mark.parametrize("format", ["openai_responses", "anthropic"])
 def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
     def answer(format):
-        return result(format, "a", [words(format, "r"), IMAGE[format]])
+        return result(format, "a", [text_block(format, "r"), IMAGE[format]])
 
     store.append("t", [user("q"), *calls(format, "a"), answer(format)], format)
     for target in ("openai_responses", "anthropic"):
@@ -146,7 +164,9 @@ def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
 def test_what_only_one_provider_understands_is_left_out_and_the_text_stays(
     store, format, block, target
 ):
-    store.append("t", [user([block, words(format, "q")]), assistant("a"), user([block])], format)
+    store.append(
+        "t", [user([block, text_block(format, "q")]), assistant("a"), user([block])], format
+    )
     assert items(valid_context(store, target)) == [user("q"), assistant("a"), user("(no text)")]
 
 
@@ -158,8 +178,8 @@ def test_an_uploaded_file_is_shared_by_both_openai_formats(store):
 
 
 def test_a_reply_split_by_citations_is_one_text(store):
-    cited = words("anthropic", "blue") | {"citations": [{"type": "char_location"}]}
-    blocks = [words("anthropic", "It is "), cited, words("anthropic", ".")]
+    cited = text_block("anthropic", "blue") | {"citations": [{"type": "char_location"}]}
+    blocks = [text_block("anthropic", "It is "), cited, text_block("anthropic", ".")]
     store.append("t", [user("q"), assistant(blocks)], "anthropic")
     assert store.messages("t")[1].content == "It is blue."
     assert_story(store, [("user", "q"), ("assistant", "It is blue.")])
@@ -170,24 +190,24 @@ def test_a_call_in_one_format_takes_a_result_in_another(store, asked, answered):
     store.append("t", [user("q"), *calls(asked, "a")], asked)
     store.append("t", result(answered, "a", "r"), answered)
     for target in FORMATS:
-        expected = [user("q"), *calls(target, "a"), result(target, "a", "r")]
+        expected = [user("q", target), *calls(target, "a"), result(target, "a", "r")]
         assert items(valid_context(store, target)) == expected
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(FORMATS)), ids="-".join)
+@pytest.mark.parametrize("order", [FORMATS[n:] + FORMATS[:n] for n in range(5)], ids="-".join)
 def test_a_conversation_that_changes_provider_reads_as_one(store, order):
     def turn(format, n):
         return [
-            user(f"q{n}"),
+            user(f"q{n}", format),
             *calls(format, f"c{n}"),
             result(format, f"c{n}", "r"),
-            assistant("a"),
+            assistant("a", format),
         ]
 
     for n, format in enumerate(order):
         store.append("t", turn(format, n), format)
     for target in FORMATS:
-        assert items(valid_context(store, target)) == [m for n in range(3) for m in turn(target, n)]
+        assert items(valid_context(store, target)) == [m for n in range(5) for m in turn(target, n)]
 
 
 def test_a_plain_text_file_reaches_anthropic_as_a_document(store):

@@ -11,7 +11,18 @@ from tests.support.checks import (
     exchanges,
     valid_context,
 )
-from tests.support.talk import FORMATS, assistant, calls, items, result, said, system, user
+from tests.support.talk import (
+    FORMATS,
+    assistant,
+    calls,
+    items,
+    preamble,
+    result,
+    said,
+    spelled,
+    system,
+    user,
+)
 from turnlog import InvalidInput
 
 
@@ -37,6 +48,9 @@ def test_a_window_has_the_instructions_and_the_last_whole_turns(store, format):
             kept = [m for n in range(4)[-last_turns:] for m in turn(target, n)]
             if target == "anthropic":
                 assert context == {"system": "s", "messages": kept}
+            elif target in ("gemini", "bedrock"):
+                assert items(context) == spelled(target, kept)
+                assert '[{"text": "s"}]' in json.dumps(preamble(context))
             else:
                 assert items(context) == [system("s"), *kept]
 
@@ -123,5 +137,7 @@ def test_a_task_with_no_events_has_an_empty_context(store):
     assert [store.context("new", format, 3) for format in FORMATS] == [
         {"messages": []},
         {"input": []},
+        {"messages": []},
+        {"contents": []},
         {"messages": []},
     ]

@@ -48,6 +48,10 @@ types = st.sampled_from([None, None, None, "draft"])
 def thought(format):
     if format == "anthropic":
         return {"type": "thinking", "thinking": "hm", "signature": "signed"}
+    if format == "bedrock":
+        return {"reasoningContent": {"reasoningText": {"text": "hm", "signature": "signed"}}}
+    if format == "gemini":
+        return {"text": "hm", "thought": True, "thoughtSignature": "c2lnbmVk"}
     return {"type": "reasoning", "id": f"rs_{next(numbers) // 3}", "summary": []}
 
 
@@ -64,9 +68,8 @@ def reply(format, text, ids, thinks):
         return made
     if format == "openai_responses":
         return [thought(format), *(with_id(item) for item in made)]
-    content = made[0]["content"]
-    blocks = content if ids else [{"type": "text", "text": content}]
-    return [{"role": "assistant", "content": [thought(format), *blocks]}]
+    blocks = talk.blocks(made[0]) if ids else [talk.text_block(format, text or "")]
+    return [talk.assistant([thought(format), *blocks], format)]
 
 
 class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMachine):
@@ -128,15 +131,18 @@ class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMa
     @rule(format=formats, ending=endings, marked=st.booleans())
     def user_speaks(self, format, ending, marked):
         message = talk.user(self.words(ending))
-        marked = marked and (format or self.format) == "anthropic"
-        if marked:
+        marked = marked and (format or self.format) in ("anthropic", "bedrock")
+        if marked and (format or self.format) == "bedrock":
+            message["content"] = [{"text": message["content"]}, {"cachePoint": {"type": "default"}}]
+        elif marked:
             block = {"type": "text", "text": message["content"]}
             message["content"] = [{**block, "cache_control": {"type": "ephemeral"}}]
         before = {f: items(self.reader.context(self.task, f)) for f in FORMATS}
         self.append(message, format)
         for f, earlier in before.items():
             # Anthropic's rules for a last message, and its four marks, beat a stable prefix.
-            if f == "anthropic":
+            # So does Bedrock's, that neighbours of one side are one message.
+            if f in ("anthropic", "bedrock"):
                 earlier = [] if marked else [m for m in earlier if m["role"] != "system"][:-1]
             now = items(self.reader.context(self.task, f))
             now = [m for m in now if f != "anthropic" or m["role"] != "system"]
@@ -169,18 +175,28 @@ class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMa
     @rule()
     def worker_dies_after_thinking(self):
         made = thought(self.format)
-        self.append(talk.assistant([made]) if self.format == "anthropic" else made, None)
+        is_item = self.format == "openai_responses"
+        self.append(made if is_item else talk.assistant([made], self.format), None)
 
     @rule(format=formats, id=call_ids, ending=endings, speaks=st.booleans())
     def tool_answers(self, format, id, ending, speaks):
         made = talk.result(format or self.format, id, self.words(ending))
         if speaks and made.get("role") == "user":
-            made["content"].append({"type": "text", "text": self.words()})
+            talk.blocks(made).append(talk.text_block(format or self.format, self.words()))
         self.append(made, format)
 
     @rule(format=formats)
     def service_instructs(self, format):
         self.append(talk.system(f"instruction {self.words()}"), format)
+
+    @rule(format=formats, instructs=st.booleans(), names=st.sets(st.sampled_from(["a", "b c"])))
+    def service_configures(self, format, instructs, names):
+        format = format or self.format
+        tools = talk.tools(format, *sorted(names)) if names else None
+        arguments = self.words() if instructs else None, tools, format
+        assert self.store.configure(self.task, *arguments) == self.store.configure(
+            self.task, *arguments
+        )
 
     @rule(ending=endings, offset=st.sampled_from([None, None, None, 0, 2]), type=types)
     def worker_streams(self, ending, offset, type):
@@ -341,11 +357,11 @@ class LongConversation(Conversation):
     def plain_turns(self, count, thinks):
         made = []
         for _ in range(count):
-            answer = talk.assistant([{"type": "text", "text": self.words()}])
-            if self.format != "anthropic":
+            answer = talk.assistant([talk.text_block(self.format, self.words())], self.format)
+            if self.format.startswith("openai"):
                 answer = talk.assistant(self.words())
             elif thinks:
-                answer["content"].insert(0, thought(self.format))
+                talk.blocks(answer).insert(0, thought(self.format))
             made += [talk.user(self.words()), answer]
         self.attempt(self.store.append, made, self.format)
 

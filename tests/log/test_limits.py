@@ -9,7 +9,7 @@ import pytest
 
 import turnlog
 from tests.support.every_event import contents
-from tests.support.talk import FORMATS, assistant, calls, items, result, story, user
+from tests.support.talk import FORMATS, assistant, calls, items, result, story, text_block, user
 
 ID_BYTES = 512
 PAYLOAD_BYTES = 64 * 2**20
@@ -155,11 +155,11 @@ def test_a_batch_may_have_100000_messages(store):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_message_may_have_10000_blocks(store, admin, format):
-    block = {"type": "input_text" if format == "openai_responses" else "text", "text": "x"}
+    block = text_block(format, "x")
     with pytest.raises(turnlog.TooLarge, match="10000"):
-        store.append("t", user([block] * (BLOCKS + 1)), format)
-    store.append("t", user([block] * BLOCKS), format)
-    assert items(store.context("t")) == [user([block] * BLOCKS)]
+        store.append("t", user([block] * (BLOCKS + 1), format), format)
+    store.append("t", user([block] * BLOCKS, format), format)
+    assert items(store.context("t")) == [user([block] * BLOCKS, format)]
     assert admin.verify() == []
 
 

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 import turnlog
-from tests.support.talk import FORMATS, assistant, items, said, shown, story, user
+from tests.support.talk import FORMATS, TYPED_FORMATS, assistant, items, said, shown, story, user
 from tests.support.wire import assert_valid
 
 NOTICE = "Task execution failed."
@@ -17,6 +17,7 @@ INSTANT = 0.001
 """A lease, in seconds, that is over by the time `lapse` returns."""
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+every_typed_format = pytest.mark.parametrize("format", TYPED_FORMATS)
 
 
 def valid_context(store, format, task_id="t", **window):

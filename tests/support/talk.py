@@ -175,7 +175,8 @@ class Gemini(Dialect):
         return [self.message("assistant", [{"text": text}, *made] if text else made)]
 
     def result(self, id, output):
-        answer = {"id": id, "name": "look_up", "response": {"output": output}}
+        response = {"output": output} if isinstance(output, str) else output
+        answer = {"id": id, "name": "look_up", "response": response}
         return self.message("user", [{"functionResponse": answer}])
 
     def response(self, id, text, fresh, cached, output):
@@ -199,8 +200,10 @@ class Gemini(Dialect):
                 output = answer["response"].get("output", answer["response"].get("error"))
                 text = output if isinstance(output, str) else json.dumps(answer["response"])
                 results.append(("result", answer.get("id"), text))
-        text = _text([part for part in item["parts"] if not part.get("thought")])
-        return results + ([(role, text)] if text else []) + made
+        spoken = [
+            (role, p["text"]) for p in item["parts"] if p.get("text") and not p.get("thought")
+        ]
+        return results + spoken + made
 
 
 class Bedrock(Dialect):
@@ -252,7 +255,9 @@ DIALECTS = {
     "gemini": Gemini(),
     "bedrock": Bedrock(),
 }
-FORMATS = list(DIALECTS)[:3]
+FORMATS = list(DIALECTS)
+TYPED_FORMATS = ["openai_chat", "openai_responses", "anthropic"]
+"""Those whose content is a string, or a list of blocks that each have a "type"."""
 
 
 def user(text, format="openai_chat"):
@@ -265,6 +270,25 @@ def assistant(text, format="openai_chat"):
 
 def system(text, format="openai_chat"):
     return DIALECTS[format].message("system", text)
+
+
+def spelled(format, messages):
+    """These messages, with each plain one as the format writes it."""
+    plain = [m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in messages]
+    return [
+        DIALECTS[format].message(m["role"], m["content"]) if is_plain else m
+        for m, is_plain in zip(messages, plain, strict=True)
+    ]
+
+
+def text_block(format, text):
+    kind = "input_text" if format == "openai_responses" else "text"
+    return {"type": kind, "text": text} if format in TYPED_FORMATS else {"text": text}
+
+
+def blocks(message):
+    """A message's own list of blocks, whatever the format calls it."""
+    return message["parts" if "parts" in message else "content"]
 
 
 def calls(format, *ids, text=None, name="look_up", arguments='{"q":1}'):

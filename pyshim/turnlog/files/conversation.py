@@ -106,7 +106,7 @@ def _formats(fields: dict[str, str], count: int, default: Format | None) -> list
         # Its text messages would pass for Chat's, and the database could not tell.
         raise InvalidInput(
             'it has "system", so it looks like anthropic; '
-            "pass --format anthropic, or --format openai_chat if it is that"
+            "pass --format anthropic, or gemini, bedrock or openai_chat if it is that"
         )
     return [default or "openai_chat"] * max(count, 1)
 
@@ -138,7 +138,8 @@ def parse(record: Record, default_format: Format | None) -> Conversation:
 def _system_prompt(entries: list[Entry]) -> str | None:
     """The "system" from which `parse` would make the first entry again, if there is one."""
     first = entries[0]
-    if all(entry.format == "anthropic" for entry in entries[:2]) and first.meta == "null":
+    is_apart = first.format in ("anthropic", "gemini", "bedrock") and first.meta == "null"
+    if is_apart and all(entry.format == first.format for entry in entries[:2]):
         prompt = object_fields(first.message).get("content")
         if first.message == f"{_SYSTEM_OPENING}{prompt}}}":
             return prompt

@@ -18,6 +18,20 @@ BEGIN
 END
 $$;
 
+-- Any other content of a result is a return value that nobody serialised, and is sent as its JSON text.
+CREATE FUNCTION turnlog.bedrock_is_block_list(content json) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF json_typeof(content) IS DISTINCT FROM 'array' THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (
+        SELECT FROM json_array_elements(content) AS block
+        WHERE json_typeof(block) <> 'object'
+           OR array_to_string(turnlog.keys_of(block), ' ') !~ '^(text|json|image|document|video|searchResult)$');
+END
+$$;
+
 -- A result that is more than one text. What Converse would refuse in it is mended here.
 CREATE FUNCTION turnlog.bedrock_read_output(result turnlog.part, content json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
@@ -27,6 +41,10 @@ DECLARE
     lines text[];
     blocks text[] := '{}';
 BEGIN
+    IF NOT turnlog.bedrock_is_block_list(content) THEN
+        RETURN turnlog.new_part('tool', 'result', output => to_json(coalesce(content #>> '{}', '')), id => result.id,
+            is_error => result.is_error, changed => true);
+    END IF;
     FOREACH block IN ARRAY turnlog.elements(content) LOOP
         inner_part := CASE WHEN coalesce(block -> 'text', block -> 'json') IS NULL
                            THEN turnlog.bedrock_read_media('tool', block) END;
@@ -35,8 +53,8 @@ BEGIN
         IF inner_part.media IS NULL THEN
             lines := lines || nullif(coalesce(block ->> 'text', block ->> 'json', block #>> '{}'), '');
         END IF;
-        IF inner_part.media IS NOT NULL OR block -> 'searchResult' IS NOT NULL OR json_typeof(block -> 'json') = 'object'
-           OR (block -> 'text')::text LIKE '"_%"' AND block -> 'type' IS NULL THEN
+        IF inner_part.media IS NOT NULL OR block -> 'searchResult' IS NOT NULL
+           OR json_typeof(block -> 'json') = 'object' OR (block -> 'text')::text LIKE '"_%"' THEN
             blocks := blocks || block::text;
         ELSE
             blocks := blocks || ('{"text":' || to_json(lines[cardinality(lines)])::text || '}');
@@ -44,8 +62,7 @@ BEGIN
         END IF;
     END LOOP;
     result.output := to_json(coalesce(array_to_string(lines, E'\n'), ''));
-    IF json_typeof(content) IS DISTINCT FROM 'array' OR result.is_error AND array_remove(blocks, NULL) = '{}' THEN
-        result.output := to_json(CASE WHEN json_typeof(content) <> 'array' THEN content #>> '{}' ELSE '' END);
+    IF result.is_error AND array_remove(blocks, NULL) = '{}' THEN
         result.raw := NULL;
         result.changed := true;
     ELSIF result.changed THEN
@@ -76,7 +93,8 @@ BEGIN
             coalesce(x.input #>> '{}', '{}'), id => id, name => x.name,
             changed => lacks_id OR json_typeof(x.input) IS DISTINCT FROM 'object');
     ELSIF call IS NOT NULL THEN
-        RETURN turnlog.problem_part(role, 'a toolUse needs a "name", and belongs in an assistant message');
+        RETURN CASE WHEN role = 'assistant' THEN turnlog.nameless_call(call -> 'name')
+                    ELSE turnlog.problem_part(role, 'a toolUse belongs in an assistant message') END;
     ELSIF role = 'system' OR json_typeof(body) <> 'object' OR x.status NOT IN ('success', 'error') THEN
         RETURN turnlog.problem_part(role,
             'a toolResult belongs in a user message, and its "status" is success or error');

@@ -70,10 +70,12 @@ DECLARE
     x turnlog.gemini_exchange := json_populate_record(
         NULL::turnlog.gemini_exchange, CASE WHEN json_typeof(body) = 'object' THEN body END);
 BEGIN
-    IF (x.name <> '' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
+    IF call IS NOT NULL AND role = 'assistant' AND coalesce(x.name, '') = '' THEN
+        RETURN turnlog.nameless_call(call -> 'name');
+    ELSIF (x.name <> '' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
         RETURN turnlog.problem_part(role, CASE
             WHEN call IS NULL THEN 'a functionResponse needs a "name", and belongs in a user content'
-            ELSE 'a functionCall needs a "name", and belongs in a model content' END);
+            ELSE 'a functionCall belongs in a model content' END);
     ELSIF call IS NULL THEN
         RETURN turnlog.gemini_read_result(raw, x);
     ELSIF coalesce(x."partialArgs", x.partial_args) IS NOT NULL THEN
