@@ -150,7 +150,9 @@ BEGIN
         END IF;
     END LOOP;
     IF last.step IS NOT NULL THEN
-        ending := ROW(last.step, turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
+        -- A later read cannot resume at a piece that begins with a message which only the start of a context gets.
+        ending := ROW(CASE WHEN (last_parts[1]).message IS NOT NULL THEN last.step END,
+                      turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
     END IF;
     ending.tools := tools;
     ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
