@@ -10,6 +10,12 @@ BEGIN
 END
 $$;
 
+-- Whether two parts are pieces of one text, which another format's reply had split for its citations.
+CREATE FUNCTION turnlog.continues_text(previous turnlog.part, part turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (previous).kind = 'text' AND (part).kind = 'text' AND (part).role = 'assistant' AND (part).native IS NOT TRUE
+   AND (part).message = (previous).message;
+
 -- Puts a user message before a context that would begin with a reply. A greeting in the format's own words stays first.
 CREATE FUNCTION turnlog.with_user_first(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$

@@ -69,8 +69,7 @@ DECLARE
     is_simple boolean := true;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind = 'text' AND previous.kind = 'text' AND part.role = 'assistant' AND part.native IS NOT TRUE
-           AND part.message = previous.message THEN
+        IF turnlog.continues_text(previous, part) THEN
             part.text := previous.text || part.text;
             blocks := trim_array(blocks, 1);
         END IF;

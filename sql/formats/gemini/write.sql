@@ -49,8 +49,10 @@ CREATE FUNCTION turnlog.gemini_write(parts turnlog.part[], original json) RETURN
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
+    previous turnlog.part;
     results text[];
     others text[];
+    is_blank boolean := true;
     signature text := ',"thoughtSignature":"skip_thought_signature_validator"';
 BEGIN
     FOREACH part IN ARRAY parts LOOP
@@ -72,11 +74,19 @@ BEGIN
             others := others || CASE WHEN part.changed
                 THEN turnlog.gemini_mended(part, 'functionCall', 'function_call') ELSE part.raw::text END;
             signature := NULL;
+        ELSIF turnlog.continues_text(previous, part) THEN
+            part.text := previous.text || part.text;
+            others[cardinality(others)] := turnlog.gemini_write_other(part);
         ELSE
             others := others || CASE WHEN part.raw IS NULL OR part.changed THEN turnlog.gemini_write_other(part)
                                      ELSE part.raw::text END;
         END IF;
+        is_blank := is_blank AND part.kind = 'text' AND part.raw IS NULL AND turnlog.is_blank(part.text);
+        previous := part;
     END LOOP;
+    IF is_blank THEN
+        others := NULL;
+    END IF;
     RETURN nullif(concat_ws(',', '{"role":"user","parts":' || turnlog.as_list(results) || '}',
         '{"role":"' || CASE part.role WHEN 'assistant' THEN 'model' WHEN 'tool' THEN 'user' ELSE part.role END
         || '","parts":[' || coalesce(nullif(array_to_string(others, ','), ''),
