@@ -6,7 +6,7 @@ import pytest
 
 import turnlog
 from tests.support.command import runner, spawn
-from tests.support.talk import FORMATS, assistant, calls, user
+from tests.support.talk import DIALECTS, FORMATS, assistant, calls, items, user
 from tests.support.wire import without_alias
 
 
@@ -55,12 +55,13 @@ def test_the_recorded_conversations_come_back_byte_for_byte(shared, dsn, cli, st
             # Each line ends with its request: "system", if any, and then "messages".
             key = "system" if "system" in row else "messages"
             request = line[line.index(f',"{key}":') + 1 :]
-            if format == "openai_responses":
-                request = request.replace('"messages"', '"input"', 1)
+            if format == "gemini" and key == "system":
+                request = request.replace('"system"', '"systemInstruction"', 1)
+            request = request.replace('"messages":', f'"{DIALECTS[format].list_key}":', 1)
             expected[row["id"]] = "{" + request
-    assert len(expected) == 220
+    assert len(expected) == 320
     assert {task: without_alias(task, store.context_json(task)) for task in expected} == expected
-    assert runner(dsn)("verify").stdout == "Verified 220 tasks: no differences.\n"
+    assert runner(dsn)("verify").stdout == "Verified 320 tasks: no differences.\n"
 
     exported = cli("export").stdout_bytes
     runner(elsewhere)("import", "-", input=exported)
@@ -168,6 +169,15 @@ def test_a_message_of_another_format_is_told_which(load):
     call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
     result = load(lines(chat("t", user("a"), assistant([call]))), exit_code=1)
     assert "looks like anthropic" in result.stderr
+
+
+@pytest.mark.parametrize("format", ["gemini", "bedrock"])
+def test_the_command_shows_and_translates_gemini_and_bedrock(load, cli, format):
+    load(lines(chat("t", user("Hi", format), assistant("Hello", format))), "--format", format)
+    assert "Hello" in cli("show", "t").stdout
+    for target in FORMATS:
+        context = json.loads(cli("context", "t", "--format", target).stdout)
+        assert items(context) == [user("Hi", target), assistant("Hello", target)]
 
 
 def test_a_system_prompt_needs_its_format_named(load, store):

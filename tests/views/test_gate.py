@@ -74,7 +74,9 @@ def test_a_gated_reply_keeps_its_tool_exchange(store, format):
 def test_no_block_of_a_gated_reply_gets_through(store, format):
     kind = "output_text" if format == "openai_responses" else "text"
     blocks = [{"type": kind, "text": "secret one"}, {"type": kind, "text": "secret two"}]
-    store.append("t", [user("q"), assistant(blocks)], format, meta=[None, DRAFT])
+    if format in ("gemini", "bedrock"):
+        blocks = [{"text": block["text"]} for block in blocks]
+    store.append("t", [user("q"), assistant(blocks, format)], format, meta=[None, DRAFT])
     assert_both_views(store, answered(PLACEHOLDER))
     assert "secret" not in store.context_json("t", format)
 
