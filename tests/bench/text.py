@@ -49,10 +49,10 @@ class Turn:
     def messages(self, format="openai_chat"):
         arguments = json.dumps(self.arguments)
         return [
-            talk.user(self.question),
+            talk.user(self.question, format),
             *talk.calls(format, self.call_id, name=self.tool, arguments=arguments),
             talk.result(format, self.call_id, self.result),
-            talk.assistant(self.reply),
+            talk.assistant(self.reply, format),
         ]
 
 

@@ -50,7 +50,7 @@ def _model_cell(item: dict[str, Any]) -> _Cell:
     """Works on any format: text is shown as text, and all the rest as JSON."""
     label = "role" if "role" in item else "type"
     rest = {key: value for key, value in item.items() if key != label and value is not None}
-    content = rest.pop("content", [])
+    content = rest.pop("parts" if "parts" in rest else "content", [])
     texts, details = [], []
     for block in content if isinstance(content, list) else [content]:
         text = block.get("text") if isinstance(block, dict) else block
@@ -60,13 +60,15 @@ def _model_cell(item: dict[str, Any]) -> _Cell:
             details.append(_json(block))
     if rest:
         details.append(_json(rest))
-    return _Cell(str(item.get(label, "item")), "\n".join(texts), details=tuple(details))
+    role = str(item.get(label, "item"))
+    return _Cell("assistant" if role == "model" else role, "\n".join(texts), details=tuple(details))
 
 
 def _model_cells(context: dict[str, Any]) -> list[_Cell]:
-    system = [{"role": "system", "content": context["system"]}] if "system" in context else []
-    items = context["input" if "input" in context else "messages"]
-    return [_model_cell(item) for item in system + items]
+    """A context has its list last, after any instructions and tools."""
+    *beside, (_, items) = context.items()
+    cells = [{"role": key, "content": value} for key, value in beside]
+    return [_model_cell(item) for item in cells + items]
 
 
 def _rows(seen: list[_Cell], sent: list[_Cell]) -> Iterator[tuple[_Cell | None, _Cell | None]]:
