@@ -20,6 +20,8 @@ from tests.support.cluster import CITUS_DSN, OWNER, install_template, login_for,
 from tests.support.needs import SHARED, require
 from turnlog.local import LocalServer, find_binaries
 
+pytest_plugins = ["tests.support.browser"]
+
 if CITUS_DSN:
 
     @pytest.fixture(scope="session")
