@@ -29,20 +29,69 @@ CREATE FUNCTION turnlog.neutral_result(handle text, output json, is_error boolea
 LANGUAGE sql STABLE
 RETURN json_build_object('call', handle, 'output', output, 'is_error', is_error IS TRUE);
 
+-- A neutral result as a message in its call's format, which a context in that format can send as it is stored.
+-- NULL if that would lose anything.
+CREATE FUNCTION turnlog.in_format_of(reply turnlog.trace_events, call turnlog.calls, neutral json) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    asked turnlog.part;
+    result turnlog.part;
+    message json;
+    read_back turnlog.part[];
+BEGIN
+    IF (turnlog.traits(reply.format)).list_key IS NULL OR turnlog.readable(neutral)::text <> neutral::text THEN
+        RETURN NULL;
+    END IF;
+    asked := (turnlog.read_message(reply.format, reply.data, NULL)).parts[call.part_no];
+    result := turnlog.answering(asked, (turnlog.neutral_read(neutral))[1]);
+    IF asked.id IS NULL OR asked.variant IS NOT NULL THEN
+        RETURN NULL;
+    END IF;
+    message := turnlog.write(reply.format, ARRAY[result], NULL);
+    read_back := turnlog.read(reply.format, message);
+    RETURN CASE WHEN cardinality(read_back) = 1 AND (read_back[1]).output #>> '{}' = result.output #>> '{}'
+                     AND ((read_back[1]).is_error IS TRUE) = (result.is_error IS TRUE) THEN message END;
+END
+$$;
+
+-- Whether the provider's id is enough to tell which call a result answers.
+CREATE FUNCTION turnlog.has_own_id(call turnlog.calls) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := call.task_id;
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM turnlog.calls c WHERE c.task_id = task AND c.key = call.key AND c.result_seq IS NULL
+                                                     AND (c.seq, c.nth) <> (call.seq, call.nth));
+END
+$$;
+
+-- Stores a call's result, or returns the first receipt. problem is the error if the call has another.
+CREATE FUNCTION turnlog.store_result(made turnlog.calls, neutral json, problem text, tenant text) RETURNS turnlog.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    reply turnlog.trace_events := turnlog.event_at(made.task_id, made.seq);
+    message json := turnlog.in_format_of(reply, made, neutral);
+    format text := CASE
+        WHEN made.result_seq IS NOT NULL THEN (turnlog.event_at(made.task_id, made.result_seq)).format
+        WHEN message IS NOT NULL AND turnlog.has_own_id(made) THEN reply.format
+        ELSE 'neutral' END;
+BEGIN
+    message := CASE WHEN format = 'neutral' THEN neutral ELSE coalesce(message, neutral) END;
+    IF made.result_seq IS NOT NULL THEN
+        RETURN turnlog.repeated_for(made, made.result_seq, 'message', format, message, problem);
+    END IF;
+    RETURN turnlog.append_event(made.task_id, 'message', message, reply.turn_id, format => format, tenant => tenant);
+END
+$$;
+
 -- A text argument cannot hold a NUL or half a surrogate pair, and a JSON string can.
 CREATE FUNCTION turnlog.answer_json(
     task_id text, call text, output json, is_error boolean DEFAULT false, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    made turnlog.calls := turnlog.locked_call(task_id, call, tenant);
-    result json := turnlog.neutral_result(call, output, is_error);
 BEGIN
-    IF made.result_seq IS NOT NULL THEN
-        RETURN turnlog.repeated_for(made, made.result_seq, 'message', 'neutral', result, 'already has another result');
-    END IF;
-    RETURN turnlog.append_event(task_id, 'message', result,
-        (turnlog.turn_at(task_id, turnlog.turn_of(made.step))).turn_id, format => 'neutral', tenant => tenant);
+    RETURN turnlog.store_result(turnlog.locked_call(task_id, call, tenant), turnlog.neutral_result(call, output, is_error),
+                                'already has another result', tenant);
 END
 $$;
 

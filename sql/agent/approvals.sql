@@ -25,14 +25,14 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input', 'approved must be true or false');
     ELSIF decided_seq IS NOT NULL AND approved THEN
         RETURN turnlog.repeated_for(made, decided_seq, 'call_approved', NULL, approval, problem);
-    ELSIF decided_seq IS NOT NULL THEN
-        RETURN turnlog.repeated_for(
-            made, decided_seq, 'message', 'neutral', turnlog.neutral_result(call, denial, true), problem);
+    ELSIF made.approved_seq IS NOT NULL THEN
+        PERFORM turnlog.refuse_call(made, 'key_conflict', format('%s, at seq %s', problem, decided_seq));
     ELSIF approved THEN
         RETURN turnlog.append_event(task_id, 'call_approved', approval, tenant => tenant);
+    ELSIF decided_seq IS NULL THEN
+        PERFORM turnlog.require_undecided(made, turnlog.turn_at(task_id, turnlog.turn_of(made.step)));
     END IF;
-    PERFORM turnlog.require_undecided(made, turnlog.turn_at(task_id, turnlog.turn_of(made.step)));
-    RETURN turnlog.answer_json(task_id, call, denial, true, tenant);
+    RETURN turnlog.store_result(made, turnlog.neutral_result(call, denial, true), problem, tenant);
 END
 $$;
 

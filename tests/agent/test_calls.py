@@ -6,7 +6,17 @@ import pytest
 
 import turnlog
 from tests.support.checks import assert_story, at_once, every_format, held, lapse, valid_context
-from tests.support.talk import FORMATS, UNKNOWN_OUTCOME, assistant, calls, result, story, user
+from tests.support.talk import (
+    DIALECTS,
+    FORMATS,
+    UNKNOWN_OUTCOME,
+    assistant,
+    calls,
+    items,
+    result,
+    story,
+    user,
+)
 
 ASKED = "This tool call has not run. It needs approval, which has not been given."
 APPROVED = "This tool call has not run. It was approved, but has not been started."
@@ -309,3 +319,13 @@ def test_a_calls_state_survives_the_redaction_of_its_moves_and_a_rebuild(store, 
     admin.rebuild("t")
     assert results(store) == [APPROVED]
     assert "secret" not in json.dumps([event.data for event in store.events("t")])
+
+
+@pytest.mark.parametrize("format", DIALECTS)
+def test_an_answer_is_stored_as_its_call_s_format_would_send_it(store, format):
+    store.append("t", [user("q", format), *calls(format, "a")], format)
+    [call] = store.open_calls("t")
+    receipt = store.answer("t", call.call, "Sunny")
+    assert store.answer("t", call.call, "Sunny") == receipt
+    stored = store.events("t")[-1]
+    assert (stored.format, stored.data) == (format, items(store.context("t", format))[-1])

@@ -1,4 +1,4 @@
--- What turnlog.answer stores: {"call": handle, "output": any JSON, "is_error": boolean}. It is only read.
+-- A result in no provider's format: {"call": handle, "output": any JSON, "is_error": boolean}. It is only read.
 CREATE FUNCTION turnlog.neutral_traits() RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.define_format();
