@@ -25,7 +25,8 @@ SELECT f.task_id, f.seq AS from_seq, s.seq, s.turn_id, s.role IS NULL AS streame
        ) AS superseded_by
 FROM turnlog.trace_events f, LATERAL (
     SELECT e.seq, e.turn_id, e.turn_no, e.role, e.plain, e.created_at,
-           min(e.seq) FILTER (WHERE e.role IS NOT NULL) OVER (PARTITION BY e.turn_no ORDER BY e.seq DESC) AS next_message
+           min(e.seq) FILTER (WHERE e.role IS NOT NULL)
+               OVER (PARTITION BY e.turn_no ORDER BY e.seq DESC) AS next_message
     FROM turnlog.trace_events e
     WHERE e.task_id = f.task_id AND e.seq >= f.seq
       AND (e.role IS NOT NULL

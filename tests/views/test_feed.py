@@ -186,6 +186,38 @@ def test_streamed_reasoning_gives_way_to_its_message_even_once_pruned(store, adm
     assert [(r.content, r.streamed) for r in screen.rows("reasoning")] == [("Hmm.", False)]
 
 
+def test_a_switch_removes_one_version_and_sends_the_other_whole(store):
+    thinks = {"reasoning_content": "Hmm."}
+    store.append("t", user("q"), turn_id="1")
+    store.append("t", calls("openai_chat", "a", text="first")[0] | thinks)
+    store.delta("t", "More", kind="reasoning")
+    (screen := Screen("t", reasoning=True)).catch_up(store)
+    second = store.regenerate("t", "1").turn_id
+    store.delta("t", "second")
+    for version, reply, calls_made in [(second, "second", 0), ("1", "first", 1)] * 2:
+        store.switch("t", version)
+        news(screen, store)
+        assert [row.content for row in screen.rows("message")] == ["q", reply]
+        assert [turn.turn_id for turn in screen.rows("turn")] == [version]
+        assert (len(screen.rows("call")), len(screen.rows("reasoning"))) == (
+            calls_made,
+            2 * calls_made,
+        )
+
+
+def test_an_annotation_replaces_its_row(store, ui, screen):
+    store.annotate("t", 1, {"liked": True})
+    assert [row.annotations for row in news(screen, ui)] == [[{"liked": True}]]
+
+
+def test_a_cursor_from_before_a_delete_is_refused(store, ui, screen):
+    store.delete("t")
+    store.append("t", user("again"))
+    with pytest.raises(TaskErased):
+        screen.catch_up(ui)
+    Screen("t").assert_is_current(ui)
+
+
 def test_another_tenants_task_is_empty_and_an_erased_one_is_refused(store, admin, ui):
     chat(store, 1)
     assert ui.for_tenant("other").feed("t") == ui.feed("unknown") == Feed([], 0)
