@@ -54,8 +54,9 @@ BEGIN
         RETURN 0;
     END IF;
     repeats := turnlog.repeats_of(target) || ARRAY(
-        SELECT s.superseded_by FROM turnlog.reasoning_streams s
-        WHERE s.task_id = task_id AND s.seq = target.target_seq AND s.superseded_by IS NOT NULL);
+        SELECT s.superseded_by FROM turnlog.reasoning_sources s
+        WHERE s.task_id = task_id AND s.from_seq = target.target_seq AND s.seq = target.target_seq
+          AND s.superseded_by IS NOT NULL);
     copies := turnlog.copies_of(target);
     ends_summary := EXISTS (SELECT FROM turnlog.trace_events e
                             WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');

@@ -79,12 +79,15 @@ BEGIN
         SELECT int4range(turnlog.ref_seq(one), turnlog.ref_seq(one) + 1) FROM unnest(news.calls) AS one
     ) AS touched (made) LOOP
         RETURN QUERY
-        SELECT turnlog.call_ref(c.seq, c.nth), v.shown FROM turnlog.calls c, LATERAL (
-            SELECT ROW(v.*)::turnlog.every_tool_call AS shown, v.position FROM turnlog.every_tool_call v
-            WHERE v.task_id = c.task_id AND v.seq = c.seq AND v.part_no = c.part_no LIMIT 1) v
-        WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
-          AND (v.position <@ wanted OR turnlog.call_ref(c.seq, c.nth) <@ refs)
-        ORDER BY c.seq, c.nth;
+        SELECT c.ref, c.shown FROM (
+            SELECT DISTINCT c.seq FROM turnlog.calls c
+            WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
+        ) reply, LATERAL (
+            SELECT turnlog.call_ref(v.seq, (row_number() OVER (ORDER BY v.part_no))::int) AS ref,
+                   ROW(v.*)::turnlog.every_tool_call AS shown, v.position
+            FROM turnlog.every_tool_call v WHERE v.task_id = task AND v.seq = reply.seq
+        ) c
+        WHERE c.position <@ wanted OR c.ref <@ refs ORDER BY c.ref;
     END LOOP;
 END
 $$;
