@@ -102,8 +102,8 @@ $$;
 -- The nearest time that check_time admits, and that a client can read in any time zone.
 CREATE FUNCTION turnlog.upgrade_time(at timestamptz) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN at < '0001-01-02 00:00Z' THEN '0001-01-02 00:00Z' WHEN at > '9999-12-31 00:00Z' THEN '9999-12-31 00:00Z'
-            ELSE at END;
+RETURN CASE WHEN at < '0001-01-02 00:00Z' THEN '0001-01-02 00:00Z'
+            WHEN at > '9999-12-31 00:00Z' THEN '9999-12-31 00:00Z' ELSE at END;
 
 -- Writes each event whose stamps change, once. That also takes the dropped columns, with their hashes, out of its row.
 CREATE FUNCTION turnlog.upgrade_stamps(task text) RETURNS void
@@ -129,7 +129,8 @@ BEGIN
             e.wire := said.wire;
             e.plain := said.plain;
             e.signed := said.signed;
-            e.bytes := CASE WHEN e.scrubbed IS NULL THEN turnlog.message_bytes(e.data, said.wire, said.inline_bytes) END;
+            e.bytes := CASE WHEN e.scrubbed IS NULL
+                            THEN turnlog.message_bytes(e.data, said.wire, said.inline_bytes) END;
             e.media := said.media;
             e.step := turnlog.position_of(e.turn_no, e.seq);
             IF e.answers IS NOT NULL OR e.reused IS NOT NULL OR said.has_item_ids OR said.signed THEN
@@ -164,7 +165,7 @@ BEGIN
         ELSIF e.ending = 'failed' OR e.event_type = 'delta' AND e.target_seq = e.seq AND e.row_position IS NOT NULL THEN
             e.step := turnlog.position_of(e.turn_no, e.seq);
         END IF;
-        -- Only what prune removes keeps a digest. upgrade_redactions takes it from the deltas and traces of a redaction.
+        -- Only what prune removes keeps a digest. upgrade_redactions takes it from those that were redacted.
         IF (e.scrubbed AND (e.event_type = 'delta' OR e.event_type LIKE 'trace.%')) IS NOT TRUE THEN
             e.digest := NULL;
         END IF;
@@ -205,7 +206,8 @@ BEGIN
         ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1;
         SELECT l.seq INTO ender FROM turnlog.trace_events l
         WHERE l.task_id = task AND l.seq > last_delta AND l.row_position IS NULL
-          AND (l.role = 'user' AND turn.delivery_status IS NULL OR l.event_type = 'rewound' AND stream.position <@ l.covers)
+          AND (l.role = 'user' AND turn.delivery_status IS NULL
+               OR l.event_type = 'rewound' AND stream.position <@ l.covers)
         ORDER BY l.seq LIMIT 1;
         -- One that has gone on after the next question still has its worker.
         CONTINUE WHEN ender IS NULL OR (turnlog.event_at(task, ender)).turn_no > turn.turn_no + 1;

@@ -69,7 +69,8 @@ SELECT e.task_id, e.seq, true FROM turnlog.trace_events e JOIN (
     JOIN turnlog.trace_events m ON m.task_id = t.task_id AND m.seq = coalesce(t.message_seq, t.seq)
     LEFT JOIN turnlog.allowed_types a ON a.message_type = t.message_type
     WHERE t.status IN ('complete', 'streaming', 'interrupted')
-      AND (t.turn_no BETWEEN 1 AND (h.summaries[1]).through AND t.turn_no <> ALL ((h.summaries[1]).exposed)) IS NOT TRUE
+      AND (t.turn_no BETWEEN 1 AND (h.summaries[1]).through
+           AND t.turn_no <> ALL ((h.summaries[1]).exposed)) IS NOT TRUE
       AND (hashtextextended(t.content, m.seq) <> m.text_hash
            OR t.message_type IS NOT NULL AND (a.allowed_at <= t.created_at) IS NOT TRUE)
     GROUP BY t.task_id
@@ -102,7 +103,8 @@ ALTER TABLE turnlog.task_heads
     ADD formats text[] NOT NULL DEFAULT '{}', ADD message_types text[] NOT NULL DEFAULT '{}',
     ADD has_streams boolean NOT NULL DEFAULT false, ADD has_signed boolean NOT NULL DEFAULT false;
 
-ALTER TABLE turnlog.wire_ids DROP ref, DROP turn_no, DROP result_seq, DROP is_error, DROP repeats, DROP name, DROP format;
+ALTER TABLE turnlog.wire_ids
+    DROP ref, DROP turn_no, DROP result_seq, DROP is_error, DROP repeats, DROP name, DROP format;
 ALTER TABLE turnlog.wire_ids ADD seq int NOT NULL, ADD step bigint NOT NULL;
 ALTER TABLE turnlog.wire_ids ADD PRIMARY KEY (task_id, key, seq);
 

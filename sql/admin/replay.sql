@@ -17,7 +17,8 @@ RETURNS turnlog.turns
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     WHILE turn.delivery_status IS NOT NULL AND turn.ending IS NULL AND nth <= cardinality(changes) LOOP
-        turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no THEN turnlog.moved_turn(turn, changes[nth]) ELSE turn END;
+        turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no
+                     THEN turnlog.moved_turn(turn, changes[nth]) ELSE turn END;
         nth := nth + 1;
     END LOOP;
     RETURN turn;
