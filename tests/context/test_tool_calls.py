@@ -139,21 +139,21 @@ def test_an_id_used_twice_in_one_reply_is_told_apart(store, format):
 
 @every_format
 @pytest.mark.parametrize(
-    ("id", "kept_by"),
+    ("id", "kept_by", "kept_by_own"),
     [
-        ("x" * 40, FORMATS),
-        ("x" * 5000, ["anthropic"]),
-        ("functions.look_up:0", ["openai_chat", "openai_responses"]),
+        ("x" * 40, FORMATS, []),
+        ("x" * 5000, ["anthropic"], ["gemini"]),
+        ("functions.look_up:0", ["openai_chat", "openai_responses"], ["gemini", "bedrock"]),
     ],
     ids=["ordinary", "5 KB", "punctuated"],
 )
-def test_an_id_is_rewritten_only_where_it_would_be_refused(store, format, id, kept_by):
+def test_an_id_is_rewritten_only_where_it_would_be_refused(store, format, id, kept_by, kept_by_own):
     for task in "tu":
         store.append(task, [user("q"), *calls(format, id), result(format, id, "r")], format)
     for target in FORMATS:
         context = valid_context(store, target)
         [sent] = call_ids(context)
-        assert (sent == id) == (target in kept_by)
+        assert (sent == id) == (target in kept_by or target == format in kept_by_own)
         assert story(context) == [Q, *exchange(sent, "r")]
         assert store.context("u", target) == context
 

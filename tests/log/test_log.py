@@ -261,7 +261,7 @@ def test_reads_never_write(db, store):
         '{"role": "user", "content": 7}',
         '{"role": "user", "content": {"text": "SECRET"}}',
         '{"role": "user", "content": ["SECRET"]}',
-        '{"role": "user", "content": [{"text": "SECRET"}]}',
+        '{"role": "user", "content": [{"text": "SECRET", "score": 1}]}',
     ],
 )
 def test_what_is_not_a_message_is_refused_with_its_batch_and_not_quoted(store, format, bad):

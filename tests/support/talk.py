@@ -198,7 +198,8 @@ class Gemini(Dialect):
                 made.append(("call", call.get("id")))
             elif answer := _either(part, "functionResponse"):
                 output = answer["response"].get("output", answer["response"].get("error"))
-                text = output if isinstance(output, str) else json.dumps(answer["response"])
+                whole = json.dumps(answer["response"], separators=(",", ":"))
+                text = output if isinstance(output, str) else whole
                 results.append(("result", answer.get("id"), text))
         spoken = [
             (role, p["text"]) for p in item["parts"] if p.get("text") and not p.get("thought")
