@@ -88,6 +88,8 @@ ALTER TABLE turnlog.trace_events
     ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int;
 DROP INDEX turnlog.events_streamed;
 DROP INDEX turnlog.events_hiding;
+DROP INDEX turnlog.events_by_name;
+CREATE INDEX events_by_name ON turnlog.trace_events (task_id, name, seq) WHERE name IS NOT NULL;
 CREATE INDEX events_by_step ON turnlog.trace_events (task_id, step, seq) WHERE step IS NOT NULL;
 CREATE INDEX events_by_target ON turnlog.trace_events (task_id, target_seq, seq) WHERE target_seq IS NOT NULL;
 

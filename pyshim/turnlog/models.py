@@ -260,6 +260,33 @@ class Event:
 
 
 @dataclass(frozen=True, slots=True)
+class Stored:
+    """An event as a framework may load it. `data` is None if it is redacted or gated."""
+
+    seq: int
+    turn_id: str
+    event_type: str
+    key: str | None
+    format: str | None
+    data: Any
+    meta: Any
+    rewound: bool
+    retraction: Any
+    placeholder: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """Records by key and events by seq, as of `seq`. If `stale`, earlier reads no longer hold."""
+
+    seq: int
+    cursor: str | None
+    stale: bool
+    records: list[Stored]
+    events: list[Stored]
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     """A context as it once was, and how far the log has moved on."""
 

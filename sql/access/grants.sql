@@ -31,7 +31,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.record_usage,
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
-    turnlog.full_feed,
+    turnlog.full_feed, turnlog.append_events, turnlog.records,
     -- For the views, as above.
     turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report
 TO turnlog_service, turnlog_admin;

@@ -48,7 +48,8 @@ DECLARE
 BEGIN
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%' AND l.event_type NOT IN ('snapshot', 'deleted', 'spawned')
+        WHERE l.task_id = task AND l.event_type NOT LIKE 'trace.%'
+          AND l.event_type NOT IN ('snapshot', 'record', 'deleted', 'spawned')
         ORDER BY l.seq
     LOOP
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);

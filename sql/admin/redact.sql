@@ -1,5 +1,5 @@
 -- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
--- is made of. Any message's: in an adopted turn's source rows, in a trace that quotes it whole, in its
+-- is made of. Any message's: in an adopted turn's source rows, in a trace or record that quotes it, in its
 -- annotations, and in every summary and snapshot that was saved after the first of these.
 CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
@@ -27,8 +27,9 @@ BEGIN
     IF coalesce(message.step, line.position) IS NULL AND target.event_type NOT IN ('compacted', 'configured') THEN
         RETURN copies; -- no context has held it
     END IF;
-    RETURN copies || ARRAY(SELECT e.seq FROM turnlog.trace_events e
-                           WHERE e.task_id = task AND e.seq > since AND e.event_type IN ('snapshot', 'compacted'));
+    RETURN copies || turnlog.records_quoting(message) || ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq > since AND e.event_type IN ('snapshot', 'compacted'));
 END
 $$;
 

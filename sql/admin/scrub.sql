@@ -1,4 +1,5 @@
 -- An event without its payload. Its stamps still replay, and it keeps what it cost and whether it made a row.
+-- A record keeps its meta, which holds no text.
 -- A digest lets a retry be compared with it, and would let anyone test a guess at the text.
 CREATE FUNCTION turnlog.scrubbed(e turnlog.trace_events, keep_digest boolean) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
@@ -12,7 +13,7 @@ BEGIN
     e.digest := CASE WHEN keep_digest AND e.event_id IS NOT NULL
                      THEN turnlog.digest(e.event_type, e.format, e.data, e.meta) END;
     e.data := '{}';
-    e.meta := CASE WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
+    e.meta := CASE WHEN e.event_type = 'record' THEN e.meta WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
     e.wire := NULL;
     e.bytes := NULL;
     e.scrubbed := true;

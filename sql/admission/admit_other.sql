@@ -64,6 +64,10 @@ BEGIN
     CASE
         WHEN e.event_type = 'delta' THEN
             RETURN turnlog.admit_delta(e, turnlog.replied_turn(e.task_id, e.turn_id, e.attempt, head), head.hidden);
+        WHEN e.event_type = 'record' THEN
+            e.turn_no := 0; -- it is the task's, whichever turns are shown
+            e.turn_id := '~0';
+            RETURN turnlog.admit_record(e);
         WHEN e.event_type = 'delivery_claimed' THEN
             RETURN turnlog.admit_claim(e);
         WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN

@@ -9,7 +9,7 @@ DECLARE
     snapshot turnlog.trace_events;
 BEGIN
     SELECT e.* INTO snapshot FROM turnlog.trace_events e
-    WHERE e.task_id = task AND e.name BETWEEN wanted AND wanted ORDER BY e.name;
+    WHERE e.task_id = task AND e.name BETWEEN wanted AND wanted AND e.event_type = 'snapshot' ORDER BY e.name;
     RETURN snapshot;
 END
 $$;

@@ -29,7 +29,7 @@ CREATE TABLE turnlog.trace_events (
     target_seq   int,          -- delta: the first of its stream; retracted, redacted: the event hidden
     text_range   int[],        -- delta: {start, end} within its stream; hiding a stream: how much had been streamed
     last_turn    int,          -- compacted: the last turn that it summarises, in whole or in part; deleted: the last
-    name         text COLLATE "C", -- snapshot: its name
+    name         text COLLATE "C", -- snapshot: its name; record: its key
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
     digest       bytea,        -- what a retry must match, once prune has removed the payload
     copied       boolean,      -- made by fork
@@ -51,7 +51,7 @@ CREATE TABLE turnlog.trace_events (
 -- All partial, so that a plan made on empty statistics cannot pick one for another's query. Such a plan could still
 -- pick the primary key for theirs, so a lookup by one of these is written as a range, in the index's order.
 CREATE UNIQUE INDEX events_by_retry_key ON turnlog.trace_events (task_id, event_id) WHERE event_id IS NOT NULL;
-CREATE UNIQUE INDEX events_by_name ON turnlog.trace_events (task_id, name) WHERE name IS NOT NULL;
+CREATE INDEX events_by_name ON turnlog.trace_events (task_id, name, seq) WHERE name IS NOT NULL;
 CREATE INDEX events_by_step ON turnlog.trace_events (task_id, step, seq) WHERE step IS NOT NULL;
 CREATE INDEX events_by_target ON turnlog.trace_events (task_id, target_seq, seq) WHERE target_seq IS NOT NULL;
 

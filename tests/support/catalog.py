@@ -76,6 +76,7 @@ def sample_arguments(task, filled):
         "child_task_id": "child",
         "query": "question",
         "data": "{}",
+        "events": '[{"event_type": "record", "meta": {"key": "k"}}]',
         "handle": "1.1",
     }
 

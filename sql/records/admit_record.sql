@@ -1,0 +1,69 @@
+-- A record is what a framework keeps beside the messages. Its meta has the key, and whatever ids and seqs tie it to
+-- other events. Its data has the values, which may repeat what someone said. No projection reads it.
+
+CREATE FUNCTION turnlog.admit_record(e turnlog.trace_events) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    task text := e.task_id;
+    meta json := turnlog.readable(e.meta);
+    key text := meta ->> 'key';
+BEGIN
+    IF octet_length(key) BETWEEN 1 AND 512 IS NOT TRUE THEN
+        PERFORM turnlog.check_id('a record''s meta.key', key);
+    END IF;
+    IF meta ->> 'replace' = 'true' THEN
+        UPDATE turnlog.trace_events l SET data = '{}', meta = NULL, name = NULL, scrubbed = true
+        WHERE l.task_id = task AND l.name BETWEEN key AND key AND l.event_type = 'record';
+    END IF;
+    e.name := key;
+    RETURN e;
+END
+$$;
+
+-- Every string in a JSON text that is not a key.
+CREATE FUNCTION turnlog.strings_in(source text) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT token[1]::json #>> '{}' FROM regexp_matches(source, '("(?:[^"\\]|\\.)*")(\s*:)?', 'g') AS token
+        WHERE token[2] IS NULL);
+END
+$$;
+
+-- JSON text in which each character is escaped as to_json would do it.
+CREATE FUNCTION turnlog.one_spelling(source json) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN turnlog.has_escapes(source) THEN turnlog.readable(source)::jsonb::text ELSE source::text END;
+EXCEPTION WHEN numeric_value_out_of_range THEN
+    RETURN source;
+END
+$$;
+
+-- The records whose data repeats a message's words, a result, the arguments of a call, or an image or file.
+-- Anything short must be a whole string there, or "no" would take every record with a "note".
+CREATE FUNCTION turnlog.records_quoting(message turnlog.trace_events) RETURNS int[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := message.task_id;
+    said turnlog.reading := turnlog.reading_of(message);
+    data json := turnlog.readable(message.data);
+    words text[] := ARRAY[said.text, CASE WHEN said.plain THEN data ->> 'content' END, data ->> 'summary'];
+    part turnlog.part;
+    quotes text[];
+BEGIN
+    FOREACH part IN ARRAY coalesce(said.parts, '{}') LOOP
+        words := words || ARRAY[part.text, part.output #>> '{}'] || ARRAY(
+            SELECT regexp_replace(left(coalesce(m.url, m.text), 1000), '^data:[^,]*,', '') FROM unnest(part.media) m);
+        IF part.kind = 'call' THEN
+            words := words || turnlog.strings_in(turnlog.arguments_object(part.text));
+        END IF;
+    END LOOP;
+    quotes := ARRAY(SELECT DISTINCT CASE WHEN length(word) < 8 THEN quoted ELSE substr(quoted, 2, length(quoted) - 2) END
+                    FROM unnest(words) AS word, CAST(to_json(word) AS text) AS quoted WHERE word <> '');
+    RETURN ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.name IS NOT NULL AND e.event_type = 'record' AND e.scrubbed IS NULL AND EXISTS (
+            SELECT FROM unnest(quotes) AS quote WHERE strpos(turnlog.one_spelling(e.data), quote) > 0));
+END
+$$;

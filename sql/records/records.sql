@@ -1,0 +1,123 @@
+CREATE TYPE turnlog.stored AS (
+    seq int, turn_id text, event_type text, key text, format text, data json, meta json,
+    rewound boolean, retraction json, placeholder text
+);
+
+CREATE TYPE turnlog.found_records AS (seq int, cursor text, stale boolean, records json, events json);
+
+-- An event as a framework may load it: through the gate, and with word of what hides it.
+CREATE FUNCTION turnlog.loadable(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.stored
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := e.task_id;
+    at_seq int := e.seq;
+    place bigint;
+    loaded turnlog.stored := ROW(e.seq, e.turn_id::text, e.event_type, e.name::text, e.format,
+        CASE WHEN e.scrubbed IS NULL THEN e.data END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
+        NULL::json, NULL::text);
+BEGIN
+    IF e.role IS NOT NULL THEN
+        SELECT r.data INTO loaded.retraction FROM turnlog.trace_events r
+        WHERE r.task_id = task AND r.target_seq BETWEEN at_seq AND at_seq AND r.event_type = 'retracted'
+        ORDER BY r.target_seq DESC, r.seq DESC LIMIT 1;
+    END IF;
+    IF e.message_type IS NOT NULL AND e.scrubbed IS NULL THEN
+        place := (turnlog.line_of(e)).position;
+        SELECT t.settled_content INTO loaded.placeholder FROM turnlog.gated_transcript t
+        WHERE t.task_id = task AND t.position = place AND t.gated;
+        IF FOUND THEN
+            loaded.data := NULL;
+            loaded.meta := NULL;
+        END IF;
+    END IF;
+    RETURN loaded;
+END
+$$;
+
+CREATE FUNCTION turnlog.records_between(task text, first_key text, last_key text, max_keys int) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF max_keys IS NOT NULL THEN
+        first_key := (SELECT min(k.name) FROM (
+            SELECT DISTINCT e.name FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.name BETWEEN first_key AND last_key AND e.event_type = 'record'
+            ORDER BY e.name DESC LIMIT max_keys) k);
+    END IF;
+    RETURN array_to_json(ARRAY(
+        SELECT turnlog.loadable(e, '{}') FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.name BETWEEN first_key AND last_key AND e.event_type = 'record'
+        ORDER BY e.name DESC, e.seq));
+END
+$$;
+
+CREATE FUNCTION turnlog.events_in(task text, seqs json, hidden int8multirange) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    span json;
+    first int;
+    last int;
+    loaded turnlog.stored[] := '{}';
+BEGIN
+    IF seqs::text !~ '^\s*\[(\s*,?\s*\[\s*[0-9]{1,9}\s*,\s*[0-9]{1,9}\s*\])*\s*\]\s*$' THEN
+        PERFORM turnlog.refuse('invalid_input', 'seqs must be a JSON list of [first, last]');
+    END IF;
+    FOR span IN SELECT json_array_elements(seqs) LOOP
+        first := (span ->> 0)::int;
+        last := (span ->> 1)::int;
+        loaded := loaded || ARRAY(
+            SELECT turnlog.loadable(e, hidden) FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.seq BETWEEN first AND last AND (e.role IS NOT NULL OR first = last));
+    END LOOP;
+    RETURN array_to_json(ARRAY(SELECT l FROM unnest(loaded) l ORDER BY l.seq));
+END
+$$;
+
+-- Names the log as far as one event, which a rollback or a delete takes away, and the gate as it is now.
+CREATE FUNCTION turnlog.records_cursor(seq int, nonce int, message_types text[]) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat_ws('.', seq, nonce, CASE WHEN message_types <> '{}' THEN turnlog.gate_version() END);
+
+CREATE FUNCTION turnlog.is_stale(head turnlog.task_heads, cursor text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := head.task_id;
+    since int := substring(cursor FROM '^[0-9]{1,9}')::int;
+BEGIN
+    RETURN (
+        SELECT bool_or(e.seq = since AND turnlog.records_cursor(e.seq, e.nonce, head.message_types) = cursor)
+           AND NOT bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog.changes_line(e.event_type)))
+        FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= since) IS NOT TRUE;
+END
+$$;
+
+CREATE FUNCTION turnlog.records(
+    task_id text, first_key text DEFAULT NULL, last_key text DEFAULT NULL, max_keys int DEFAULT NULL,
+    seqs json DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS turnlog.found_records
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    result turnlog.found_records := ROW(0, NULL::text, true, '[]'::json, '[]'::json);
+BEGIN
+    IF max_keys < 0 THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_keys must not be negative');
+    ELSIF head.erased IS NOT FALSE THEN
+        RETURN result;
+    END IF;
+    SELECT e.seq, turnlog.records_cursor(e.seq, e.nonce, head.message_types) INTO result.seq, result.cursor
+    FROM turnlog.trace_events e WHERE e.task_id = task_id ORDER BY e.seq DESC LIMIT 1;
+    result.seq := coalesce(result.seq, 0);
+    result.stale := cursor IS NULL OR turnlog.is_stale(head, cursor);
+    IF first_key IS NOT NULL THEN
+        result.records := turnlog.records_between(task_id, first_key, coalesce(last_key, first_key), max_keys);
+    END IF;
+    IF seqs IS NOT NULL THEN
+        result.events := turnlog.events_in(task_id, seqs, head.hidden);
+    END IF;
+    RETURN result;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.records IS
+    'Records by key and events by seq, through the gate, and whether what was read up to the cursor still holds.';
