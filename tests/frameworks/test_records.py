@@ -77,7 +77,7 @@ def test_redaction_empties_the_records_that_repeat_the_message(store, admin, db,
     made = calls("openai_chat", "c", arguments='{"q": "the \\"sécret\\"\\n4711"}')
     said = [user("Hi"), calls("openai_chat", "c"), result("openai_chat", "c", "x")]
     said[seq - 1] = [user(secret), made, result("openai_chat", "c", secret)][seq - 1]
-    store.append("t", said)
+    store.append("t", [said[0], *said[1], said[2]])
     store.append_events("t", [record("a", {"v": f"Re: {secret}!"}, n=1), record("b", {"v": "q"})])
     escaped = '{"v": "the \\"s\\u00e9cret\\"\\n4711"}'
     store.append_event("t", "record", escaped, meta={"key": "c"})
