@@ -19,7 +19,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.message_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog.feed_messages(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stream bigint;
@@ -42,7 +42,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.turn_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog.feed_turns(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span int8range;
@@ -93,7 +93,7 @@ END
 $$;
 
 -- Whoever is asked to approve a call must see its arguments. Any other payload is sent only with payloads.
-CREATE FUNCTION turnlog.call_parts(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog.feed_calls(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     touched record;
@@ -147,7 +147,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.reasoning_parts(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog.feed_reasoning(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     gone int8multirange := news.swept + turnlog.superseded_positions(task, news);
@@ -186,12 +186,12 @@ RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF reasoning THEN
-        RETURN QUERY SELECT * FROM turnlog.reasoning_parts(task, news);
+        RETURN QUERY SELECT * FROM turnlog.feed_reasoning(task, news);
     END IF;
-    RETURN QUERY SELECT * FROM turnlog.message_parts(task, news);
+    RETURN QUERY SELECT * FROM turnlog.feed_messages(task, news);
     IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM turnlog.call_parts(task, news, payloads);
-        RETURN QUERY SELECT * FROM turnlog.turn_parts(task, news);
+        RETURN QUERY SELECT * FROM turnlog.feed_calls(task, news, payloads);
+        RETURN QUERY SELECT * FROM turnlog.feed_turns(task, news);
     END IF;
 END
 $$;
