@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -299,3 +300,22 @@ async def test_a_worker_that_cannot_work_says_so_at_once(store, async_store, tmp
     async with turnlog.AsyncStore(f"host={tmp_path}") as nowhere:
         with pytest.raises(turnlog.Unavailable):
             await drain(nowhere, None)
+
+
+async def test_an_output_that_cannot_be_stored_does_not_fail_the_turn(store, async_store, caplog):
+    await drain(async_store, agent(Script(calling("a"), "Done"), lambda q: {"when": object()}))
+    assert outputs(store) == ["The tool ran, but its output could not be stored: InvalidInput."]
+    assert states(store) == ["completed"]
+    assert "when is of type object" in caplog.text
+
+
+async def test_tools_that_block_do_not_wait_for_each_others_threads(store, async_store):
+    all_running = threading.Barrier(40, timeout=20)  # asyncio has at most 32 threads
+    model = Script(calling(*(f"c{n}" for n in range(40))), "Done")
+
+    async def handler(turn):
+        while calls := await turn.step(model, "openai_chat"):
+            await asyncio.gather(*(turn.run(call, lambda q: all_running.wait()) for call in calls))
+
+    await drain(async_store, handler)
+    assert sorted(map(int, outputs(store))) == list(range(40))

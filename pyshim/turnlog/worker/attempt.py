@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from turnlog.worker.contexts import HeldContexts
 from turnlog.worker.lease import LOST, Lease
 from turnlog.worker.outages import log, may_pass, patiently
 from turnlog.worker.turn import Parked, Turn
@@ -13,9 +14,9 @@ Handler = Callable[[Turn], Awaitable[object]]
 _GIVE_UP_SECONDS = 3
 
 
-async def attempt(lease: Lease, handler: Handler) -> None:
+async def attempt(lease: Lease, handler: Handler, contexts: HeldContexts) -> None:
     """Run the handler for as long as the turn is held. Cancel this to give the turn up."""
-    turn = Turn(lease)
+    turn = Turn(lease, contexts)
     handling = asyncio.create_task(_handle(handler, turn))
     keeping = asyncio.create_task(lease.keep())
     try:

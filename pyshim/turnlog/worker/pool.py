@@ -11,6 +11,7 @@ from datetime import timedelta
 
 from turnlog import AsyncStore, Claim, InvalidInput
 from turnlog.worker.attempt import Handler, attempt
+from turnlog.worker.contexts import HeldContexts
 from turnlog.worker.lease import Lease
 from turnlog.worker.outages import log, may_pass
 
@@ -35,6 +36,7 @@ class Worker:
         grace: timedelta | float = 20,
         poll: timedelta | float = 0.2,
         max_attempts: int | None = None,
+        held_contexts: int = 100,
         any_tenant: bool = False,
         name: str | None = None,
     ) -> None:
@@ -42,8 +44,9 @@ class Worker:
             raise TypeError(f"Worker takes an AsyncStore, not {type(store).__name__}")
         self._store, self._handler, self._concurrency = store, handler, concurrency
         self._lease, self._grace, self._poll = map(_seconds, (lease, grace, poll))
-        if concurrency < 1 or self._poll <= 0:
-            raise InvalidInput("concurrency must be at least 1, and poll more than 0")
+        if concurrency < 1 or held_contexts < 1 or self._poll <= 0:
+            raise InvalidInput("concurrency and held_contexts must be at least 1, and poll above 0")
+        self._contexts = HeldContexts(held_contexts)
         self._max_attempts, self._any_tenant, self._name = max_attempts, any_tenant, name
         self._running: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
@@ -74,7 +77,7 @@ class Worker:
             has_room, was_idle = len(self._running) < self._concurrency, not self._running
             if has_room and (claim := await self._claim()):
                 lease = Lease(self._store, claim, self._lease)
-                task = asyncio.create_task(attempt(lease, self._handler))
+                task = asyncio.create_task(attempt(lease, self._handler, self._contexts))
                 self._running.add(task)
                 task.add_done_callback(self._running.discard)
             elif until_idle and was_idle and not self._is_cut_off:

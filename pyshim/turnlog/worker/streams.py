@@ -1,18 +1,25 @@
 """Reads what a provider's client returns. The SDKs, or SQL, put a stream's pieces together."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
+from functools import partial
 from typing import Any
 
-from turnlog import Format
+from turnlog import Context, Format
 from turnlog.worker.deltas import Kind
+from turnlog.worker.threads import in_thread, read_in_thread
 
+Model = Callable[[Context], Any]
 Show = Callable[[Kind, str | None], None]
 
 
 class UnfinishedReply(Exception):
     """A stream ended before its provider had finished the reply."""
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
 
 
 class Reply:
@@ -26,11 +33,10 @@ class Reply:
         self.format = format
         self._texts: list[str] = []
 
-    async def read(self, source: Any, show: Show) -> tuple[Any, Format]:
+    async def read(self, model: Model, context: Context, show: Show) -> tuple[Any, Format]:
         """Return the messages to store, and their format. The stream is closed in any case."""
         async with AsyncExitStack() as stack:
-            if inspect.isawaitable(source):
-                source = await source
+            source = await self.ask(model, context, stack)
             if isinstance(source, AbstractAsyncContextManager):
                 source = await stack.enter_async_context(source)
             elif isinstance(source, AsyncGenerator):
@@ -55,6 +61,9 @@ class Reply:
                 show("text", event)
             else:
                 self.take(event, show)
+
+    async def ask(self, model: Model, context: Context, stack: AsyncExitStack) -> Any:
+        return await _awaited(model(context))
 
     def events(self, stream: Any) -> Any:
         return stream
@@ -145,11 +154,45 @@ class _Gemini(Reply):
         return self._chunks
 
 
+class _Bedrock(Reply):
+    def __init__(self, format: Format) -> None:
+        super().__init__(format)
+        self._events: list[Any] = []
+
+    async def ask(self, model: Model, context: Context, stack: AsyncExitStack) -> Any:
+        """boto3 has no async client, so both its call and its stream block."""
+        source = await _awaited(await in_thread(partial(model, context)))
+        if isinstance(source, Mapping):
+            source = source.get("stream", source)
+        if isinstance(source, AsyncIterable):
+            if hasattr(source, "close"):
+                stack.callback(source.close)
+            return source
+        is_stream = isinstance(source, Iterable) and not isinstance(source, str | Mapping | list)
+        return read_in_thread(source) if is_stream else source
+
+    def take(self, event: Any, show: Show) -> None:
+        self._events.append(event)
+        match event:
+            case {"contentBlockDelta": {"delta": {"text": text}}}:
+                show("text", text)
+            case {"contentBlockDelta": {"delta": {"reasoningContent": {"text": text}}}}:
+                show("reasoning", text)
+            case {"messageStop": _}:
+                self.is_finished = True
+            case {"metadata": metadata}:
+                self.response = metadata
+
+    def messages(self) -> Any:
+        return self._events
+
+
 _READERS: dict[str, type[Reply]] = {
     "openai_chat": _OpenAIChat,
     "openai_responses": _OpenAIResponses,
     "anthropic": _Anthropic,
     "gemini": _Gemini,
+    "bedrock": _Bedrock,
 }
 
 

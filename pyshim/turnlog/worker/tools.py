@@ -1,11 +1,12 @@
 """Calling a Python function with what a model wrote."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from turnlog import OpenCall
+from turnlog.worker.threads import in_thread
 
 
 class ToolError(Exception):
@@ -26,8 +27,7 @@ def bound(call: OpenCall, tool: Callable[..., Any] | None) -> Callable[[], Any]:
     async def run() -> Any:
         if inspect.iscoroutinefunction(tool):
             return await tool(*given.args, **given.kwargs)
-        # In a thread, so that it keeps no lease from being renewed.
-        output = await asyncio.to_thread(tool, *given.args, **given.kwargs)
+        output = await in_thread(partial(tool, *given.args, **given.kwargs))
         return await output if inspect.isawaitable(output) else output
 
     return run

@@ -5,14 +5,22 @@ from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
-from turnlog import AsyncStore, Claim, Context, Format, InvalidInput, OpenCall, TurnlogError
+from turnlog import (
+    AsyncStore,
+    Claim,
+    Context,
+    Format,
+    InvalidInput,
+    OpenCall,
+    TooLarge,
+    TurnlogError,
+)
+from turnlog.worker.contexts import HeldContexts
 from turnlog.worker.deltas import Deltas
 from turnlog.worker.lease import Lease
 from turnlog.worker.outages import log, patiently
-from turnlog.worker.streams import Reply, reply_in
+from turnlog.worker.streams import Model, Reply, reply_in
 from turnlog.worker.tools import ToolError, bound
-
-Model = Callable[[Context], Any]
 
 _MAY_HAVE_RUN = "This tool call was started, but its result was lost. It may have run."
 
@@ -24,9 +32,8 @@ class Parked(BaseException):
 class Turn:
     """A claimed turn. A handler may be started on it several times, and goes on where it was."""
 
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
-        self._context: Context | None = None
+    def __init__(self, lease: Lease, contexts: HeldContexts) -> None:
+        self._lease, self._contexts = lease, contexts
         self._handed_out: list[OpenCall] = []
         self.asking: list[str] = []
         """The calls for which approval is requested when the handler stops."""
@@ -64,10 +71,7 @@ class Turn:
 
     async def context(self, format: Format, **window: Any) -> Context:
         """Return the context as it is now, reading only what has changed."""
-        self._context = await patiently(
-            self.store.context, self.claim.task_id, format, held=self._context, **window
-        )
-        return self._context
+        return await self._contexts.read(self.store, self.claim.task_id, format, **window)
 
     async def run(
         self,
@@ -99,7 +103,16 @@ class Turn:
             log.exception("tool %r failed in task %r", call.name, self.claim.task_id)
             await self.answer(call, f"The tool failed: {type(error).__name__}.", is_error=True)
         else:
+            await self._answer_with_output(call, output)
+
+    async def _answer_with_output(self, call: OpenCall, output: Any) -> None:
+        """The tool has had its effect, so the model must learn that it ran."""
+        try:
             await self.answer(call, output)
+        except (InvalidInput, TooLarge) as error:
+            log.exception("tool %r's output was refused in task %r", call.name, self.claim.task_id)
+            lost = f"The tool ran, but its output could not be stored: {type(error).__name__}."
+            await self.answer(call, lost, is_error=True)
 
     async def answer(self, call: OpenCall, output: Any, is_error: bool = False) -> None:
         """Store a call's result."""
@@ -120,7 +133,7 @@ class Turn:
         reply = reply_in(format)
         try:
             async with Deltas(self._lease, meta) as deltas:
-                messages, format = await reply.read(model(context), deltas.add)
+                messages, format = await reply.read(model, context, deltas.add)
         except BaseException:
             await self._lease.despite_cancel(self._record_cost(reply))
             raise
