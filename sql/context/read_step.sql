@@ -204,17 +204,17 @@ CREATE FUNCTION turnlog.guest_results(f turnlog.frame, host bigint, hidden int4m
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
-    guest record;
+    guest turnlog.step_event;
     results turnlog.part[] := '{}';
 BEGIN
     FOR guest IN
-        SELECT e.event FROM turnlog.repairs r JOIN turnlog.step_events e ON e.task_id = r.task_id AND e.seq = r.seq
+        SELECT (e.event).* FROM turnlog.repairs r JOIN turnlog.step_events e ON e.task_id = r.task_id AND e.seq = r.seq
         WHERE r.task_id = task AND r.step = host AND r.reason = 'guest' AND r.seq <= f.seq
           AND (r.seq <@ hidden) IS NOT TRUE
         ORDER BY r.seq
     LOOP
         results := results || ARRAY(
-            SELECT p FROM unnest(turnlog.message_parts(f, guest.event, false, false)) p WHERE p.kind = 'result');
+            SELECT p FROM unnest(turnlog.message_parts(f, guest, false, false)) p WHERE p.kind = 'result');
     END LOOP;
     RETURN results;
 END

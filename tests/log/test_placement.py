@@ -13,7 +13,7 @@ from tests.support.checks import (
 )
 from tests.support.pending import awaits_core
 from tests.support.talk import FORMATS, assistant, calls, response, result, system, user
-from turnlog import StaleAttempt, TurnEnded, WrongState
+from turnlog import KeyConflict, StaleAttempt, TurnEnded, WrongState
 
 REPLIES = {
     "text": lambda s, format, **to: s.append("t", assistant("a"), format, **to),
@@ -233,3 +233,9 @@ def test_the_next_worker_can_tell_whether_the_final_reply_is_stored(store, forma
     store.complete(*held(claim))
     store.claim("next")
     assert store.context("t", format).awaits_reply is True
+
+
+def test_submitting_a_turn_that_was_appended_says_that_no_worker_will_get_it(store):
+    store.append("t", user("q"), turn_id="q1")
+    with pytest.raises(KeyConflict, match="was appended"):
+        store.submit("t", user("q"), "q1")
