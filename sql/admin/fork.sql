@@ -36,6 +36,15 @@ BEGIN
 END
 $$;
 
+-- Whether a message has nothing but results for calls that are hidden, and so is in no view.
+CREATE FUNCTION turnlog.answers_only_hidden(e turnlog.trace_events, unseen int4multirange) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN e.role = 'tool' AND (SELECT bool_and(turnlog.ref_seq(ref) <@ unseen) FROM unnest(e.answers) AS ref)
+       AND (turnlog.line_of(e)).position IS NULL;
+END
+$$;
+
 -- The copies have no retry keys or fences. They keep their seq and their other stamps, so the fork's
 -- context is the original's, byte for byte. What is unseen there keeps only its place, with no payload.
 CREATE FUNCTION turnlog.copy_events(source turnlog.task_heads, new_task text, through int) RETURNS void
@@ -52,6 +61,7 @@ BEGIN
           AND l.event_type NOT IN ('snapshot', 'record', 'deleted', 'spawned')
         ORDER BY l.seq
     LOOP
+        CONTINUE WHEN e.answers IS NOT NULL AND unseen IS NOT NULL AND turnlog.answers_only_hidden(e, unseen);
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
         CONTINUE WHEN e.seq IS NULL OR NOT CASE e.event_type
             WHEN 'task_described' THEN true
