@@ -9,7 +9,6 @@ import pytest
 
 import turnlog
 from tests.support.every_event import PLACES, contents, fill, places_in, relations, rows_of
-from tests.support.pending import awaits_core
 from tests.support.talk import FORMATS, assistant, calls, result, said, shown, story, user
 from tests.support.wire import assert_valid
 
@@ -333,7 +332,6 @@ def test_a_live_ui_and_a_held_context_lose_the_redacted_message(store, admin):
     assert story(store.context("t", held=held)) == [("user", "One"), ("user", "Two")]
 
 
-@awaits_core
 def test_a_retry_after_redact_gets_its_first_receipt_whatever_its_content(store, admin, dump):
     writes = [
         lambda text: store.append("t", user(text), turn_id="one"),

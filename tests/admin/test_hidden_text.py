@@ -8,7 +8,6 @@ import pytest
 import turnlog
 from tests.support.checks import assert_both_views, chat, every_format, exchanges, lapse
 from tests.support.every_event import contents, tables_holding
-from tests.support.pending import awaits_core
 from tests.support.talk import FORMATS, assistant, calls, response, result, shown, system, user
 
 SECRET = "card 4821"
@@ -51,7 +50,6 @@ def columns_after_redaction(db, write, text, pruned):
     return {name: sorted(values) for name, values in columns.items()}
 
 
-@awaits_core
 @pytest.mark.parametrize("place", WRITES)
 def test_what_redact_leaves_does_not_depend_on_the_text(db, place):
     """Two runs with one text show which columns, such as times, differ anyway."""
@@ -62,7 +60,6 @@ def test_what_redact_leaves_does_not_depend_on_the_text(db, place):
     assert [name for name in first if first[name] == again[name] != other[name]] == []
 
 
-@awaits_core
 def test_nothing_of_a_pruned_delta_outlasts_the_redaction_of_its_reply(db):
     def stream(store, text):
         store.delta("t", text, event_id="piece")
@@ -75,7 +72,6 @@ def test_nothing_of_a_pruned_delta_outlasts_the_redaction_of_its_reply(db):
     assert [name for name in first if first[name] == again[name] != other[name]] == []
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("restart", ["new attempt", "offset 0"])
 def test_redacting_a_reply_reaches_a_snapshot_of_its_abandoned_start(db, admin, format, restart):
@@ -92,7 +88,6 @@ def test_redacting_a_reply_reaches_a_snapshot_of_its_abandoned_start(db, admin, 
     assert tables_holding(db, SECRET) == []
 
 
-@awaits_core
 @pytest.mark.parametrize("names_its_seq", [False, True])
 @pytest.mark.parametrize(
     "secret",
@@ -117,7 +112,6 @@ def test_a_summary_saved_after_a_text_goes_with_it_whatever_turns_it_covers(
         assert "a1" in admin.context_json("t", format)
 
 
-@awaits_core
 def test_a_summary_saved_while_a_reply_streamed_goes_with_the_reply(db, admin):
     chat(admin, 1)
     admin.append("t", user("q2"))
@@ -144,7 +138,6 @@ HIDDEN = {
 }
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("place", HIDDEN)
 def test_a_fork_copies_no_retracted_message(db, admin, format, place):
@@ -192,7 +185,6 @@ def result_of_a_retracted_call(store):
     store.retract("t", seq)
 
 
-@awaits_core
 @pytest.mark.parametrize(
     "hide",
     [

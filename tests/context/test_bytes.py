@@ -13,7 +13,6 @@ from tests.support.checks import (
     every_typed_format,
     valid_context,
 )
-from tests.support.pending import awaits_core
 from tests.support.talk import (
     DIALECTS,
     FORMATS,
@@ -56,7 +55,6 @@ def signatures(store, **window):
     return [block["signature"] for block in blocks if block["type"] == "thinking"]
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("odd", ["\0", "\ud800", "\udfff"], ids=["NUL", "high", "low"])
 def test_an_odd_character_anywhere_is_stored_and_fails_no_read(store, format, odd):
@@ -190,7 +188,6 @@ def test_an_empty_list_of_calls_is_left_out(store):
     assert valid_context(store, "openai_chat")["messages"] == [user("q"), assistant("a")]
 
 
-@awaits_core
 def test_an_inline_system_message_becomes_user_text_before_a_user_message(store):
     answered = [user("q"), system("Be brief."), assistant("a"), user("r")]
     store.append("t", [*answered, system("Be kind.")], "anthropic")
@@ -222,7 +219,6 @@ def thinker(store):
     return store
 
 
-@awaits_core
 def test_a_window_leaves_out_the_thinking_that_was_signed_before_its_cut_moved(thinker):
     assert signatures(thinker, last_turns=3) == ["signs 1", "signs 2", "signs 3"]
     assert signatures(thinker, last_turns=2) == ["signs 3"]
@@ -270,7 +266,6 @@ def test_thinking_is_left_out_once_a_late_result_replaces_the_one_it_saw(store):
     assert signatures(store) == []
 
 
-@awaits_core
 @pytest.mark.parametrize("per_message", [1, 3, 6])
 @pytest.mark.parametrize("prompt", [[], [system([text("s", **MARK)])]], ids=["bare", "prompted"])
 def test_the_system_prompts_cache_mark_and_the_newest_others_stay_four_in_all(

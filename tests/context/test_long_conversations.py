@@ -10,7 +10,6 @@ from tests.support.checks import (
     every_format,
     exchanges,
 )
-from tests.support.pending import awaits_core
 from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
@@ -92,7 +91,6 @@ def test_an_edit_to_the_gate_reaches_old_turns(store, db):
     assert_both_views(store, [("user", "q1"), ("assistant", PLACEHOLDER), *exchanges(*TURNS[1:])])
 
 
-@awaits_core
 def test_old_thinking_stays_until_something_before_it_changes(store):
     store.append("t", system("Be brief."), "anthropic")
     think(store, *TURNS)

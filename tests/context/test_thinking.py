@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.checks import chat, valid_context
-from tests.support.pending import awaits_core
 from tests.support.talk import assistant, calls, items, result, system, user
 
 FORMAT = "anthropic"
@@ -37,7 +36,6 @@ def ask(store, text="q", **window):
     return store.context("t", FORMAT, **window)
 
 
-@awaits_core
 @with_and_without_seen
 @pytest.mark.parametrize(
     "window",
@@ -90,7 +88,6 @@ EARLY = {
 }
 
 
-@awaits_core
 @with_and_without_seen
 @pytest.mark.parametrize("early", EARLY.values(), ids=EARLY)
 def test_a_repair_that_the_model_always_saw_costs_no_thinking(store, early, tells):
@@ -116,7 +113,6 @@ def begun(admin):
     return admin
 
 
-@awaits_core
 @with_and_without_seen
 @every_change
 def test_thinking_is_dropped_if_its_prefix_changed_while_the_model_answered(begun, change, tells):
@@ -128,7 +124,6 @@ def test_thinking_is_dropped_if_its_prefix_changed_while_the_model_answered(begu
     assert signed(begun) == ["fresh"]
 
 
-@awaits_core
 @every_change
 def test_thinking_stays_if_the_change_came_before_the_context_that_it_saw(begun, change):
     ask(begun)
@@ -137,7 +132,6 @@ def test_thinking_stays_if_the_change_came_before_the_context_that_it_saw(begun,
     assert signed(begun) == ["a"]
 
 
-@awaits_core
 @with_and_without_seen
 def test_events_that_the_model_never_gets_cost_no_thinking(store, tells):
     context = ask(store)
@@ -152,7 +146,6 @@ def test_events_that_the_model_never_gets_cost_no_thinking(store, tells):
 WINDOWS = [{}, {"last_turns": 2}, {"last_turns": 1}]
 
 
-@awaits_core
 @pytest.mark.parametrize("made_under", WINDOWS, ids=str)
 def test_thinking_is_sent_only_under_a_window_that_cuts_where_its_own_did(admin, made_under):
     chat(admin, 1, 2, 3, format=FORMAT)
@@ -163,7 +156,6 @@ def test_thinking_is_sent_only_under_a_window_that_cuts_where_its_own_did(admin,
         admin.rebuild("t")
 
 
-@awaits_core
 def test_from_sql_a_reply_names_what_it_saw_by_the_cursor(store, db):
     chat(store, 1, 2, format=FORMAT)
     ask(store)

@@ -10,7 +10,6 @@ from tests.support.checks import (
     held,
     valid_context,
 )
-from tests.support.pending import awaits_core
 from tests.support.talk import (
     FORMATS,
     UNKNOWN_OUTCOME,
@@ -111,7 +110,6 @@ def test_an_instruction_between_a_call_and_its_result_does_not_part_them(store, 
         assert [entry for entry in told if entry[0] in ("call", "result")] == exchange("a", "r")
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("between", [[], [user("next")]], ids=["one turn", "two turns"])
 def test_a_reused_call_id_pairs_each_result_with_its_own_call(store, format, between):

@@ -21,7 +21,6 @@ from tests.laws.feed_rules import FeedRules
 from tests.laws.past_rules import PastRules
 from tests.support import talk
 from tests.support.every_event import tables_holding
-from tests.support.pending import awaits_core
 from tests.support.search import search
 from tests.support.talk import FORMATS, items
 from tests.support.wire import assert_valid
@@ -376,7 +375,6 @@ class LongConversation(Conversation):
         self.append(made, None, turn_id=self.turn(index), attempt=None)
 
 
-@awaits_core
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("kind", "share"), [(Conversation, 1), (LongConversation, 0.25)])

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import turnlog
-from tests.support.pending import awaits_core
 from tests.support.reads import read_everything
 from tests.support.search import search
 from tests.support.talk import FORMATS, assistant, calls, response, result, system, user
@@ -140,7 +139,6 @@ class OddInput(RuleBasedStateMachine):
         assert self.admin.verify(self.task) == []
 
 
-@awaits_core
 @pytest.mark.slow
 def test_whatever_is_admitted_every_read_works(admin, dsn_as):
     with psycopg.connect(dsn_as("turnlog_admin"), autocommit=True) as connection:

@@ -10,7 +10,6 @@ import pytest
 
 import turnlog
 from tests.support.checks import chat
-from tests.support.pending import awaits_core
 from tests.support.reads import read_everything
 from tests.support.talk import FORMATS, assistant, calls, response, result, user
 
@@ -59,7 +58,6 @@ PLACES = {
 }
 
 
-@awaits_core
 @pytest.mark.parametrize("write", PLACES.values(), ids=PLACES)
 @pytest.mark.parametrize("number", NUMBERS.values(), ids=NUMBERS)
 def test_an_odd_number_is_refused_or_fails_no_read(store, db, write, number):
@@ -69,7 +67,6 @@ def test_an_odd_number_is_refused_or_fails_no_read(store, db, write, number):
     read_everything(store, db)
 
 
-@awaits_core
 @pytest.mark.parametrize(
     "write",
     [
@@ -104,7 +101,6 @@ def test_an_odd_time_is_refused_or_fails_no_read_in_any_time_zone(admin, db, wri
         read_everything(turnlog.Store(db), db)
 
 
-@awaits_core
 @pytest.mark.parametrize("again", ['"k"', r'"\u006b"'], ids=["as it was", "escaped"])
 def test_of_a_repeated_key_in_a_description_the_last_value_wins(store, db, again):
     for n in range(12):
@@ -133,7 +129,6 @@ def assert_refused_in_little_memory(dsn, query, values, size):
 measures_memory = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
 
 
-@awaits_core
 @measures_memory
 @pytest.mark.slow
 @pytest.mark.not_on_citus("reads the server's memory")
@@ -145,7 +140,6 @@ def test_a_message_past_the_limit_is_refused_in_little_memory(dsn, batch):
     assert_refused_in_little_memory(dsn, "SELECT turnlog.append('t', %s)", [text], len(text))
 
 
-@awaits_core
 @measures_memory
 @pytest.mark.slow
 @pytest.mark.not_on_citus("reads the server's memory")

@@ -11,7 +11,6 @@ from tests.support.checks import (
     held,
     valid_context,
 )
-from tests.support.pending import awaits_core
 from tests.support.talk import FORMATS, assistant, calls, response, result, system, user
 from turnlog import KeyConflict, StaleAttempt, TurnEnded, WrongState
 
@@ -24,7 +23,6 @@ REPLIES = {
 every_reply = pytest.mark.parametrize("reply", REPLIES.values(), ids=REPLIES)
 
 
-@awaits_core
 @every_format
 @every_reply
 @pytest.mark.parametrize("earlier", [[], [1]], ids=["first turn", "later turn"])
@@ -38,7 +36,6 @@ def test_a_reply_to_a_submitted_question_needs_a_claim(store, format, reply, ear
     assert reply(store, format, attempt=store.claim("w").attempt).turn_id == "asked"
 
 
-@awaits_core
 @every_format
 @every_reply
 @pytest.mark.parametrize("earlier", [[], [1]], ids=["first turn", "later turn"])
@@ -62,7 +59,6 @@ def test_after_a_rewind_a_reply_may_still_name_an_earlier_turn(store):
     assert_both_views(store, [*exchanges(1), ("assistant", "more")])
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_stream_that_a_later_answer_overtook_is_interrupted(store, format, batched):
@@ -89,7 +85,6 @@ def test_a_claimed_stream_goes_on_while_the_next_question_waits(store):
     assert [m.status for m in store.messages("t")] == ["complete", "streaming", "complete"]
 
 
-@awaits_core
 @pytest.mark.parametrize("rewound", ["q0", "q1"], ids=["with an earlier turn", "itself"])
 @pytest.mark.parametrize("answered", [False, True])
 def test_submitting_a_rewound_turn_again_says_that_it_was_rewound(store, rewound, answered):
@@ -111,7 +106,6 @@ def test_appending_a_rewound_turn_again_is_a_retry(store):
     assert store.messages("t") == []
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize(
     "then",
@@ -133,7 +127,6 @@ def test_an_instruction_reaches_the_model_wherever_it_stands(store, format, befo
         assert str(valid_context(store, target)).count("NEW RULE") == 1, target
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("earlier", [[], [1]], ids=["first turn", "later turn"])
 @pytest.mark.parametrize("notes", [["note"], ["note", "another"]])
@@ -154,7 +147,6 @@ def test_text_for_the_model_with_no_question_after_it_stays_in_the_current_turn(
     assert store.append("t", user("note"), meta={"audience": "model"}).turn_id == "1"
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("write", ["append", "submit"])
 def test_plain_text_with_no_format_leaves_the_context_in_that_of_the_last_reply(
@@ -184,7 +176,6 @@ UNSPOKEN = {
 }
 
 
-@awaits_core
 @pytest.mark.parametrize("event", UNSPOKEN.values(), ids=UNSPOKEN)
 def test_only_what_is_said_moves_a_conversation_to_the_top(admin, event):
     for task in ("old", "new"):
@@ -195,7 +186,6 @@ def test_only_what_is_said_moves_a_conversation_to_the_top(admin, event):
     assert [task.task_id for task in admin.tasks()] == ["old", "new"]
 
 
-@awaits_core
 @every_format
 def test_a_context_says_whether_it_awaits_a_reply(store, format):
     steps = [
@@ -216,7 +206,6 @@ def test_a_context_says_whether_it_awaits_a_reply(store, format):
             assert store.context("t", target, held=kept[target]).awaits_reply is awaits
 
 
-@awaits_core
 @every_format
 @pytest.mark.parametrize("finished", [False, True])
 def test_the_next_worker_can_tell_whether_the_final_reply_is_stored(store, format, finished):
