@@ -120,10 +120,11 @@ ALTER TABLE turnlog.task_heads
     ADD active tstzrange, ADD annotated_seq int,
     ADD parent_task text COLLATE "C", ADD parent_call text, ADD root_task text COLLATE "C";
 DROP INDEX turnlog.heads_by_owner;
-CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner, (upper(active) - lower(active)), lower(active), task_id)
-    WHERE owner IS NOT NULL AND active IS NOT NULL AND parent_task IS NULL;
+CREATE INDEX heads_by_owner ON turnlog.task_heads
+    (tenant, owner, (upper(active) - lower(active)), lower(active), task_id)
+    WHERE owner IS NOT NULL;
 CREATE INDEX heads_by_tenant ON turnlog.task_heads
     (tenant COLLATE "C", (upper(active) - lower(active)), lower(active), task_id)
-    WHERE active IS NOT NULL AND parent_task IS NULL;
+    WHERE lower(active) IS NOT NULL;
 CREATE INDEX heads_by_parent ON turnlog.task_heads (parent_task, task_id) WHERE parent_task IS NOT NULL;
 -- include sql/tables/retired_ids.sql

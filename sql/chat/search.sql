@@ -116,11 +116,10 @@ CREATE FUNCTION turnlog.matches_by_scan(terms turnlog.search_terms, of_tenant te
 RETURNS SETOF turnlog.searchable
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
 BEGIN
-    RETURN QUERY SELECT s.* FROM turnlog.task_heads h, LATERAL (
+    RETURN QUERY SELECT s.* FROM turnlog.spans h, LATERAL (
         SELECT r.* FROM turnlog.searchable r
         WHERE r.task_id = h.task_id AND turnlog.matches(r.content, terms) OFFSET 0) s
-    WHERE (of_owner IS NULL AND h.tenant COLLATE "C" = of_tenant OR h.tenant = of_tenant AND h.owner = of_owner)
-      AND h.active IS NOT NULL AND h.parent_task IS NULL
+    WHERE of_owner IS NULL AND h.tenant COLLATE "C" = of_tenant OR h.tenant = of_tenant AND h.owner = of_owner
     ORDER BY s.created_at DESC, s.task_id DESC, s.position DESC LIMIT max_rows;
 END
 $$;
@@ -131,9 +130,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     most CONSTANT int := 2000;
     keys int[] := ARRAY(
-        SELECT turnlog.scope_key('task', h.task_id) FROM turnlog.task_heads h
-        WHERE h.tenant = of_tenant AND h.owner = of_owner AND h.active IS NOT NULL AND h.parent_task IS NULL
-        LIMIT most);
+        SELECT turnlog.scope_key('task', h.task_id) FROM turnlog.spans h
+        WHERE h.tenant = of_tenant AND h.owner = of_owner LIMIT most);
 BEGIN
     RETURN CASE WHEN of_owner IS NULL OR cardinality(keys) = most THEN ARRAY[turnlog.scope_key('tenant', of_tenant)]
                 ELSE keys END;

@@ -49,7 +49,7 @@ CREATE TYPE turnlog.list_filter AS (tenant text, owner text, details json);
 
 CREATE VIEW turnlog.spans AS
 SELECT task_id, tenant, owner, details, upper(active) - lower(active) AS length, lower(active) AS start
-FROM turnlog.task_heads WHERE active IS NOT NULL AND parent_task IS NULL;
+FROM turnlog.task_heads WHERE lower(active) IS NOT NULL AND parent_task IS NULL;
 
 -- Where the spans of one length start, from before one place down to another. Each branch has an index of its own.
 CREATE FUNCTION turnlog.span_starts(

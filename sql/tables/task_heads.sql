@@ -45,10 +45,11 @@ CREATE TABLE turnlog.task_heads (
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;
 CREATE INDEX heads_ready_by_tenant ON turnlog.task_heads (tenant COLLATE "C", ready_at, task_id)
     WHERE ready_at IS NOT NULL;
--- The collation keeps a plan for an owner's tasks from filtering the whole tenant's.
-CREATE INDEX heads_by_owner ON turnlog.task_heads (tenant, owner, (upper(active) - lower(active)), lower(active), task_id)
-    WHERE owner IS NOT NULL AND active IS NOT NULL AND parent_task IS NULL;
+-- The second's collation and condition keep a plan for one owner's tasks, or for one task, from reading all of it.
+CREATE INDEX heads_by_owner ON turnlog.task_heads
+    (tenant, owner, (upper(active) - lower(active)), lower(active), task_id)
+    WHERE owner IS NOT NULL;
 CREATE INDEX heads_by_tenant ON turnlog.task_heads
     (tenant COLLATE "C", (upper(active) - lower(active)), lower(active), task_id)
-    WHERE active IS NOT NULL AND parent_task IS NULL;
+    WHERE lower(active) IS NOT NULL;
 CREATE INDEX heads_by_parent ON turnlog.task_heads (parent_task, task_id) WHERE parent_task IS NOT NULL;

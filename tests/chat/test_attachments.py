@@ -76,7 +76,7 @@ def test_the_gate_applies(store, db):
 
 
 def test_a_wrong_handle_and_broken_bytes_are_told_apart(store):
-    store.append("t", user([image("data:image/png;base64,!!")]))
+    store.append("t", user([image("data:image/png;base64,AAAAA")]))
     for handle in ("", "1", "1.2", "2.1", "1.99999999999"):
         with pytest.raises(NotFound):
             store.attachment("t", handle)
