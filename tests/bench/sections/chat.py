@@ -13,7 +13,7 @@ from tests.bench.timing import expect, medians, timed
 from tests.support.talk import user
 
 TURNS_A_TASK, SHOWN_A_TURN, PAGE = 50, 2, 20
-NEEDLE = "Where is the zeppelin hangar?"
+NEEDLE = "Does the warranty cover a technician for the zeppelin?"
 QUERIES = {"a rare word": "zeppelin", "two ordinary words": "warranty technician"}
 INDEX = """CREATE INDEX transcript_search ON turnlog.transcript
            USING gin (turnlog.search_keys(tenant, task_id, content)) WITH (fastupdate = off)"""
@@ -67,7 +67,7 @@ async def search(lab):
         ["ms", "alone", f"among {events:,} events", "with the index"],
         rows,
         "The other events are copies of one task of another owner, with texts a tenth the size. "
-        "Each copy has the rare word too.",
+        "Each copy has a message that matches too.",
     )
     for name, alone, among, indexed in rows:
         lab.report.compare(f"search for {name}, among others", among, "alone", alone)
