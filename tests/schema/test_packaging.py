@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import pytest
 
@@ -46,6 +47,15 @@ def command(request, tmp_path):
     run(*UV, "pip", "install", "--python", "env", request.param(source), cwd=tmp_path)
     shutil.rmtree(source)
     return lambda *arguments: run(tmp_path / "env/bin/turnlog", *arguments, cwd=tmp_path)
+
+
+def test_the_wheel_has_the_inspectors_templates_and_static_files(tmp_path):
+    run(*UV, "build", "--wheel", "--out-dir", tmp_path, cwd=CHECKOUT)
+    (wheel,) = tmp_path.glob("*.whl")
+    package = CHECKOUT / "pyshim"
+    files = package.glob("turnlog/inspector/[st]*/*")
+    wanted = {file.relative_to(package).as_posix() for file in files}
+    assert wanted and wanted <= set(ZipFile(wheel).namelist())
 
 
 @pytest.mark.not_on_citus("compares dumps with an undistributed schema")

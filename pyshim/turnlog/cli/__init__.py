@@ -19,6 +19,7 @@ _COMMANDS = {
     "import": "import_:import_",
     "export": "export:export",
     "adopt": "adopt:adopt",
+    "inspect": "inspect:inspect",
     "show": "show:show",
     "context": "context:context",
     "status": "status:status",

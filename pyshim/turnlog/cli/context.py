@@ -12,10 +12,8 @@ from turnlog.cli.terminal import write_json
 @click.argument("task")
 @options.context_format
 @options.last_turns
-@click.option(
-    "--max-bytes", type=options.POSITIVE, metavar="N", help="Only the last turns that fit in N."
-)
-@click.option("--step", type=options.POSITIVE, metavar="N", help="Move the cut N turns at a time.")
+@options.max_bytes
+@options.step
 def context(
     task: str,
     format: Format | None,

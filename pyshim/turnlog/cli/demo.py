@@ -14,6 +14,7 @@ from turnlog.cli.failures import Failure
 from turnlog.cli.terminal import say
 from turnlog.cli.verify import verify_tasks
 from turnlog.cli.views import print_views
+from turnlog.comparison import View, compare
 
 _SHORT_LEASE = 0.5
 
@@ -111,6 +112,6 @@ def demo() -> None:
     play.store.append(play.task, {"role": "system", "content": "You are a travel assistant."})
     for scene in (_retry, _tool_call, _failure, _cancel, _dead_worker):
         scene(play)
-    print_views(play.store.messages(play.task), play.store.context(play.task))
+    print_views(compare(play.store, play.task, View()))
     verify_tasks(play.store, [play.task])
     say(f"Next: turnlog context {play.task} --format anthropic")

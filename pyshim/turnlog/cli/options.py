@@ -11,6 +11,10 @@ context_format = click.option(
     "--format", type=FORMAT, help="The model's format. Default: that of the last message."
 )
 last_turns = click.option("--last-turns", type=POSITIVE, metavar="N", help="Only the last N turns.")
+max_bytes = click.option(
+    "--max-bytes", type=POSITIVE, metavar="N", help="Only the last turns that fit in N."
+)
+step = click.option("--step", type=POSITIVE, metavar="N", help="Move the cut N turns at a time.")
 batch = click.option(
     "--batch",
     type=POSITIVE,

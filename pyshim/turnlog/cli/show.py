@@ -1,28 +1,40 @@
 """`turnlog show`."""
 
+from typing import Any
+
 import click
 
-from turnlog import Format, Message, Store
+from turnlog import Store
 from turnlog.cli import database, options
 from turnlog.cli.tasks import require_own
 from turnlog.cli.views import print_views
-
-
-def _within(messages: list[Message], last_turns: int) -> list[Message]:
-    kept = {"~0", *list(dict.fromkeys(message.turn_id for message in messages))[-last_turns:]}
-    return [message for message in messages if message.turn_id in kept]
+from turnlog.comparison import View, compare
 
 
 @click.command()
 @click.argument("task")
 @options.context_format
 @options.last_turns
+@options.max_bytes
+@options.step
+@click.option("--max-tokens", type=options.POSITIVE, metavar="N", help="Fit a budget of N tokens.")
+@click.option(
+    "--at", "at_seq", type=options.POSITIVE, metavar="SEQ", help="The context as it was at SEQ."
+)
+@click.option(
+    "--seen-by",
+    type=options.POSITIVE,
+    metavar="SEQ",
+    help="The request that the reply at SEQ was made from.",
+)
 @click.option("--full", is_flag=True, help="Do not clip long instructions and tool payloads.")
-def show(task: str, format: Format | None, last_turns: int | None, full: bool) -> None:
-    """Put what the user sees beside what the model gets."""
-    connection = database.snapshot()
-    store = Store(connection, database.tenant())
+def show(task: str, full: bool, **chosen: Any) -> None:
+    """Put what the user sees beside what the model gets, and explain each difference."""
+    view = View(**chosen)
+    if view.seen_by and view != View(seen_by=view.seen_by):
+        raise click.UsageError("--seen-by has the reply's own format, window and point in time")
+    store = Store(connection := database.snapshot(), database.tenant())
     require_own(store, task)
-    messages, context = store.messages(task), store.context(task, format, last_turns)
+    rows = compare(store, task, view)
     connection.rollback()  # A pager may keep the command waiting for hours.
-    print_views(_within(messages, last_turns) if last_turns else messages, context, full=full)
+    print_views(rows, full=full)

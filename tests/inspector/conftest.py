@@ -1,0 +1,36 @@
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.command import spawn
+from turnlog.inspector import Inspector
+
+
+@pytest.fixture
+def inspect(dsn_as):
+    """Starts the command, and returns the address that it prints."""
+
+    def start(*options):
+        process = running.enter_context(
+            spawn("inspect", "--dsn", dsn_as("turnlog_service"), *options, stderr=None, text=True)
+        )
+        running.callback(process.send_signal, signal.SIGINT)
+        return process.stdout.readline().strip()
+
+    with ExitStack() as running:
+        yield start
+
+
+@pytest.fixture
+def inspector(dsn):
+    with Inspector(dsn) as opened:
+        yield opened
+
+
+@pytest.fixture
+def client(inspector):
+    """Asks the application with no browser, once it has given the token."""
+    client = inspector.app.test_client()
+    client.get(f"/?{inspector.url.partition('?')[2]}")
+    return client
