@@ -9,6 +9,7 @@ DECLARE
     best turnlog.calls;
 BEGIN
     FOR call IN SELECT c.* FROM turnlog.calls c WHERE c.task_id = e.task_id AND c.key = wanted AND c.result_seq IS NULL
+                ORDER BY c.result_seq -- picks calls_by_id, whatever the statistics
     LOOP
         CONTINUE WHEN call.step <@ hidden AND turnlog.turn_of(call.step) <> e.turn_no -- a switch may show it again
             OR turnlog.call_ref(call.seq, call.nth) = ANY (taken);
@@ -56,7 +57,7 @@ BEGIN
           AND NOT c.step <@ hidden AND (turnlog.call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE;
     ELSIF result.name IS NOT NULL THEN
         SELECT c.* INTO call FROM turnlog.calls c
-        WHERE c.task_id = e.task_id AND c.result_seq IS NULL AND NOT c.step <@ hidden
+        WHERE c.task_id = e.task_id AND c.step >= 0 AND c.result_seq IS NULL AND NOT c.step <@ hidden
           AND (result.id IS NULL OR c.key = turnlog.id_key(NULL))
           AND (c.name = result.name OR turnlog.turn_of(c.step) = e.turn_no)
           AND (turnlog.call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE
@@ -116,10 +117,8 @@ BEGIN
         is_awaited := is_awaited OR coalesce(call.asked_seq, call.dispatched_seq) IS NOT NULL;
     END LOOP;
     e.answers := CASE WHEN e.step IS NOT NULL THEN answers END;
-    IF said.text IS NOT NULL AND is_guest IS NOT TRUE THEN
-        is_guest := EXISTS (
-            SELECT FROM turnlog.trace_events l
-            WHERE l.task_id = e.task_id AND l.step > e.step AND l.step < turnlog.position_of(e.turn_no + 1));
+    IF said.text IS NOT NULL AND is_guest IS NOT TRUE AND e.step IS NOT NULL THEN
+        is_guest := upper(turnlog.step_span(e.task_id, e.step)) < turnlog.position_of(e.turn_no + 1);
     END IF;
     IF is_guest THEN
         e.step := turnlog.position_of(e.turn_no, e.seq);
@@ -170,7 +169,8 @@ BEGIN
         IF part.kind = 'call' THEN
             wanted := turnlog.id_key(part.id);
             PERFORM FROM turnlog.calls c
-            WHERE c.task_id = e.task_id AND c.key = wanted AND (NOT c.step <@ hidden OR c.step > e.step) LIMIT 1;
+            WHERE c.task_id = e.task_id AND c.key = wanted AND (NOT c.step <@ hidden OR c.step > e.step)
+            ORDER BY c.result_seq LIMIT 1;
             IF (FOUND OR wanted = ANY (calls)) AND part.id IS NOT NULL THEN
                 e.reused := e.reused || cardinality(calls) + 1;
             END IF;

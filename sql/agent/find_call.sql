@@ -25,7 +25,8 @@ CREATE FUNCTION turnlog.unanswered_calls(task text, steps int8range) RETURNS SET
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT c.* FROM turnlog.calls c
-    WHERE c.task_id = task AND c.result_seq IS NULL AND c.step >= lower(steps) AND c.step < upper(steps);
+    WHERE c.task_id = task AND c.result_seq IS NULL AND c.step >= lower(steps) AND c.step < upper(steps)
+    ORDER BY c.step;
 END
 $$;
 

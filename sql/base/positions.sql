@@ -28,3 +28,9 @@ RETURN turnlog.whole_turns(0, 2000000000);
 CREATE FUNCTION turnlog.only_step(step bigint) RETURNS int8range
 LANGUAGE sql IMMUTABLE
 RETURN int8range(step, step + 1);
+
+-- Whether an event was there at some point of the log. IS TRUE hides the comparison from the planner, which could
+-- otherwise scan a whole task by seq where a few of its steps are wanted.
+CREATE FUNCTION turnlog.was_there(seq int, at_seq int) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (seq <= at_seq) IS TRUE;

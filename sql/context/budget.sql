@@ -105,7 +105,8 @@ BEGIN
           FROM unnest(f.shown - turnlog.positions(0, plan.anchor + 1)) AS span, LATERAL (
               SELECT s.step, coalesce(sum(s.bytes + coalesce(s.media::bigint * f.media_cost, 0)), 0)::bigint AS weight
               FROM turnlog.stored_messages s
-              WHERE s.task_id = task AND s.step >= lower(span) AND s.step < upper(span) AND s.seq <= f.seq
+              WHERE s.task_id = task AND s.step >= lower(span) AND s.step < upper(span)
+                AND turnlog.was_there(s.seq, f.seq)
               GROUP BY s.step) m) AS weighed;
     plan.anchor := coalesce(latest[1], plan.anchor);
     plan.weight := coalesce(latest[2], plan.weight);

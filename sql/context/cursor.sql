@@ -85,11 +85,11 @@ BEGIN
     IF seen.format IS NULL THEN
         seen.format := CASE WHEN (turnlog.traits(reply.format)).list_key IS NOT NULL THEN reply.format END;
         SELECT greatest(max(e.seq), reply.attempt, 0) INTO seen.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.step >= turnlog.position_of(reply.turn_no) AND e.seq < reply.seq
+        WHERE e.task_id = task AND e.step >= turnlog.position_of(reply.turn_no) AND turnlog.was_there(e.seq, reply.seq)
           AND e.step = (SELECT m.step FROM turnlog.trace_events m
                         WHERE m.task_id = task AND m.step >= turnlog.position_of(reply.turn_no)
                           AND m.step < turnlog.position_of(reply.turn_no, reply.seq)
-                          AND m.role <> 'assistant' AND m.seq < reply.seq
+                          AND m.role <> 'assistant' AND turnlog.was_there(m.seq, reply.seq)
                         ORDER BY m.step DESC, m.seq DESC LIMIT 1)
           AND e.role <> 'assistant';
     END IF;

@@ -89,7 +89,7 @@ BEGIN
         SELECT e.step, array_agg(e.event) AS events FROM (
             SELECT s.step, s.event FROM turnlog.step_events s
             WHERE spans.kind = 'rendered' AND s.task_id = task
-              AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND s.seq <= up_to
+              AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND turnlog.was_there(s.seq, up_to)
               AND (s.is_message OR s.step <@ own)
             ORDER BY s.step, s.seq) e
         GROUP BY e.step ORDER BY e.step) steps ON true;

@@ -18,7 +18,7 @@ BEGIN
         LEFT JOIN LATERAL (
             SELECT s.step, s.bytes, s.media, CASE WHEN s.media IS NOT NULL AND media_cost IS NULL THEN s.text END AS text
             FROM turnlog.stored_messages s
-            WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until OFFSET 0) m ON true) AS sizes
+            WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until ORDER BY s.step) m ON true) AS sizes
     WHERE size IS NOT NULL;
 END
 $$;

@@ -10,7 +10,7 @@ CREATE TYPE turnlog.survey AS (
 -- What was redacted is hidden in a read of the past too.
 CREATE FUNCTION turnlog.applies(reason text, since int, up_to int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN since <= up_to OR reason = 'redacted';
+RETURN turnlog.was_there(since, up_to) OR reason = 'redacted';
 
 CREATE FUNCTION turnlog.is_hidden(task text, in_step bigint, at_seq int, up_to int) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -25,7 +25,7 @@ $$;
 CREATE VIEW turnlog.recorded_repairs AS
 SELECT task_id, step, seq, since, reason FROM turnlog.repairs
 UNION ALL
-SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL;
+(SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL ORDER BY task_id, step);
 
 -- The steps that are in another format, have changed since the time being read, or have something that gives way; and
 -- of those, the ones that need their neighbours. A range reaches to the next step, so that steps in a row make one.
@@ -64,7 +64,7 @@ BEGIN
               AND e.message_type IS NOT NULL AND e.role IS NOT NULL
               AND (SELECT t.gated FROM turnlog.gated_transcript t
                    WHERE t.task_id = task AND t.position = turnlog.own_position(e.role, e.turn_no, e.seq, e.row_position))
-            OFFSET 0) AS gated);
+            ORDER BY e.step) AS gated);
 END
 $$;
 
@@ -80,16 +80,18 @@ BEGIN
     IF NOT f.at_start THEN
         SELECT max(e.seq) INTO earlier FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.step < lower(f.shown) AND e.step <@ whole AND e.event_type <> 'delta'
-          AND e.seq > (SELECT min((s.seen ->> 'seq')::int) FROM turnlog.trace_events s
-                       WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed);
+          AND e.seq > (SELECT min((seen ->> 'seq')::int) FROM (
+                  SELECT s.seen FROM turnlog.trace_events s
+                  WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed
+                  ORDER BY s.step) AS replies);
     END IF;
     SELECT range_agg(turnlog.only_step(step)), range_agg(int4range(seq, seq + 1)) INTO steps, seqs
     FROM (SELECT step, seq, seen, max(seq) OVER (ORDER BY step RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
           FROM unnest(f.shown) AS span, LATERAL (
-              SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
+              (SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
               FROM turnlog.trace_events e
               WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
-                AND (e.seq <= f.seq OR e.event_type = 'redacted')
+                AND (e.seq <= f.seq OR e.event_type = 'redacted') ORDER BY e.step)
               UNION ALL
               SELECT r.step, r.since, NULL FROM turnlog.repairs r
               WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span)

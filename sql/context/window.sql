@@ -9,8 +9,8 @@ DECLARE
 BEGIN
     FOR said IN
         SELECT e.turn_no, e.step, e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.step >= 0 AND e.step < upper(f.standing) AND e.step <@ f.standing AND e.seq <= f.seq
-          AND (e.role IN ('user', 'assistant') OR e.ending = 'failed')
+        WHERE e.task_id = task AND e.step >= 0 AND e.step < upper(f.standing) AND e.step <@ f.standing
+          AND turnlog.was_there(e.seq, f.seq) AND (e.role IN ('user', 'assistant') OR e.ending = 'failed')
         ORDER BY e.step DESC, e.seq DESC
     LOOP
         IF NOT turnlog.is_hidden(task, said.step, said.seq, f.seq) THEN

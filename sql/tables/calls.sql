@@ -18,5 +18,6 @@ CREATE TABLE turnlog.calls (
     PRIMARY KEY (task_id, seq, nth)
 );
 
+-- Each is partial on its own column, so that a plan made on empty statistics cannot pick it for the other's query.
 CREATE INDEX calls_by_id ON turnlog.calls (task_id, key, result_seq) WHERE key IS NOT NULL;
-CREATE INDEX calls_open ON turnlog.calls (task_id, step) WHERE result_seq IS NULL;
+CREATE INDEX calls_open ON turnlog.calls (task_id, step) WHERE result_seq IS NULL AND step IS NOT NULL;

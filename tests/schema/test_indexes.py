@@ -27,13 +27,14 @@ def exchange(number):
 def hot_statements(connection, task):
     """Each statement by name, once the one before it has run."""
     store = Store(connection)
-    held = store.context(task)
+    held, budgeted = store.context(task), store.context(task, max_tokens=100)
     for number, message in enumerate(exchange("hot")):
         yield f"append {number}", lambda message=message: store.append(task, message)
     yield "held context", lambda: store.context(task, held=held)
     yield "changes", lambda: store.changes(task, held.seq)
     for format in FORMATS:
         yield f"window {format}", lambda format=format: store.context(task, format, 2)
+    yield "budget", lambda: store.context(task, max_tokens=100, held=budgeted)
     yield "page", lambda: store.messages(task, last=5)
     yield "page of the view", lambda: connection.execute(PAGE, [task])
     for name in ("submit", "retry"):
@@ -89,4 +90,7 @@ def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, stati
                 statement()
                 rows_read[name] = connection.execute(ROWS_READ).fetchone()[0] - before
     assert min(rows_read.values()) > 0
-    assert [name for name, rows in rows_read.items() if rows > TURNS / 2] == []
+    assert (
+        rows_read.pop("budget") < 2 * TURNS
+    )  # it measures several times, and the task has 4 * TURNS
+    assert {name: rows for name, rows in rows_read.items() if rows > TURNS / 2} == {}
