@@ -10,7 +10,7 @@ from tests.support import talk
 
 
 class PastRules:
-    """`past` has each context that was read, since the last redaction or edit of the gate."""
+    """`past` has each context that was read, since the last redaction, prune or edit of the gate."""
 
     def gate(self):
         return self.connection.execute("SELECT * FROM turnlog.allowed_types").fetchall()
@@ -31,7 +31,9 @@ class PastRules:
     def the_past_is_what_was_read_at_the_time(self):
         events = self.reader.events(self.task)
         redactions = sum(event.event_type == "redacted" for event in events)
-        conditions = self.task, redactions, self.gate()
+        deltas = [event for event in events if event.event_type == "delta"]
+        pruned = sum(not delta.data for delta in deltas), events and events[-1].seq - len(events)
+        conditions = self.task, redactions, pruned, self.gate()
         if conditions != getattr(self, "conditions", None):
             self.conditions, self.past = conditions, []
         format = talk.FORMATS[len(events) % len(talk.FORMATS)]
