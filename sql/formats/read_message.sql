@@ -211,12 +211,12 @@ $$;
 CREATE FUNCTION turnlog.read_in_format(format text, readable json) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    items json[] := turnlog.unwrap(format, readable);
+    items json[] := turnlog.unwrap(format, readable)::json[];
     marks int[] := turnlog.marks(format, readable);
     said turnlog.reading;
 BEGIN
     IF marks IS NOT NULL THEN
-        items := ARRAY[turnlog.with_marks(format, coalesce(items[1], readable), '{}')];
+        items := ARRAY[turnlog.with_marks(format, coalesce(items[1], readable), '{}')::json];
     ELSIF items IS NULL THEN
         RETURN turnlog.read_parts(format, turnlog.read(format, readable));
     END IF;

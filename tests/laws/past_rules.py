@@ -33,7 +33,9 @@ class PastRules:
         redactions = sum(event.event_type == "redacted" for event in events)
         deltas = [event for event in events if event.event_type == "delta"]
         pruned = sum(not delta.data for delta in deltas), events and events[-1].seq - len(events)
-        conditions = self.task, redactions, pruned, self.gate()
+        # A reply's type also gates what was streamed of it before.
+        typed = sum(bool(event.meta and event.meta.get("message_type")) for event in events)
+        conditions = self.task, redactions, pruned, typed, self.gate()
         if conditions != getattr(self, "conditions", None):
             self.conditions, self.past = conditions, []
         format = talk.FORMATS[len(events) % len(talk.FORMATS)]
