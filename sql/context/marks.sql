@@ -23,7 +23,8 @@ BEGIN
 END
 $$;
 
--- Chooses the cache marks that stay: those of the configuration and of turn 0, then the newest. None may outlive one before it.
+-- Chooses the cache marks that stay: those of the configuration and of turn 0, then the newest.
+-- None may outlive one before it in the request, where turn 0's instructions come first.
 CREATE FUNCTION turnlog.kept_marks(f turnlog.frame) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -37,14 +38,17 @@ BEGIN
     END IF;
     RETURN (
         WITH marks AS (
-            SELECT m.step, m.seq, mark.n, mark.lifetime, row_number() OVER (
+            SELECT m.step, m.seq, mark.n, mark.lifetime,
+                   turnlog.turn_of(m.step) > 0 OR EXISTS (
+                       SELECT FROM turnlog.event_at(f.task_id, m.seq) e WHERE e.role <> 'system') AS is_in_list,
+                   row_number() OVER (
                        ORDER BY turnlog.turn_of(m.step) = 0 DESC, m.step DESC, m.seq DESC, mark.n DESC
                    ) <= (f.rules).max_cache_marks AS stays
             FROM (SELECT DISTINCT * FROM unnest(turnlog.latest_marked(f, turnlog.whole_turns(0, 0)) || later)) AS m,
                  unnest(m.marks) WITH ORDINALITY AS mark (lifetime, n)
         ), shortened AS (
-            SELECT seq, n, CASE WHEN stays THEN min(lifetime) FILTER (WHERE stays) OVER (ORDER BY step, seq, n) END AS lifetime
-            FROM marks
+            SELECT seq, n, CASE WHEN stays THEN min(lifetime) FILTER (WHERE stays) OVER as_sent END AS lifetime
+            FROM marks WINDOW as_sent AS (ORDER BY is_in_list, step, seq, n)
         )
         SELECT jsonb_object_agg(seq, lifetimes) FROM (
             SELECT seq, array_agg(lifetime ORDER BY n)::text AS lifetimes FROM shortened

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from tests.support.checks import assert_story, every_typed_format, valid_context
+from tests.support.checks import assert_story, every_format, every_typed_format, valid_context
 from tests.support.talk import (
     FORMATS,
     assistant,
@@ -307,11 +307,12 @@ def marks(value):
 
 
 @pytest.mark.parametrize("short", [None, "5m"])
-@pytest.mark.parametrize("place", ["system", "earlier turn", "same message", "result"])
+@pytest.mark.parametrize("place", ["system", "greeting", "earlier turn", "same message", "result"])
 def test_a_long_cache_mark_never_follows_a_short_one(store, short, place):
     early, late = text("early", **mark(short)), text("late", **mark("1h"))
     sent = {
         "system": [system([early]), user([late])],
+        "greeting": [assistant([late]), system([early]), user("q")],
         "earlier turn": [user([early]), assistant("a"), user([late])],
         "same message": [user([early, late])],
         "result": [user([early]), *calls("anthropic", "a"), result("anthropic", "a", [late])],
@@ -337,6 +338,13 @@ def test_a_cache_mark_on_the_tools_counts_towards_the_four(store):
     store.append("t", [user([text(str(n), **mark())]) for n in range(4)], "anthropic")
     context = valid_context(store, "anthropic")
     assert [len(marks(context[key])) for key in ("tools", "system", "messages")] == [1, 1, 2]
+
+
+@every_format
+def test_an_image_in_a_system_prompt_is_sent_only_where_a_prompt_can_have_one(store, format):
+    blocks = [{"type": "input_text", "text": "rules"}, image(RESPONSES, "image/png", PNG)]
+    store.append("t", [system(blocks), Q], RESPONSES)
+    assert "rules" in str(valid_context(store, format))
 
 
 def test_a_last_reply_is_trimmed_though_media_that_cannot_be_sent_follows_its_text(store):

@@ -56,6 +56,7 @@ DECLARE
     signature text := ',"thoughtSignature":"skip_thought_signature_validator"';
 BEGIN
     FOREACH part IN ARRAY parts LOOP
+        CONTINUE WHEN part.kind = 'media' AND part.role = 'system' AND part.raw IS NULL; -- a prompt takes only text
         IF part.raw IS NULL AND part.kind = 'call' THEN
             others := others || concat('{"functionCall":{', '"id":' || to_json(part.id)::text || ',', '"name":',
                 to_json(part.name), ',"args":', turnlog.arguments_object(part.text), '}', signature, '}');
