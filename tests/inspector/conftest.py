@@ -1,4 +1,3 @@
-import signal
 from contextlib import ExitStack
 
 import pytest
@@ -15,7 +14,7 @@ def inspect(dsn_as):
         process = running.enter_context(
             spawn("inspect", "--dsn", dsn_as("turnlog_service"), *options, stderr=None, text=True)
         )
-        running.callback(process.send_signal, signal.SIGINT)
+        running.callback(process.terminate)
         return process.stdout.readline().strip()
 
     with ExitStack() as running:

@@ -73,6 +73,23 @@ def test_native_calls_are_each_beside_their_own_result(format, store):
         assert f"found {id}" in step.pieces[1].text
 
 
+@every_format
+def test_a_first_message_with_no_words_is_found_after_the_instructions(format, store):
+    store.configure("t", "Describe images.")
+    store.append("t", [user([{"type": "image_url", "image_url": {"url": PNG}}]), user("(no text)")])
+    assert outline(store, format=format)[1:] == [("", 1, None), ("(no text)", 1, None)]
+
+
+def test_a_call_that_the_provider_ran_is_not_taken_for_one_of_ours(store):
+    hosted = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    store.append(
+        "t", [user("Go"), *calls("anthropic", "c"), result("anthropic", "c", "r")], "anthropic"
+    )
+    store.append("t", assistant([hosted, found]), "anthropic")
+    assert outline(store)[1:] == [("look_up", 2, None), (None, 2, "unlisted_call")]
+
+
 def test_a_summary_stands_after_what_it_replaces(store):
     store.append("t", [user("a"), *calls("openai_chat", "c"), result("openai_chat", "c", "r")])
     store.append("t", user("b"))

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import httpx
@@ -14,7 +15,7 @@ import pytest
 from tests.inspector.trip import plan_a_trip
 from tests.support.command import runner
 from tests.support.talk import user
-from turnlog.inspector import reading
+from turnlog.inspector import overviews, reading
 
 
 def test_nothing_is_served_without_the_token(inspector, store):
@@ -85,6 +86,14 @@ def test_the_list_pages_through_every_conversation(client, store):
     second = client.get(html.unescape(re.search('href="([^"]*)">Older', first)[1])).text
     assert re.findall(r"<b>t(\d+)</b>", first + second) == [str(n) for n in reversed(range(60))]
     assert "Older" not in second
+
+
+def test_an_unclaimed_turn_is_stuck_but_not_the_one_behind_it(client, store, monkeypatch):
+    monkeypatch.setattr(overviews, "_UNCLAIMED_FOR", timedelta(0))
+    for turn in ("first", "second"):
+        store.submit("t", user("Hi"), turn)
+    rows = re.findall(r'<tr class="(\w*)">.*?<code>(\w+)', client.get("/queue").text, re.S)
+    assert rows == [("stuck", "first"), ("", "second")]
 
 
 def test_the_json_is_the_request(client, store):

@@ -11,7 +11,8 @@ from turnlog import Message
 from turnlog.comparison.pieces import Piece
 
 _FAILURE = "Previous execution failed:"
-_IN_PLACE_OF_MEDIA = ("[An image or file was left out to save space.]", "(no text)")
+_MEDIA_LEFT_OUT = "[An image or file was left out to save space.]"
+_NO_TEXT = "(no text)"
 
 
 def _squeezed(text: str) -> str:
@@ -19,7 +20,7 @@ def _squeezed(text: str) -> str:
 
 
 def _is_media(piece: Piece) -> bool:
-    return piece.kind == "extra" or (piece.kind == "text" and piece.text in _IN_PLACE_OF_MEDIA)
+    return piece.kind == "extra" or (piece.kind == "text" and piece.text == _MEDIA_LEFT_OUT)
 
 
 class _Speech:
@@ -59,15 +60,31 @@ class Finder:
             found = (p for p in places if self._pieces[p].text.startswith(_FAILURE))
             return next((range(place, place + 1) for place in found), None)
         words = _squeezed(message.content)
-        run = self._speech[message.role].find(words, start) if words else range(start, start)
+        run = (
+            self._speech[message.role].find(words, start)
+            if words
+            else self._wordless(message.role, start)
+        )
         if run is None or not message.attachments:
-            return run or None
+            return run
         first, past_last = run.start, run.stop
         while first > start and self._has_media(first - 1, message.role):
             first -= 1
         while past_last < len(self._pieces) and self._has_media(past_last, message.role):
             past_last += 1
-        return range(first, past_last) or None
+        return range(first, past_last)
+
+    def _wordless(self, role: str, start: int) -> range | None:
+        """What stands for a message with no words, if that comes before the next that has some."""
+        for place in range(start, len(self._pieces)):
+            piece = self._pieces[place]
+            if piece.kind not in ("text", "extra"):
+                continue
+            if not _is_media(piece) and piece.text.strip() not in ("", _NO_TEXT):
+                break
+            if piece.label == role:
+                return range(place, place + 1)
+        return None
 
     def _has_media(self, place: int, role: str) -> bool:
         return self._pieces[place].label == role and _is_media(self._pieces[place])

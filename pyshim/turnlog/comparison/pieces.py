@@ -53,7 +53,11 @@ def _piece(role: str, block: Any) -> Piece:
     match block:
         case {"thought": True, "text": str(text)} | {"thinking": str(text)}:
             return Piece("reasoning", "reasoning", text)
-        case {"type": "reasoning" | "redacted_thinking"} | {"reasoningContent": _}:
+        case (
+            {"type": "reasoning" | "redacted_thinking"}
+            | {"reasoningContent": _}
+            | {"thought": True}
+        ):
             return Piece("reasoning", "reasoning", as_json(block))
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return Piece("instructions" if role in ("system", "developer") else "text", role, text)

@@ -20,8 +20,10 @@ _EXPLANATIONS = {
     "instructions": "Only the model gets instructions.",
     "tools": "Only the model gets the tools' definitions.",
     "summary": "It stands for the messages that are summarised.",
-    "model_only": "The user does not see it: it is for the model alone, or has since been hidden.",
-    "reworded": "The model gets it in another form.",
+    "model_only": "No message shows this: it is for the model alone, a file's text, or now hidden.",
+    "block": "Only the model gets this block, which is not text.",
+    "unlisted_call": "It is not among the tool calls: the provider ran it, or it is now hidden.",
+    "reworded": "The request has it in other words, or the format cannot carry it.",
     "no_result": "The model is told that the outcome is unknown.",
     "result_left_out": "Its result gave way to fit max_tokens.",
     "later": "It was made after this point.",
@@ -107,6 +109,9 @@ def _steps(calls: list[Row], pieces: list[Piece]) -> Row:
             dropped.append(made.pop())
         else:
             sent.pop()
+    for row in rows:
+        if row.pieces[0].kind == "call" and row.call is None:
+            row.because("unlisted_call")
     later = [row for row in calls if row.reason == "later"]
     return Row(steps=[*map(_left_out, made + dropped[::-1]), *rows, *later])
 
@@ -114,6 +119,8 @@ def _steps(calls: list[Row], pieces: list[Piece]) -> Row:
 def _model_only(piece: Piece) -> Row:
     if piece.kind in ("instructions", "tools"):
         return Row(pieces=[piece]).because(piece.kind)
+    if piece.kind == "extra":
+        return Row(pieces=[piece]).because("block")
     return Row(pieces=[piece]).because(
         "summary" if piece.text.startswith(_SUMMARY) else "model_only"
     )
