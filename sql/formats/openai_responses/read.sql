@@ -225,6 +225,8 @@ BEGIN
     ELSIF m.role IS NULL AND m.id <> '' AND item::text ~ '^\s*\{\s*"id"\s*:\s*"[^"]*"\s*\}\s*$' THEN
         m.type := 'item_reference';
         parts := ARRAY[turnlog.openai_responses_read_own(m, item)];
+    ELSIF m.role IS NULL AND item ->> '__enc__' IS NOT NULL THEN -- the Agents SDK has encrypted it, so no view has it
+        RETURN ARRAY[turnlog.void_part('system')];
     ELSE
         m.type := 'message';
         parts := turnlog.openai_responses_read_message(m, item);
