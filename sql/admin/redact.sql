@@ -29,7 +29,8 @@ BEGIN
     END IF;
     RETURN copies || turnlog.records_quoting(message) || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq > since AND e.event_type IN ('snapshot', 'compacted'));
+        WHERE e.task_id = task AND e.seq > since AND (e.event_type IN ('snapshot', 'compacted')
+            OR e.event_type = 'record' AND turnlog.readable(e.meta) ->> 'summary' = 'true'));
 END
 $$;
 

@@ -60,7 +60,9 @@ BEGIN
     END IF;
     IF turnlog.is_closed_to(e.attempt, turn.attempt, turn.delivery_status, turn.due_at, turn.ending)
        OR turnlog.is_rewound(turn.turn_no, head.hidden) THEN
-        turn := turnlog.replied_turn(e.task_id, e.turn_id, e.attempt, head);
+        -- A writer that gives expected_seq knows of every rewind, so its reply is not late.
+        turn := CASE WHEN e.expected_seq IS NULL THEN turnlog.replied_turn(e.task_id, e.turn_id, e.attempt, head)
+                     ELSE turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head) END;
         PERFORM turnlog.require_writer(turn, e.attempt, head.hidden);
     END IF;
     e.turn_no := turn.turn_no;

@@ -128,7 +128,7 @@ BEGIN
                 expected, at, in_format, for_tenant, cursor, next.batch, next.role, next.nonce)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
-        expected := NULL;
+        expected := CASE WHEN expected IS NOT NULL THEN receipt.seq END;
     END LOOP;
     RETURN receipt;
 END

@@ -5,6 +5,9 @@ DECLARE
     own turnlog.usage_report := turnlog.report(format, turnlog.readable(response));
 BEGIN
     meta := turnlog.readable(meta);
+    IF meta ->> 'repeated' = 'true' THEN -- it was paid for once
+        RETURN NULL;
+    END IF;
     RETURN ROW(coalesce(meta ->> 'response_id', nullif(own.response_id, '')), coalesce(meta ->> 'model', own.model),
                CASE 'object' WHEN json_typeof(meta -> 'usage') THEN meta -> 'usage'
                              WHEN json_typeof(own.usage) THEN own.usage END);

@@ -13,14 +13,17 @@ import openai
 import psycopg
 import pytest
 from agents import Agent, Runner, RunState, SQLiteSession, function_tool, set_tracing_disabled
+from agents.extensions.memory import EncryptedSession
 from agents.memory import OpenAIResponsesCompactionSession, Session
 from agents.testing import ScriptedModel, assistant_message, function_call
+from cryptography.fernet import InvalidToken
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import AsyncConnectionPool
 from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import create_async_engine
 
 import turnlog
+from tests.frameworks.copies import copies
 from tests.support.needs import CHECKOUT
 from tests.support.talk import (
     FORMATS,
@@ -150,24 +153,42 @@ async def limited(session):
     return await tools(session)
 
 
-async def compaction(session):
+def compacting(session, should=lambda state: False):
+    """As OpenAI does, it gives back the user's messages with new ids, and then its summary."""
+
     def compact(request):
-        kept = {"type": "message", "role": "user", "content": json.loads(request.content)["model"]}
-        output = [{"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"}, kept]
+        asked = [
+            i["content"] for i in json.loads(request.content)["input"] if i.get("role") == "user"
+        ]
+        blocks = [[{"type": "input_text", "text": c}] if isinstance(c, str) else c for c in asked]
+        output = [{"id": "msg_k", "type": "message", "role": "user", "content": b} for b in blocks]
+        output.append({"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"})
         return httpx2.Response(200, json={"id": "r", "output": output})
 
     transport = httpx2.AsyncClient(transport=httpx2.MockTransport(compact))
-    wrapper = OpenAIResponsesCompactionSession(
+    return OpenAIResponsesCompactionSession(
         "t",
         session,
         client=openai.AsyncOpenAI(api_key="unused", http_client=transport),
         model="gpt-5",
         compaction_mode="input",
-        should_trigger_compaction=lambda state: user("Weather?") in state["session_items"],
+        should_trigger_compaction=should,
     )
+
+
+async def compaction(session):
+    wrapper = compacting(session, lambda state: user("Weather?") in state["session_items"])
     model = await tools(wrapper)
-    assert model.calls[-1].input[0]["type"] == "compaction"
+    assert [item.get("type") for item in model.calls[-1].input] == ["message", "compaction", None]
     await wrapper.run_compaction({"force": True})
+    return model
+
+
+async def limited_compaction(session):
+    session.session_settings.limit = 2
+    model = await tools(compacting(session, lambda state: user("Sure?") in state["session_items"]))
+    assert "function_call_output" not in [item.get("type") for item in model.calls[-1].input]
+    assert (await session.get_items())[-1]["type"] == "compaction"
     return model
 
 
@@ -180,7 +201,8 @@ async def compaction(session):
         (approval, ["Refund 7", "Done"]),
         (same_words_twice, ["Hi", "Hi", "Hello"]),
         (limited, ["Weather?", "Wet", "Sure?", "Yes"]),
-        (compaction, ["gpt-5"]),
+        (compaction, ["Weather?", "Wet", "Sure?", "Yes"]),
+        (limited_compaction, ["Weather?", "Wet", "Sure?", "Yes"]),
     ],
 )
 async def test_the_runner_behaves_as_on_sqlite(run, texts, session, reference, store, admin):
@@ -259,15 +281,124 @@ async def test_an_empty_session_writes_nothing(session, store):
     assert store.tasks() == []
 
 
-async def test_clearing_keeps_the_log_and_the_id(session, store, both_views):
-    items = [system("Be brief"), assistant("Welcome"), user("a"), assistant("b"), user("c")]
+async def test_clearing_deletes_and_the_id_starts_again(session, store, db, both_views):
+    items = [system("Be brief"), assistant("Welcome"), user("a"), assistant("b"), user("secret")]
     await session.add_items(items)
     await session.clear_session()
-    assert both_views() == []
-    assert [event.data for event in store.events("t")][:5] == items
-    await session.add_items(items[2:4])
-    assert await session.get_items() == items[2:4]
-    assert both_views() == [("user", "a"), ("assistant", "b")]
+    assert both_views() == store.events("t") == []
+    assert copies(db, "secret") == 0
+    await session.add_items(items[1:4])
+    assert await session.get_items() == items[1:4]
+    assert both_views() == [("assistant", "Welcome"), ("user", "a"), ("assistant", "b")]
+
+
+@pytest.mark.parametrize("hide", ["clear", "rewind"])
+async def test_a_reply_may_follow_a_clear_or_a_rewind(hide, session, store, both_views):
+    await session.add_items([user("a")])
+    getattr(store, hide)(*["t", "~1"][: 1 + (hide == "rewind")])
+    with pytest.raises(turnlog.TurnEnded):
+        store.append("t", assistant("late"))
+    await session.add_items([assistant("b"), assistant("c")])
+    assert await session.get_items() == [assistant("b"), assistant("c")]
+    assert shown(store, "t") == [("assistant", "b"), ("assistant", "c")]
+
+
+class Logged:
+    """A wrapper of someone's own, which hides from the SDK how the session can be compacted."""
+
+    def __init__(self, session):
+        self.session_id, self.session_settings = session.session_id, session.session_settings
+        self.get_items, self.add_items = session.get_items, session.add_items
+        self.pop_item, self.clear_session = session.pop_item, session.clear_session
+
+
+@pytest.mark.parametrize("wrap", [lambda session: session, Logged])
+async def test_compaction_stores_no_message_twice_and_hides_none(wrap, session, store, db):
+    await tools(session)
+    await compacting(wrap(session)).run_compaction({"force": True})
+    assert [item["type"] for item in await session.get_items()] == [*["message"] * 2, "compaction"]
+    assert [copies(db, text) for text in ("Weather?", "Sure?", "Rain in Oslo")] == [1, 1, 1]
+    assert [text for _, text in shown(store, "t")] == ["Weather?", "Wet", "Sure?", "Yes"]
+    assert ("result", "Oslo", "Rain in Oslo") in story(store.context("t", "anthropic"))
+    await compacting(wrap(session)).clear_session()
+    assert store.events("t") == []
+
+
+async def test_a_redaction_takes_the_text_and_any_summary_of_it(session, admin, db):
+    await session.add_items([user("a"), assistant("secret"), user("b")])
+    await compacting(session).run_compaction({"force": True})
+    await session.add_items([assistant("c")])
+    assert len(await session.get_items()) == 4
+    admin.redact("t", 2)
+    assert await session.get_items() == [user("a"), user("b"), assistant("c")]
+    assert copies(db, "secret") == copies(db, "opaque") == 0
+
+
+async def test_a_gated_reply_is_loaded_as_its_placeholder(session, store, db):
+    store.append("t", [user("a"), assistant("secret")], meta=[None, {"message_type": "draft"}])
+    assert (await session.get_items())[1] == assistant("This message is not available.")
+    db.execute("INSERT INTO turnlog.allowed_types VALUES ('draft')")
+    assert (await session.get_items())[1] == assistant("secret")
+
+
+async def test_changing_what_was_loaded_changes_nothing_held(session):
+    await session.add_items([user([{"type": "input_text", "text": "a"}])])
+    (await session.get_items())[0]["content"][0]["text"] = "b"
+    assert (await session.get_items())[0]["content"][0]["text"] == "a"
+
+
+async def test_a_limit_finds_items_far_back_in_the_log(session, store):
+    await session.add_items([user(str(n)) for n in range(60)])
+    for seq in range(51, 61):
+        store.retract("t", seq)
+    assert await TurnlogSession("t", session._source, tenant="").get_items(2) == [
+        user("48"),
+        user("49"),
+    ]
+
+
+async def test_encrypted_items_are_in_neither_view(session, store, db, both_views):
+    encrypted = EncryptedSession("t", session, "key")
+    model = await tools(encrypted)
+    assert model.calls[-1].input[0] == user("Weather?")
+    assert both_views() == [] and copies(db, "Weather?") == 0
+    assert all(story(store.context("t", format)) == [] for format in FORMATS)
+    with pytest.raises(InvalidToken):
+        await EncryptedSession("t", session, "another key").pop_item()
+    assert (await encrypted.pop_item())["content"][0]["text"] == "Yes"
+
+
+async def test_a_url_may_have_asyncpgs_options(service_dsn):
+    url = url_of(service_dsn).update_query_dict({"prepared_statement_cache_size": "0"})
+    session = TurnlogSession.from_url("t", url=url)
+    await use_every_method(session)
+    await session.close()
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_any_mix_with_compaction_matches_sqlite(seed, session, reference, store, admin):
+    chance = random.Random(seed)
+    for step in range(50):
+        added = chance.choices([user(f"u{step}"), assistant(f"a{step}"), user("same")], k=2)
+        action, start = (
+            chance.choice(["add", "add", "pop", "compact", "suffix"]),
+            chance.randrange(3),
+        )
+        before, results = shown(store, "t"), []
+        for each in (reference, session):
+            if action == "add":
+                results.append(await each.add_items(added))
+            elif action == "pop":
+                results.append(await each.pop_item())
+            elif action == "compact":
+                results.append(await compacting(each).run_compaction({"force": True}))
+            else:
+                snapshot = await each._get_compaction_snapshot(4)
+                results.append((snapshot.complete, await snapshot.replace_suffix(start, added)))
+        assert results[0] == results[1]
+        assert await session.get_items() == await reference.get_items()
+        assert action in ("add", "pop") or shown(store, "t") == before
+    assert admin.verify("t") == []
 
 
 async def test_clearing_reaches_a_late_reply_in_a_turn_whose_opener_is_gone(session, store):
@@ -278,10 +409,10 @@ async def test_clearing_reaches_a_late_reply_in_a_turn_whose_opener_is_gone(sess
     assert await session.get_items() == shown(store, "t") == []
 
 
-async def test_a_clear_that_fails_halfway_hides_nothing(session, db):
+async def test_a_clear_that_fails_halfway_removes_nothing(session, db):
     items = [system("Be brief"), user("a")]
     await session.add_items(items)
-    db.execute("ALTER TABLE turnlog.trace_events ADD CHECK (event_type <> 'rewound')")
+    db.execute("ALTER TABLE turnlog.trace_events ADD CHECK (event_type <> 'deleted')")
     with pytest.raises(psycopg.errors.CheckViolation):
         await session.clear_session()
     assert await session.get_items() == items

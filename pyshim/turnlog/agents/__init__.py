@@ -1,0 +1,255 @@
+"""A `Session` for the OpenAI Agents SDK. Needs the `agents` extra."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any, Self, TypeVar, cast
+from urllib.parse import quote, urlencode
+
+from agents import TResponseInputItem
+from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
+from agents.memory.session_settings import (
+    SessionSettings,
+    coerce_session_settings,
+    resolve_session_limit,
+)
+from sqlalchemy import URL, make_url
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from turnlog import AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
+from turnlog.agents.items import FORMAT, KEY, Event, Items
+from turnlog.async_drivers import AsyncSource
+from turnlog.held import END_OF_LOG, forget, last_view, read_view, shared_store
+from turnlog.lanes import InLane
+
+T = TypeVar("T")
+
+_ITEMS_FIRST_READ = 4  # times the limit, since other events lie among the items
+
+_REWRITERS = ("_replace_underlying_session_items", "_restore_underlying_session_items")
+
+_migrating = threading.Lock()
+# SQLAlchemy's and asyncpg's settings for their own statement caches, which libpq would refuse.
+_NOT_FOR_LIBPQ = frozenset(
+    [
+        "prepared_statement_cache_size",
+        "prepared_statement_name_func",
+        "statement_cache_size",
+        "max_cached_statement_lifetime",
+        "max_cacheable_statement_size",
+        "prepare_threshold",
+        "async_fallback",
+    ]
+)
+
+
+@cache
+def _upgrade_once(dsn: str) -> None:
+    with _migrating:  # Alembic's context is global
+        migrate.upgrade(dsn)
+
+
+def _libpq_url(url: str | URL) -> str:
+    parsed = make_url(url)
+    if parsed.get_backend_name() != "postgresql":
+        raise InvalidInput(f"turnlog needs PostgreSQL, not {parsed.get_backend_name()}")
+    # asyncpg's ssl is libpq's sslmode.
+    query = {
+        "sslmode" if key == "ssl" else key: value
+        for key, value in parsed.query.items()
+        if key not in _NOT_FOR_LIBPQ
+    }
+    address = parsed.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
+    return f"{address}?{urlencode(query, doseq=True, quote_via=quote)}" if query else address
+
+
+def _is_called_by_compaction() -> bool:
+    """Under another wrapper, the SDK compacts by clearing and adding, and passes no sign of it."""
+    return any(
+        frame.f_code.co_name in _REWRITERS and frame.f_globals["__name__"].startswith("agents.")
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+class TurnlogSession(SessionABC):
+    """The task `session_id`, as the SDK's history. Cheap to make, and needs no closing."""
+
+    def __init__(
+        self,
+        session_id: str,
+        source: AsyncStore | AsyncSource | AsyncEngine | None = None,
+        *,
+        engine: AsyncEngine | None = None,
+        tenant: str | None = None,
+        create_tables: bool = False,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        if (source is None) == (engine is None):
+            raise TypeError("TurnlogSession takes either a source or an engine")
+        self.session_id = session_id
+        self.session_settings = coerce_session_settings(session_settings or SessionSettings())
+        self._tenant = tenant
+        self._source: AsyncStore | AsyncEngine | str
+        source = engine if source is None else source
+        if isinstance(source, AsyncStore | AsyncEngine | str):
+            self._source = source
+        else:
+            self._source = AsyncStore(cast(AsyncSource, source))
+        self._dsn_to_upgrade = self._dsn() if create_tables else None
+
+    @classmethod
+    def from_url(cls, session_id: str, *, url: str | URL, **options: Any) -> Self:
+        """Take a SQLAlchemy URL, whichever PostgreSQL driver it names."""
+        return cls(session_id, _libpq_url(url), **options)
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        """Return the latest items, oldest first, as they were written."""
+        window = self._take_history_window()
+        limit = resolve_session_limit(limit, self.session_settings)
+        if window is not None:  # so that the Runner drops a result whose call the limit cut off
+            window.limit = limit
+        async with self._store() as store:
+            view, _ = await self._read(store, limit)
+        return [item.copy() for item in view.latest(limit)]
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        """Append all of the items or none."""
+        if items and _is_called_by_compaction():
+            await self._rewrite(lambda view: view.replaced(len(view.items), items))
+        elif items:
+            await self._write(lambda store: self._append(store, items))
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        """Retract the latest item and return it. The log keeps it."""
+        return await self._pop_item_with_validation()
+
+    async def clear_session(self) -> None:
+        """Delete the conversation for good. The id can be used again."""
+        if _is_called_by_compaction():
+            await self._atomic_replace_items([])
+        else:
+            await self._write(self._delete)
+
+    async def close(self) -> None:
+        """Exists for code that closes its sessions. This one holds no connection of its own."""
+
+    # What the SDK's Runner and wrappers look for in its own sessions.
+    _windowed_get_items = get_items
+    _validatable_pop = pop_item
+    _preserves_history_on_append = True
+
+    async def _pop_item_with_validation(
+        self, validate: Callable[[TResponseInputItem], None] | None = None
+    ) -> TResponseInputItem | None:
+        async def pop(store: AsyncStore) -> Any:
+            while True:
+                view, seq = await self._read(store, 1)
+                if not view.items:
+                    return None
+                item = view.items[-1].copy()
+                if validate is not None:
+                    validate(item)
+                elif view.record is None:  # the database picks the item, so no pop has to retry
+                    popped = await store.pop(self.session_id)
+                    return popped and popped.data
+                with suppress(SeqMismatch):
+                    await store.append_events(self.session_id, [view.popped()], expected_seq=seq)
+                    return item
+
+        return cast(TResponseInputItem | None, await self._write(pop))
+
+    async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
+        return await self._rewrite(lambda view: view.replaced(0, items))
+
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
+    ) -> _CompactionSnapshot:
+        async with self._store() as store:
+            seen = (await read_view(store, self.session_id, Items))[0]
+        latest = seen.latest(limit)
+
+        async def replace_suffix(start: int, output: list[TResponseInputItem]) -> bool:
+            def replace(view: Items) -> Event | None:
+                if not view.ends_with(latest[start:]):
+                    return None
+                return view.replaced(len(view.items) - len(latest[start:]), output, prune_prefix)
+
+            return start < len(latest) and await self._rewrite(replace)
+
+        items = [item.copy() for item in latest]
+        return _CompactionSnapshot(items, len(latest) == len(seen.items), replace_suffix)
+
+    async def _read(self, store: AsyncStore, limit: int | None) -> tuple[Items, int]:
+        """Return at least the latest `limit` items. A few cost no read of a long conversation."""
+        if limit is not None and not last_view(store, self.session_id, Items)[1]:
+            found = await store.records(self.session_id, KEY)
+            last, count = found.seq, max(limit, 1) * _ITEMS_FIRST_READ
+            while count < last and not found.records:
+                span = (last - count, END_OF_LOG)
+                found = await store.records(self.session_id, KEY, seqs=[span])
+                view = Items().extended(found.events, [])
+                if len(view.items) >= limit and not found.records:
+                    return view, found.seq
+                count *= 4
+        return await read_view(store, self.session_id, Items)
+
+    async def _append(self, store: AsyncStore, items: list[TResponseInputItem]) -> None:
+        """The SDK may add a reply to an emptied session. expected_seq tells that it is not late."""
+        expected = None
+        while True:
+            try:
+                await store.append(self.session_id, items, FORMAT, expected_seq=expected)
+                return
+            except (TurnEnded, SeqMismatch) as error:
+                if isinstance(error, TurnEnded) and expected is not None:
+                    raise
+            expected = (await store.records(self.session_id)).seq
+
+    async def _delete(self, store: AsyncStore) -> None:
+        await store.delete(self.session_id)
+        forget(store, self.session_id, Items)
+
+    async def _rewrite(self, change: Callable[[Items], Event | None]) -> bool:
+        """Store the event that `change` makes of the present items, if it makes one."""
+
+        async def rewrite(store: AsyncStore) -> bool:
+            while True:
+                view, seq = await read_view(store, self.session_id, Items)
+                if (event := change(view)) is None:
+                    return False
+                with suppress(SeqMismatch):
+                    await store.append_events(self.session_id, [event], expected_seq=seq)
+                    return True
+
+        return await self._write(rewrite)
+
+    async def _write(self, call: Callable[[AsyncStore], Awaitable[T]]) -> T:
+        async def write() -> T:
+            async with self._store(locks=self.session_id) as store:
+                return await call(store)
+
+        return await await_session_mutation(write())
+
+    def _dsn(self) -> str:
+        if isinstance(self._source, AsyncStore):
+            raise TypeError('create_tables needs a DSN, a URL or an engine: run "turnlog migrate"')
+        return self._source if isinstance(self._source, str) else _libpq_url(self._source.url)
+
+    @asynccontextmanager
+    async def _store(self, locks: str | None = None) -> AsyncIterator[AsyncStore]:
+        if self._dsn_to_upgrade is not None:
+            await asyncio.to_thread(_upgrade_once, self._dsn_to_upgrade)
+            self._dsn_to_upgrade = None
+        source = self._source
+        if isinstance(source, AsyncEngine):
+            async with InLane(source.pool, locks), source.connect() as connection:
+                await connection.execution_options(isolation_level="AUTOCOMMIT")
+                yield AsyncStore(connection, self._tenant)
+        else:
+            store = shared_store(source) if isinstance(source, str) else source
+            yield store if self._tenant is None else store.for_tenant(self._tenant)

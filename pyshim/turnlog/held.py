@@ -1,0 +1,114 @@
+"""What a process holds of a task's messages, so that an adapter reads and decodes each only once.
+
+Every read asks the database what is new, and whether what is held still stands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, is_dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+from functools import cache, lru_cache
+from typing import Any, Protocol, Self, TypeVar
+
+from turnlog import AsyncStore, Records, Stored
+
+END_OF_LOG = 999_999_999
+_TASKS_HELD = 128
+_IMMUTABLE = (str, int, float, bytes, datetime, timedelta, Decimal, type(None))
+
+T = TypeVar("T")
+
+
+@cache
+def shared_store(dsn: str) -> AsyncStore:
+    """Return the one store that the adapters use for a DSN. Its pools end with their loops."""
+    return AsyncStore(dsn)
+
+
+def copier(value: T) -> Callable[[], T]:
+    """Return a function that makes deep copies of a value, far faster than `deepcopy`."""
+    if type(value) is dict or type(value) is list:
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        nested = [(key, copier(item)) for key, item in pairs if not isinstance(item, _IMMUTABLE)]
+        shallow: Callable[[], Any] = value.copy
+
+        def container() -> Any:
+            copy = shallow()
+            for key, make in nested:
+                copy[key] = make()
+            return copy
+
+        return container if nested else shallow
+    if is_dataclass(value) and hasattr(value, "__dict__"):
+        kind, fields = type(value), copier(value.__dict__)
+
+        def instance() -> Any:
+            copy = object.__new__(kind)
+            object.__setattr__(copy, "__dict__", fields())
+            return copy
+
+        return instance
+    return lambda: deepcopy(value)
+
+
+def stands(message: Stored) -> bool:
+    """Whether a message is in the conversation: not rewound, retracted or redacted."""
+    is_redacted = message.data is None and message.placeholder is None
+    return not (message.rewound or message.retraction or is_redacted)
+
+
+class View(Protocol):
+    """What an adapter makes of a task. Readers share it, so it never changes."""
+
+    def keys(self, after_seq: int) -> tuple[str, str]:
+        """The first and the last key of the records that it needs, beyond a seq."""
+
+    def extended(self, messages: list[Stored], records: list[Stored]) -> Self:
+        """Return a view that also has these."""
+
+
+V = TypeVar("V", bound=View)
+
+
+@dataclass(slots=True)
+class _Slot:
+    held: tuple[Any, int, str | None] | None = None
+    """A view, its seq and its cursor. One value, so that no thread sees half of an update."""
+
+
+@lru_cache(maxsize=_TASKS_HELD)
+def _slot(kind: type, tenant: str | None, task_id: str) -> _Slot:
+    """Two databases may share a slot, since each takes the other's cursor for a stale one."""
+    return _Slot()
+
+
+async def _since(store: AsyncStore, task: str, view: View, seq: int, cursor: str | None) -> Records:
+    return await store.records(task, *view.keys(seq), seqs=[(seq + 1, END_OF_LOG)], cursor=cursor)
+
+
+async def read_view(store: AsyncStore, task_id: str, kind: type[V]) -> tuple[V, int]:
+    """Return the task as it is now, and its last seq."""
+    slot = _slot(kind, store.tenant, task_id)
+    view, seq, cursor = slot.held or (kind(), 0, None)
+    found = await _since(store, task_id, view, seq, cursor)
+    if found.stale and seq:
+        view, seq = kind(), 0
+        found = await _since(store, task_id, view, seq, None)
+    if found.seq != seq:
+        view = view.extended(found.events, found.records)
+    slot.held = (view, found.seq, found.cursor)
+    return view, found.seq
+
+
+def last_view(store: AsyncStore, task_id: str, kind: type[V]) -> tuple[V, int]:
+    """Return the last read, unchecked. It is only for a write that gives that seq as expected."""
+    view, seq, _ = _slot(kind, store.tenant, task_id).held or (kind(), 0, None)
+    return view, seq
+
+
+def forget(store: AsyncStore, task_id: str, kind: type[View]) -> None:
+    """Drop a deleted task's text from memory."""
+    _slot(kind, store.tenant, task_id).held = None

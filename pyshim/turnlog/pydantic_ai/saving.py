@@ -1,0 +1,184 @@
+"""The events that one save appends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart
+
+from turnlog import AsyncStore, Stored
+from turnlog.held import read_view
+from turnlog.pydantic_ai import codec
+from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, save_key
+
+Event = dict[str, Any]
+TURN_ZERO = "~0"
+
+
+def details_events(record: ConversationRecord) -> list[Event]:
+    """For Pydantic AI a record, and for turnlog's list of conversations an owner and a title."""
+    listed = {"owner": record.scope or None, "title": record.title}
+    data = {"title": record.title, "metadata": record.metadata}
+    return [
+        {"event_type": "task_described", "data": listed},
+        {"event_type": "record", "meta": {"key": DETAILS_KEY, "replace": True}, "data": data},
+    ]
+
+
+def instructions(messages: Sequence[ModelMessage]) -> str:
+    """The system prompts that came with the first question, and the latest instructions."""
+    first = messages[0].parts if messages else []
+    prompts = [part.content for part in first if isinstance(part, SystemPromptPart)]
+    if len(prompts) == len(first):  # a message of its own, which a context has already
+        prompts = []
+    requests = (message for message in reversed(messages) if isinstance(message, ModelRequest))
+    latest = next((request.instructions for request in requests if request.instructions), None)
+    return "\n\n".join(filter(None, [*prompts, latest]))
+
+
+async def repetition(store: AsyncStore, task_id: str, message: Stored) -> Event:
+    """A message again, for a fork or another version of its turn. It stays behind its gate."""
+    data, meta = message.data, message.meta
+    if message.placeholder is not None:
+        (event,) = await store.events(task_id, message.seq - 1, max_rows=1)
+        data, meta = event.data, event.meta
+    meta = {"origin": message.seq} | (meta or {}) | {"repeated": True}
+    return {"event_type": "message", "format": message.format, "data": data, "meta": meta}
+
+
+def _origin(message: Stored) -> int:
+    return int((message.meta or {}).get("origin", message.seq))
+
+
+async def show_only(store: AsyncStore, task_id: str, tree: Tree, kept: list[Entry]) -> None:
+    """Make the user's view end where a history does. Within a turn, that is a new version of it."""
+    sources = [entry.source for entry in kept if entry.source is not None]
+    last = max(sources, key=lambda source: source.seq, default=None)
+    if last is not None and last.rewound:
+        await store.switch(task_id, last.turn_id)
+        tree, _ = await read_view(store, task_id, Tree)
+    end = last.seq if last else 0
+    events = await _turn_zero(store, task_id, tree, sources, end)
+    left = [m.turn_id for m in tree.shown if m.seq > end and m.turn_id != TURN_ZERO]
+    if left:
+        events.append({"event_type": "rewound", "data": {"turn_id": left[0]}})
+        again = [m for m in tree.shown if m.turn_id == left[0] and m.seq <= end]
+        events += [await repetition(store, task_id, message) for message in again]
+    if events:
+        await store.append_events(task_id, events)
+
+
+async def _turn_zero(
+    store: AsyncStore, task_id: str, tree: Tree, kept: list[Stored], end: int
+) -> list[Event]:
+    """What comes before the first question has no versions. It is retracted, or repeated."""
+    shown = {_origin(m): m.seq for m in tree.shown if m.turn_id == TURN_ZERO}
+    wanted = [message for message in kept if message.turn_id == TURN_ZERO]
+    origins = set(map(_origin, wanted))
+    events: list[Event] = [
+        {"event_type": "retracted", "data": {"seq": seq, "branched": True}}
+        for origin, seq in shown.items()
+        if origin not in origins and (origin > end or any(m.retraction for m in wanted))
+    ]
+    for message in wanted:
+        if _origin(message) not in shown:
+            events.append(await repetition(store, task_id, message) | {"turn_id": TURN_ZERO})
+    return events
+
+
+@dataclass
+class Save:
+    """Gathers the events that follow `seq`: new messages, and then the record that lists them."""
+
+    tree: Tree
+    seq: int
+    kept: list[Entry]
+    """The history that the new entries follow."""
+    events: list[Event] = field(default_factory=list)
+    seqs: dict[str, int | None] = field(default_factory=dict)
+    unlogged: dict[str, Any] = field(default_factory=dict)
+    last_shown: int = 0
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        self.last_shown = self.tree.shown[-1].seq if self.tree.shown else 0
+        self.after = self.kept[-1].id if self.kept else None
+        if added := [entry for entry in self.tree.line if entry.id not in self.tree.entries]:
+            # What other writers added gets entries too, so that a branch can come back to it.
+            seqs = {entry.id: entry.source and entry.source.seq for entry in added}
+            meta = {"key": save_key(self.seq + 1), "after": added[0].parent_id, "entries": seqs}
+            self.events.append({"event_type": "record", "meta": meta})
+
+    def log(self, id: str, event: Event) -> None:
+        self.events.append(event)
+        self.seqs[id] = self.last_shown = self.seq + len(self.events)
+
+    def hold(self, id: str, data: Any) -> None:
+        self.seqs[id], self.unlogged[id] = None, data
+
+    def add(self, entry: ConversationEntry) -> None:
+        data = codec.dump_message(entry.message)
+        event = {"event_type": "message", "format": codec.FORMAT, "data": data}
+        if message_type := (entry.message.metadata or {}).get("message_type"):
+            event["meta"] = {"message_type": message_type}
+        self.log(entry.id, event)
+
+    def rewrite(self, entries: Sequence[ConversationEntry]) -> None:
+        """Take a history that was trimmed or summarised. The user sees only what a run added."""
+        known: dict[object, list[Entry]] = {}
+        for old in self.tree.line:
+            known.setdefault(_when(old.message), []).append(old)
+        sources = [
+            next(
+                (o.source for o in known.get(_when(e.message), ()) if o.message == e.message), None
+            )
+            for e in entries
+        ]
+        last_known = max((place for place, source in enumerate(sources) if source), default=-1)
+        earlier_runs = {old.message.run_id for old in self.tree.line} | {None}
+        for place, (entry, source) in enumerate(zip(entries, sources, strict=True)):
+            if source is not None:
+                self.seqs[entry.id] = source.seq
+            elif place < last_known or entry.message.run_id in earlier_runs:
+                self.hold(entry.id, codec.dump_message(entry.message))
+            else:
+                self.add(entry)
+
+    def finish(self, record: ConversationRecord, new: Sequence[ConversationEntry]) -> list[Event]:
+        data: dict[str, Any] = {"messages": self.unlogged} if self.unlogged else {}
+        reply = None
+        if record.deferred_tool_requests is not None:
+            entries: list[Entry | ConversationEntry] = [*self.kept, *new]
+            reply = next((e for e in entries[::-1] if isinstance(e.message, ModelResponse)), None)
+            asked = reply.message if reply and isinstance(reply.message, ModelResponse) else None
+            data["deferred"] = codec.dump_deferred(record.deferred_tool_requests, asked)
+        if self.tree.save is None and (record.scope or record.title or record.metadata is not None):
+            self.events += details_events(record)
+        meta = {
+            "key": save_key(self.seq + len(self.events) + 1),
+            "after": self.after,
+            "entries": self.seqs,
+            "head": record.head_id,
+            "reply": reply and reply.id,
+            "last_shown": self.last_shown,
+            "redactions": self.tree.redactions,
+            "summary": bool(self.unlogged),
+            "revision": record.revision,
+            "updated_at": record.updated_at.isoformat(),
+            "usage": codec.dump_usage(record.usage),
+            "branches": record.branches,
+            "forked_from": record.forked_from,
+            "forked_at": record.forked_at,
+        }
+        meta = {key: value for key, value in meta.items() if value}
+        if record.scope is not None:
+            meta["scope"] = record.scope
+        return [*self.events, {"event_type": "record", "meta": meta, "data": data}]
+
+
+def _when(message: ModelMessage) -> object:
+    """Equal for equal messages, and seldom for others."""
+    return message.timestamp, *(getattr(part, "timestamp", None) for part in message.parts)
