@@ -19,8 +19,6 @@ END_OF_LOG = 999_999_999
 _TASKS_HELD = 128
 _IMMUTABLE = (str, int, float, bytes, datetime, timedelta, Decimal, type(None))
 
-T = TypeVar("T")
-
 
 @cache
 def shared_store(dsn: str) -> AsyncStore:
@@ -28,7 +26,7 @@ def shared_store(dsn: str) -> AsyncStore:
     return AsyncStore(dsn)
 
 
-def copier(value: T) -> Callable[[], T]:
+def copier(value: Any) -> Callable[[], Any]:
     """Return a function that makes deep copies of a value, far faster than `deepcopy`."""
     if type(value) is dict or type(value) is list:
         pairs = value.items() if isinstance(value, dict) else enumerate(value)

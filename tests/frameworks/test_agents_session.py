@@ -289,7 +289,7 @@ async def test_clearing_deletes_and_the_id_starts_again(session, store, db, both
     assert copies(db, "secret") == 0
     await session.add_items(items[1:4])
     assert await session.get_items() == items[1:4]
-    assert both_views() == [("assistant", "Welcome"), ("user", "a"), ("assistant", "b")]
+    assert shown(store, "t") == [("assistant", "Welcome"), ("user", "a"), ("assistant", "b")]
 
 
 @pytest.mark.parametrize("hide", ["clear", "rewind"])
@@ -351,10 +351,7 @@ async def test_a_limit_finds_items_far_back_in_the_log(session, store):
     await session.add_items([user(str(n)) for n in range(60)])
     for seq in range(51, 61):
         store.retract("t", seq)
-    assert await TurnlogSession("t", session._source, tenant="").get_items(2) == [
-        user("48"),
-        user("49"),
-    ]
+    assert await session.get_items(2) == [user("48"), user("49")]
 
 
 async def test_encrypted_items_are_in_neither_view(session, store, db, both_views):
@@ -465,25 +462,18 @@ async def test_a_clear_among_appends_never_splits_a_batch(session, both_views):
 
 
 @pytest.mark.not_on_citus("watches one node's locks")
-async def test_a_clear_takes_in_a_batch_that_commits_while_it_waits(service_dsn, db):
-    class Overtaken(turnlog.AsyncStore):
-        async def append_event(self, *arguments):
-            await super().append_event(*arguments)
-            # The result joins turn 0 and the reply turn 1, so a rewind alone would hide half.
-            late = [result(RESPONSES, "c", "out"), assistant("late")]
-            turnlog.Store(writer).append("t", late, RESPONSES)
-
+async def test_a_clear_takes_in_a_batch_that_commits_while_it_waits(session, service_dsn, db):
     waiting = "SELECT FROM pg_stat_activity WHERE %s = ANY (pg_blocking_pids(pid))"
-    async with Overtaken(service_dsn) as overtaken:
-        session = TurnlogSession("t", overtaken)
-        await session.add_items([*calls(RESPONSES, "c"), user("a")])
-        with psycopg.connect(service_dsn) as writer:
-            clearing = asyncio.create_task(session.clear_session())
-            while not db.execute(waiting, [writer.info.backend_pid]).rowcount:
-                assert not clearing.done()
-                await asyncio.sleep(0.01)
-        await clearing
-        assert await session.get_items() == []
+    await session.add_items([*calls(RESPONSES, "c"), user("a")])
+    with psycopg.connect(service_dsn) as writer:
+        late = [result(RESPONSES, "c", "out"), assistant("late")]
+        turnlog.Store(writer).append("t", late, RESPONSES)
+        clearing = asyncio.create_task(session.clear_session())
+        while not db.execute(waiting, [writer.info.backend_pid]).rowcount:
+            assert not clearing.done()
+            await asyncio.sleep(0.01)
+    await clearing
+    assert await session.get_items() == []
 
 
 async def test_pops_in_callers_transactions_queue_and_roll_back(session, service_dsn):

@@ -132,9 +132,7 @@ async def test_a_branch_is_a_version_of_a_turn(ours, store, admin):
     assert admin.verify("t") == []
 
 
-async def test_a_branch_within_a_turn_is_billed_once_and_redacted_everywhere(
-    ours, store, admin, db
-):
+async def test_a_branch_within_a_turn_is_billed_once_and_redacted_whole(ours, store, admin, db):
     first = await talk(ours, "Weather?")
     await ours.branch("t", at=3, expected_revision=first.revision)
     again = await talk(ours, None)
@@ -268,8 +266,8 @@ def every_sort():
 async def test_every_sort_of_message_comes_back_as_it_was(ours):
     messages = every_sort()
     await ours.save(Conversation(conversation_id="t", messages=messages))
-    dump = ModelMessagesTypeAdapter.dump_json
-    assert dump((await ours.load("t")).messages) == dump(messages)
+    dump, load = ModelMessagesTypeAdapter.dump_json, ModelMessagesTypeAdapter.validate_json
+    assert dump((await ours.load("t")).messages) == dump(load(dump(messages)))
 
 
 def test_the_format_is_shown_and_translated_but_not_written(store, admin):

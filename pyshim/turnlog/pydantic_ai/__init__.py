@@ -210,7 +210,7 @@ class TurnlogConversationStore(ConversationStore):
         else:
             await self._store.append_events(task_id, save.finish(record, new), expected_seq=seq)
         # So that `context` has them for another provider.
-        told = instructions([entry.message for entry in (*kept, *new)])
+        told = instructions([entry.message for entry in kept] + [entry.message for entry in new])
         if told != instructions([entry.message for entry in tree.line]):
             await self._store.configure(task_id, told or None)
 

@@ -131,12 +131,12 @@ class Save:
         known: dict[object, list[Entry]] = {}
         for old in self.tree.line:
             known.setdefault(_when(old.message), []).append(old)
-        sources = [
-            next(
-                (o.source for o in known.get(_when(e.message), ()) if o.message == e.message), None
-            )
-            for e in entries
-        ]
+
+        def source_of(message: ModelMessage) -> Stored | None:
+            alike = known.get(_when(message), ())
+            return next((old.source for old in alike if old.message == message), None)
+
+        sources = [source_of(entry.message) for entry in entries]
         last_known = max((place for place, source in enumerate(sources) if source), default=-1)
         earlier_runs = {old.message.run_id for old in self.tree.line} | {None}
         for place, (entry, source) in enumerate(zip(entries, sources, strict=True)):
@@ -168,7 +168,7 @@ class Save:
             "summary": bool(self.unlogged),
             "revision": record.revision,
             "updated_at": record.updated_at.isoformat(),
-            "usage": codec.dump_usage(record.usage),
+            "run_usage": codec.dump_usage(record.usage),
             "branches": record.branches,
             "forked_from": record.forked_from,
             "forked_at": record.forked_at,

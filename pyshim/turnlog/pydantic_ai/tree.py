@@ -76,7 +76,7 @@ def as_record(task_id: str, save: Stored | None, details: Stored | None) -> Conv
     if save is not None:
         meta = save.meta
         record.head_id, record.revision = meta.get("head"), meta["revision"]
-        record.usage = codec.load_usage(meta.get("usage", {}))
+        record.usage = codec.load_usage(meta.get("run_usage", {}))
         record.scope, record.branches = meta.get("scope"), list(meta.get("branches", ()))
         record.forked_from, record.forked_at = meta.get("forked_from"), meta.get("forked_at")
         record.updated_at = datetime.fromisoformat(meta["updated_at"])
