@@ -3,18 +3,30 @@
 -- So that the cut holds while a conversation grows, it is made only at an anchor: a step with which the conversation's
 -- stored size passes another quarter of the budget. It leaves that quarter free for the steps that follow, which are
 -- sent whole. Anchors depend on the log alone, so every reader makes the same cut.
+--
+--   | turn 0, summary | earlier steps | question | earlier steps | anchor | later steps |
+--     always stay       may give way    stays      may give way    stays    sent whole
+--
+-- The question is the one that opens the anchor's turn. Every budget, room and size here is in bytes.
+-- This file reads best from within_tokens, at its end, upwards.
 
 CREATE FUNCTION turnlog.tokens_for_media() RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN 1600;
 
+-- Steps that are measured apart may be written a little differently when they are together. This allows for one seam.
+CREATE FUNCTION turnlog.seam_bytes() RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN 64;
+
 CREATE FUNCTION turnlog.anchor_spacing(budget bigint, base bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN greatest((budget - base) / 4, 1);
 
--- The cut that lets the results of the anchor's step give way, from the largest down, until a span fits or none is left.
-CREATE FUNCTION turnlog.without_large_results(f turnlog.frame, cut turnlog.cut, anchor bigint, span int8multirange, room bigint)
-RETURNS turnlog.cut
+-- The cut that lets the anchor's own results give way, from the largest down, until a span fits or none is left.
+CREATE FUNCTION turnlog.without_large_results(
+    f turnlog.frame, cut turnlog.cut, anchor bigint, span int8multirange, room bigint
+) RETURNS turnlog.cut
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     cut.large_step := anchor;
@@ -26,78 +38,132 @@ BEGIN
 END
 $$;
 
--- Adds to a cut whatever must give way in the earlier steps for them to fit the room, and says how much they then take.
-CREATE FUNCTION turnlog.fitted(
+-- Where the latest of these steps that fit the room begin, and what they take. NULLs if none does.
+-- A turn before the anchor's stays or goes whole, and the anchor's own step by step.
+CREATE FUNCTION turnlog.latest_that_fit(
+    steps bigint[], sizes bigint[], anchor_turn int, room bigint, OUT first_step bigint, OUT bytes bigint
+) LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    WITH units AS (
+        SELECT CASE WHEN turnlog.turn_of(step) < anchor_turn THEN turnlog.position_of(turnlog.turn_of(step))
+                    ELSE step END AS start, size
+        FROM unnest(steps, sizes) AS measured (step, size)
+    ), tails AS (
+        SELECT start, sum(sum(size)) OVER (ORDER BY start DESC) AS from_here_on FROM units GROUP BY start
+    )
+    SELECT min(start), max(from_here_on) INTO first_step, bytes FROM tails WHERE from_here_on <= room;
+END
+$$;
+
+-- The step from which on results and media can stay, if they may add spare bytes, and how many they add.
+-- NULLs if not even the last step's can. steps and sizes are of the earlier steps with all of those given way.
+CREATE FUNCTION turnlog.latest_kept_whole(
+    f turnlog.frame, earlier int8multirange, room bigint, steps bigint[], sizes bigint[], spare bigint,
+    OUT first_step bigint, OUT added_bytes bigint
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    WITH both_ways (step, size, is_whole) AS (
+        SELECT whole.step, whole.bytes, true FROM turnlog.last_sizes(f, earlier, room) whole
+        UNION ALL
+        SELECT cleared.step, -cleared.size, false FROM unnest(steps, sizes) AS cleared (step, size)
+    ), tails AS (
+        SELECT step, sum(sum(size)) OVER (ORDER BY step DESC) AS added, bool_or(is_whole) AS was_measured_whole
+        FROM both_ways GROUP BY step
+    )
+    SELECT step, added INTO first_step, added_bytes FROM tails
+    WHERE was_measured_whole AND added <= spare ORDER BY step LIMIT 1;
+END
+$$;
+
+-- Adds to a cut whatever must give way in the earlier steps for them to fit the room, and says what they then take.
+CREATE FUNCTION turnlog.fit_earlier_steps(
     f turnlog.frame, INOUT cut turnlog.cut, anchor bigint, earlier int8multirange, room bigint, OUT bytes bigint
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    own_turn bigint := turnlog.position_of(turnlog.turn_of(anchor));
+    anchor_turn int := turnlog.turn_of(anchor);
     steps bigint[];
     sizes bigint[];
+    kept record;
 BEGIN
     cut.cleared_until := anchor;
     SELECT array_agg(s.step), array_agg(s.bytes), coalesce(sum(s.bytes), 0) INTO steps, sizes, bytes
     FROM turnlog.last_sizes(turnlog.with_cut(f, cut), earlier, room) s;
-    IF bytes > room THEN
-        -- An earlier turn goes whole, and the anchor's own step by step.
-        SELECT coalesce(min(start), CASE WHEN anchor > cut.question THEN anchor ELSE own_turn END), coalesce(max(running), 0)
-        INTO cut.first_step, bytes
-        FROM (SELECT start, sum(sum(size)) OVER (ORDER BY start DESC) AS running
-              FROM unnest(steps, sizes) AS s (step, size), LATERAL (
-                  SELECT CASE WHEN step < own_turn THEN turnlog.position_of(turnlog.turn_of(step)) ELSE step END) AS u (start)
-              GROUP BY start) AS units
-        WHERE running <= room;
-        RETURN;
+    IF bytes > room THEN -- even with no results and no media
+        kept := turnlog.latest_that_fit(steps, sizes, anchor_turn, room);
+        cut.first_step := coalesce(
+            kept.first_step, CASE WHEN anchor > cut.question THEN anchor ELSE turnlog.position_of(anchor_turn) END);
+        bytes := coalesce(kept.bytes, 0);
+    ELSE
+        kept := turnlog.latest_kept_whole(f, earlier, room, steps, sizes, room - bytes);
+        cut.cleared_until := coalesce(kept.first_step, anchor);
+        bytes := bytes + coalesce(kept.added_bytes, 0);
     END IF;
-    -- All of them fit, so the latest keep their results and media for as long as the rest of the room lasts.
-    SELECT coalesce(min(step), anchor), bytes + coalesce((array_agg(more ORDER BY step))[1], 0) INTO cut.cleared_until, bytes
-    FROM (SELECT step, sum(sum(size)) OVER latest_first AS more, max(sum(size)) OVER latest_first AS most,
-                 bool_or(is_whole) AS is_whole
-          FROM (SELECT w.step, w.bytes, true FROM turnlog.last_sizes(f, earlier, room) w
-                UNION ALL SELECT c.step, -c.size, false FROM unnest(steps, sizes) AS c (step, size)
-               ) AS both_ways (step, size, is_whole)
-          GROUP BY step WINDOW latest_first AS (ORDER BY step DESC)) AS gains
-    WHERE is_whole AND bytes + more <= room;
 END
 $$;
 
--- The plan for an anchor. If that is the last step, it has all that comes after it too, and must fit the budget.
-CREATE FUNCTION turnlog.planned(f turnlog.frame, plan turnlog.plan, budget bigint, is_last boolean) RETURNS turnlog.plan
+-- The plan of a conversation that has no anchor yet: only what stands before turn 1 has been measured.
+CREATE FUNCTION turnlog.first_plan(f turnlog.frame) RETURNS turnlog.plan
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    spacing bigint := turnlog.anchor_spacing(budget, plan.base);
-    turn turnlog.turns := turnlog.turn_at(f.task_id, turnlog.turn_of(plan.anchor));
-    cut turnlog.cut := ROW(NULL, NULL, turnlog.position_of(turn.turn_no, turn.seq), NULL, NULL);
-    kept int8multirange := turnlog.question_steps(cut.question)
-        + turnlog.positions(plan.anchor, CASE WHEN is_last THEN upper(f.shown) ELSE plan.anchor + 1 END);
-    earlier int8multirange := turnlog.positions(turnlog.position_of(1), plan.anchor) - kept;
-    fixed bigint := plan.base + turnlog.size_of(f, kept);
-    most bigint := budget - CASE WHEN is_last THEN 0 ELSE spacing END;
-    fit record;
+    plan turnlog.plan;
 BEGIN
-    plan.whole_bytes := fixed + (SELECT coalesce(sum(s.bytes), 0) FROM turnlog.last_sizes(f, earlier, budget - fixed) s);
-    IF plan.whole_bytes <= budget - spacing THEN
-        plan.cut := NULL;
-        plan.cut_bytes := plan.whole_bytes;
-        RETURN plan;
-    ELSIF fixed > most THEN
-        cut := turnlog.without_large_results(f, cut, plan.anchor, kept, most - plan.base);
-        fixed := plan.base + turnlog.size_of(turnlog.with_cut(f, cut), kept);
-    END IF;
-    fit := turnlog.fitted(f, cut, plan.anchor, earlier, budget - fixed - least(spacing, (budget - fixed) / 2));
-    plan.cut := fit.cut;
-    plan.cut_bytes := fixed + fit.bytes;
+    plan.base := turnlog.size_of(f, turnlog.whole_turns(0, 0));
+    plan.anchor := turnlog.summary_step();
+    plan.weight := 0;
+    plan.whole_bytes := plan.base;
+    plan.cut_bytes := plan.base;
     RETURN plan;
 END
 $$;
 
--- Moves a plan's anchor on to the latest, and finds the last step. Neither reads a payload.
+-- Makes the cut for a plan's anchor, and measures the context through it with and without that cut.
+-- is_last: no later step has a message. A stream or a failure after the anchor then counts with it, and the two may
+-- take all of the budget.
+CREATE FUNCTION turnlog.plan_at_anchor(f turnlog.frame, plan turnlog.plan, budget bigint, is_last boolean)
+RETURNS turnlog.plan
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    spacing bigint := turnlog.anchor_spacing(budget, plan.base);
+    turn turnlog.turns := turnlog.turn_at(f.task_id, turnlog.turn_of(plan.anchor));
+    question bigint := turnlog.position_of(turn.turn_no, turn.seq);
+    staying int8multirange := turnlog.question_steps(question)
+        + turnlog.positions(plan.anchor, CASE WHEN is_last THEN upper(f.shown) ELSE plan.anchor + 1 END);
+    earlier int8multirange := turnlog.positions(turnlog.position_of(1), plan.anchor) - staying;
+    staying_bytes bigint := plan.base + turnlog.size_of(f, staying);
+    max_staying bigint := budget - CASE WHEN is_last THEN 0 ELSE spacing END;
+    cut turnlog.cut;
+    room bigint;
+    fit record;
+BEGIN
+    SELECT staying_bytes + coalesce(sum(s.bytes), 0) INTO plan.whole_bytes
+    FROM turnlog.last_sizes(f, earlier, budget - staying_bytes) s;
+    IF plan.whole_bytes <= budget - spacing THEN
+        plan.cut := NULL;
+        plan.cut_bytes := plan.whole_bytes;
+        RETURN plan;
+    END IF;
+    cut.question := question;
+    IF staying_bytes > max_staying THEN
+        cut := turnlog.without_large_results(f, cut, plan.anchor, staying, max_staying - plan.base);
+        staying_bytes := plan.base + turnlog.size_of(turnlog.with_cut(f, cut), staying);
+    END IF;
+    room := budget - staying_bytes;
+    room := room - least(spacing, room / 2); -- the later steps get their quarter, but no more than half of what is left
+    fit := turnlog.fit_earlier_steps(f, cut, plan.anchor, earlier, room);
+    plan.cut := fit.cut;
+    plan.cut_bytes := staying_bytes + fit.bytes;
+    RETURN plan;
+END
+$$;
+
+-- Moves a plan's anchor and weight on to the latest anchor; the rest of the plan is then out of date. last_step is the
+-- last that has a message, or NULL if none after the old anchor does. This reads no payload.
 CREATE FUNCTION turnlog.next_anchor(f turnlog.frame, INOUT plan turnlog.plan, spacing bigint, OUT last_step bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
     before bigint := plan.weight;
-    latest bigint[];
+    latest bigint[]; -- {anchor, weight}, so that one max finds both
 BEGIN
     SELECT max(ARRAY[step, running]) FILTER (WHERE running / spacing > (running - weight) / spacing), max(step)
     INTO latest, last_step
@@ -113,53 +179,50 @@ BEGIN
 END
 $$;
 
--- Cuts a frame to a budget of bytes. held is a plan made earlier for an anchor up to which nothing has changed.
-CREATE FUNCTION turnlog.within_budget(f turnlog.frame, budget bigint, held turnlog.plan) RETURNS turnlog.frame
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    base bigint := coalesce(held.base, turnlog.size_of(f, turnlog.whole_turns(0, 0)));
-    plan turnlog.plan := CASE WHEN held.base IS NULL THEN ROW(base, turnlog.summary_step(), 0, base, NULL, base)::turnlog.plan
-                              ELSE held END;
-    next record := turnlog.next_anchor(f, plan, turnlog.anchor_spacing(budget, base));
-    since bigint := 0; -- the bytes of the steps after the anchor
-    outgrown bigint;   -- the step with which the whole no longer fitted
-BEGIN
-    IF (next.plan).anchor > plan.anchor THEN
-        plan := turnlog.planned(f, next.plan, budget, (next.plan).anchor = next.last_step);
-    END IF;
-    f.plan := plan;
-    IF plan.anchor IS DISTINCT FROM next.last_step THEN
-        SELECT coalesce(max(running), 0), min(step) FILTER (WHERE plan.whole_bytes + running > budget) INTO since, outgrown
-        FROM (SELECT s.step, sum(s.bytes) OVER (ORDER BY s.step) AS running
-              FROM turnlog.step_sizes(turnlog.part_of(f, f.shown - turnlog.positions(0, plan.anchor + 1))) s) AS later;
-    END IF;
-    IF turnlog.fits_whole(f, plan.whole_bytes + since, budget) THEN
-        RETURN f;
-    ELSIF plan.cut_bytes + since + turnlog.seam_bytes() > budget AND next.last_step > plan.anchor THEN
-        plan.anchor := next.last_step; -- these steps take more room in this format than they do as stored
-        plan := turnlog.planned(f, plan, budget, true);
-        since := 0;
-    END IF;
-    IF plan.cut_bytes + since > budget OR plan.cut IS NULL THEN
-        PERFORM turnlog.refuse('invalid_input', format(
-            'max_tokens is too small: the instructions, the summary, the question and the last step take %s%% of it',
-            ceil(100.0 * (plan.cut_bytes + since) / budget)));
-    END IF;
-    f.holds_from := greatest(f.holds_from, plan.anchor, CASE WHEN plan.whole_bytes <= budget THEN outgrown END);
-    RETURN turnlog.with_cut(f, plan.cut);
-END
-$$;
-
--- Steps that are measured apart may be written a little differently when they are together.
-CREATE FUNCTION turnlog.seam_bytes() RETURNS int
-LANGUAGE sql IMMUTABLE
-RETURN 64;
-
+-- Whether a frame fits with no cut. The sum of its parts decides, unless a few seams could tip the balance.
 CREATE FUNCTION turnlog.fits_whole(f turnlog.frame, measured_apart bigint, budget bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE WHEN abs(measured_apart - budget) > 8 * turnlog.seam_bytes() THEN measured_apart < budget
                 ELSE turnlog.size_of(f, f.shown) <= budget END;
+END
+$$;
+
+-- Cuts a frame to a budget. held is NULL, or a plan made earlier for an anchor up to which nothing has changed.
+CREATE FUNCTION turnlog.within_budget(f turnlog.frame, budget bigint, held turnlog.plan) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    plan turnlog.plan := CASE WHEN held.base IS NULL THEN turnlog.first_plan(f) ELSE held END;
+    next record := turnlog.next_anchor(f, plan, turnlog.anchor_spacing(budget, plan.base));
+    later_bytes bigint := 0; -- of the steps after the anchor
+    outgrown bigint;         -- the one of those with which the whole no longer fitted
+BEGIN
+    IF (next.plan).anchor > plan.anchor THEN
+        plan := turnlog.plan_at_anchor(f, next.plan, budget, (next.plan).anchor = next.last_step);
+    END IF;
+    f.plan := plan;
+    IF plan.anchor IS DISTINCT FROM next.last_step THEN
+        SELECT coalesce(max(running), 0), min(step) FILTER (WHERE plan.whole_bytes + running > budget)
+        INTO later_bytes, outgrown
+        FROM (SELECT s.step, sum(s.bytes) OVER (ORDER BY s.step) AS running
+              FROM turnlog.step_sizes(turnlog.narrowed(f, f.shown - turnlog.positions(0, plan.anchor + 1))) s) AS later;
+    END IF;
+    IF turnlog.fits_whole(f, plan.whole_bytes + later_bytes, budget) THEN
+        RETURN f;
+    ELSIF plan.cut_bytes + later_bytes + turnlog.seam_bytes() > budget AND next.last_step > plan.anchor THEN
+        -- The later steps take more room in this format than they do as stored, so this read cuts at the last one.
+        -- The frame keeps the plan of the true anchor.
+        plan.anchor := next.last_step;
+        plan := turnlog.plan_at_anchor(f, plan, budget, true);
+        later_bytes := 0;
+    END IF;
+    IF plan.cut_bytes + later_bytes > budget OR plan.cut IS NULL THEN
+        PERFORM turnlog.refuse('invalid_input', format(
+            'max_tokens is too small: the instructions, the summary, the question and the last step take %s%% of it',
+            ceil(100.0 * (plan.cut_bytes + later_bytes) / budget)));
+    END IF;
+    f.holds_from := greatest(f.holds_from, plan.anchor, CASE WHEN plan.whole_bytes <= budget THEN outgrown END);
+    RETURN turnlog.with_cut(f, plan.cut);
 END
 $$;
 

@@ -5,12 +5,13 @@ LANGUAGE sql IMMUTABLE
 RETURN '"[This result was left out to save space.]"'::json;
 
 -- Replaces each result that has more bytes than max_result and, if asked, each image or file, by a line that says so.
+-- A result that is no longer than that line stays.
 CREATE FUNCTION turnlog.given_way(parts turnlog.part[], max_result int, media_too boolean, media_cost int)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
-    left_in turnlog.part[] := '{}';
+    sent turnlog.part[] := '{}';
 BEGIN
     max_result := greatest(max_result, octet_length(turnlog.result_left_out()::text));
     FOREACH part IN ARRAY parts LOOP
@@ -20,18 +21,19 @@ BEGIN
             part.kind := 'text';
             part.text := '[An image or file was left out to save space.]';
         ELSE
-            left_in := left_in || part;
+            sent := sent || part;
             CONTINUE;
         END IF;
         part.media := NULL;
         part.raw := NULL;
         part.changed := true;
-        left_in := left_in || part;
+        sent := sent || part;
     END LOOP;
-    RETURN left_in;
+    RETURN sent;
 END
 $$;
 
+-- What a result takes of a budget: its text, and its media or the blocks that are not text.
 CREATE FUNCTION turnlog.result_bytes(result turnlog.part, media_cost int) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
