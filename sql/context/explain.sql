@@ -1,11 +1,11 @@
--- Why a row of the transcript is not in a frame; NULL if it is. windowed is the frame before any budget.
-CREATE FUNCTION turnlog.left_out_because(seq int, step bigint, f turnlog.frame, windowed int8multirange, summary int8multirange)
+-- Why a row of the transcript is not in a frame; NULL if it is. windowed is what it showed before any budget.
+CREATE FUNCTION turnlog.left_out_because(seq int, step bigint, f turnlog.frame, windowed int8multirange)
 RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN seq > (f).seq THEN 'later'
     WHEN step <@ (f).shown THEN NULL
-    WHEN step <@ summary THEN 'summarised'
+    WHEN step <@ (f).summarised THEN 'summarised'
     WHEN NOT step <@ (f).standing THEN CASE WHEN step >= upper((f).standing) THEN 'queued' ELSE 'other_version' END
     WHEN NOT step <@ windowed THEN 'window'
     ELSE 'max_tokens' END;
@@ -35,8 +35,8 @@ DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
     f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
+    -- With seen_by, the frame has its reply's cut already. A cut with a question is a budget's.
     windowed int8multirange := CASE WHEN (f.cut).question IS NULL THEN f.shown ELSE f.standing END;
-    summary int8multirange := f.summarised;
 BEGIN
     IF max_tokens IS NOT NULL THEN
         f := turnlog.within_tokens(f, max_tokens, bytes_per_token, NULL);
@@ -45,7 +45,7 @@ BEGIN
     SELECT r.position, r.seq, r.turn_id, r.role, r.because IS NULL, coalesce(r.because, r.difference),
            turnlog.explanation(coalesce(r.because, r.difference))
     FROM (SELECT t.position, t.seq, t.turn_id::text COLLATE "default" AS turn_id, t.role,
-                 turnlog.left_out_because(t.seq, e.step, f, windowed, summary) AS because,
+                 turnlog.left_out_because(t.seq, e.step, f, windowed) AS because,
                  CASE WHEN t.gated THEN 'gated' WHEN t.status = 'notice' THEN 'failure'
                       WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out' END AS difference
           FROM turnlog.gated_transcript t, LATERAL (

@@ -1,4 +1,5 @@
--- last_turns and max_bytes cut between whole turns. With a step, the cut moves only to turns 1 + n * step.
+-- last_turns and max_bytes cut between whole turns. With a stride, the cut moves only to turns 1 + n * stride.
+-- The stride is the argument that callers know as "step". It counts turns, and has nothing to do with a step of a turn.
 
 -- The last turn that has anything to say.
 CREATE FUNCTION turnlog.last_spoken_turn(f turnlog.frame) RETURNS int
@@ -21,14 +22,16 @@ BEGIN
 END
 $$;
 
--- The turn that is so many standing turns before, or after, another. NULL if there is none.
+-- The turn that is so many standing turns before, or after, another. NULL if there is none. With a count of 0, that
+-- turn itself if it stands, and else the nearest that does.
 CREATE FUNCTION turnlog.turn_before(f turnlog.frame, from_turn int, count int) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
 BEGIN
     RETURN (SELECT t.turn_no FROM turnlog.turns t
-            WHERE t.task_id = task AND t.turn_no BETWEEN 1 AND from_turn AND turnlog.position_of(t.turn_no) <@ f.standing
+            WHERE t.task_id = task AND t.turn_no BETWEEN 1 AND from_turn
+              AND turnlog.position_of(t.turn_no) <@ f.standing
             ORDER BY t.turn_no DESC OFFSET count LIMIT 1);
 END
 $$;
@@ -53,16 +56,18 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.with_last_turns(f turnlog.frame, last_turn int, turns int, step int) RETURNS turnlog.frame
+-- Keeps at most so many turns, up to last_turn. The stride gives way if it would leave none.
+CREATE FUNCTION turnlog.with_last_turns(f turnlog.frame, last_turn int, turns int, stride int)
+RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    edge int := turnlog.turn_before(f, last_turn, turns - 1);
-    stepped bigint := (edge + step::bigint - 2) / step * step + 1;
+    edge int := turnlog.turn_before(f, last_turn, turns - 1); -- the earliest turn that may stay
+    on_stride bigint := (edge + stride::bigint - 2) / stride * stride + 1; -- edge, rounded up to 1 + n * stride
 BEGIN
     IF turnlog.turn_before(f, edge - 1, 0) IS NULL OR NOT f.shown && turnlog.whole_turns(1, edge - 1) THEN
         RETURN f; -- all fits, but for what the summary stands for
     END IF;
-    RETURN turnlog.cut_at(f, CASE WHEN stepped <= last_turn THEN stepped::int ELSE edge END);
+    RETURN turnlog.cut_at(f, CASE WHEN on_stride <= last_turn THEN on_stride::int ELSE edge END);
 END
 $$;
 
@@ -78,7 +83,7 @@ END
 $$;
 
 -- The most turns that fit a budget, and at least one. It measures growing windows, not all of a long task.
-CREATE FUNCTION turnlog.turns_within(f turnlog.frame, last_turn int, most int, budget int, step int) RETURNS int
+CREATE FUNCTION turnlog.turns_within(f turnlog.frame, last_turn int, most int, budget int, stride int) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turns int := least(8, most);
@@ -96,7 +101,7 @@ BEGIN
     -- So the choice is measured again, from one turn more.
     LOOP
         turns := greatest(least(measured.fitting + 1, turns - 1), 1);
-        measured := turnlog.measure(turnlog.with_last_turns(f, last_turn, turns, step), budget);
+        measured := turnlog.measure(turnlog.with_last_turns(f, last_turn, turns, stride), budget);
         EXIT WHEN turns = 1 OR measured.size <= budget;
     END LOOP;
     RETURN turns;
@@ -104,14 +109,15 @@ END
 $$;
 
 -- The step with which the window before this one became too long. Until then, a read got that window or an earlier one.
-CREATE FUNCTION turnlog.outgrown_at(whole turnlog.frame, first_turn int, last_turns int, max_bytes int, step int)
+-- whole is the frame with no cut, and first_turn is where this window begins.
+CREATE FUNCTION turnlog.outgrown_at(whole turnlog.frame, first_turn int, last_turns int, max_bytes int, stride int)
 RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    previous int := turnlog.turn_before(whole, first_turn - 1, 0);
+    previous int := turnlog.turn_before(whole, first_turn - 1, 0); -- where the window before this one began
     outgrown bigint;
 BEGIN
-    previous := CASE WHEN (first_turn - 1) % step = 0 THEN previous - (previous - 1) % step ELSE previous END;
+    previous := CASE WHEN (first_turn - 1) % stride = 0 THEN previous - (previous - 1) % stride ELSE previous END;
     previous := greatest(previous, turnlog.turn_of(lower(whole.shown * turnlog.whole_turns(1, first_turn - 1))));
     IF max_bytes IS NOT NULL THEN
         SELECT min(sizes.step) INTO outgrown FROM (
@@ -124,7 +130,8 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.with_window(whole turnlog.frame, last_turns int, max_bytes int, step int) RETURNS turnlog.frame
+CREATE FUNCTION turnlog.with_window(whole turnlog.frame, last_turns int, max_bytes int, stride int)
+RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     last_turn int := turnlog.last_spoken_turn(whole);
@@ -132,12 +139,13 @@ DECLARE
     f turnlog.frame;
 BEGIN
     IF max_bytes IS NOT NULL THEN
-        turns := turnlog.turns_within(whole, last_turn, turns, max_bytes, step);
+        turns := turnlog.turns_within(whole, last_turn, turns, max_bytes, stride);
     END IF;
-    f := turnlog.with_last_turns(whole, last_turn, turns, step);
+    f := turnlog.with_last_turns(whole, last_turn, turns, stride);
     IF (f.cut).first_step IS NOT NULL THEN
+        -- Only signed reasoning needs the true step, which takes measuring. See holds_from in frame.sql.
         f.holds_from := CASE WHEN NOT f.has_signed THEN (f.cut).first_step ELSE coalesce(
-            turnlog.outgrown_at(whole, turnlog.turn_of((f.cut).first_step), last_turns, max_bytes, step),
+            turnlog.outgrown_at(whole, turnlog.turn_of((f.cut).first_step), last_turns, max_bytes, stride),
             turnlog.position_of(last_turn)) END;
     END IF;
     RETURN f;
