@@ -197,10 +197,14 @@ DECLARE
     later_bytes bigint := 0; -- of the steps after the anchor
     outgrown bigint;         -- the one of those with which the whole no longer fitted
 BEGIN
-    IF (next.plan).anchor > plan.anchor THEN
-        plan := turnlog.plan_at_anchor(f, next.plan, budget, (next.plan).anchor = next.last_step);
-    END IF;
     f.plan := plan;
+    IF (next.plan).anchor = next.last_step THEN
+        -- This plan is not the one that a later read makes for the same anchor, so no cursor may carry it.
+        plan := turnlog.plan_at_anchor(f, next.plan, budget, is_last => true);
+    ELSIF (next.plan).anchor > plan.anchor THEN
+        plan := turnlog.plan_at_anchor(f, next.plan, budget, is_last => false);
+        f.plan := plan;
+    END IF;
     IF plan.anchor IS DISTINCT FROM next.last_step THEN
         SELECT coalesce(max(running), 0), min(step) FILTER (WHERE plan.whole_bytes + running > budget)
         INTO later_bytes, outgrown
@@ -211,9 +215,8 @@ BEGIN
         RETURN f;
     ELSIF plan.cut_bytes + later_bytes + turnlog.seam_bytes() > budget AND next.last_step > plan.anchor THEN
         -- The later steps take more room in this format than they do as stored, so this read cuts at the last one.
-        -- The frame keeps the plan of the true anchor.
         plan.anchor := next.last_step;
-        plan := turnlog.plan_at_anchor(f, plan, budget, true);
+        plan := turnlog.plan_at_anchor(f, plan, budget, is_last => true);
         later_bytes := 0;
     END IF;
     IF plan.cut_bytes + later_bytes > budget OR plan.cut IS NULL THEN
