@@ -20,7 +20,8 @@ BEGIN
                    ELSE octet_length(m.text) + 1 END::bigint AS size
         FROM turnlog.pieces(f) p
         LEFT JOIN LATERAL (
-            SELECT s.step, s.bytes, s.media, CASE WHEN s.media IS NOT NULL AND media_cost IS NULL THEN s.text END AS text
+            SELECT s.step, s.bytes, s.media,
+                   CASE WHEN s.media IS NOT NULL AND media_cost IS NULL THEN s.text END AS text
             FROM turnlog.stored_messages s
             WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until ORDER BY s.step) m ON true) AS sizes
     WHERE size IS NOT NULL;
@@ -73,7 +74,8 @@ BEGIN
         WHERE m.task_id = task AND m.step >= lower(span) AND m.step < upper(span)
         ORDER BY m.step DESC OFFSET batch LIMIT 1;
         start := coalesce(start, lower(span));
-        FOR step, bytes IN SELECT * FROM turnlog.step_sizes(turnlog.narrowed(f, span - turnlog.positions(0, start))) LOOP
+        FOR step, bytes IN SELECT * FROM turnlog.step_sizes(turnlog.narrowed(f, span - turnlog.positions(0, start)))
+        LOOP
             measured := measured + bytes;
             RETURN NEXT;
         END LOOP;
