@@ -117,6 +117,21 @@ def test_the_demo_runs_twice_and_leaves_real_work_alone(cli, store):
     assert [(entry.task_id, entry.claims) for entry in store.queue()] == [("real", 0)]
 
 
+def test_the_demo_shows_an_approval_and_a_steering_message(cli):
+    output = cli("demo").stdout
+    assert "The turn is waiting until the user approves cancel_hotel." in output
+    assert "A second, different decision gets KeyConflict" in output
+    assert "from turn train straight on to turn afternoon." in output
+    rows = table(output)
+    assert ("", "Booking 7 is cancelled.") in rows
+    steps = [
+        ("", '["09:00","14:00"]'),
+        ("Not before noon, please.",) * 2,
+        ("There is one at 14:00.",) * 2,
+    ]
+    assert [row for row in rows if row in steps] == steps
+
+
 def test_migrate_and_downgrade(empty_dsn):
     cli = runner(empty_dsn)
     assert cli("migrate").stdout.startswith("Migrated")

@@ -5,10 +5,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import click
 
-from turnlog import Claim, Receipt, StaleAttempt, Store, TurnEnded, TurnlogError
+from turnlog import (
+    Claim,
+    KeyConflict,
+    OpenCall,
+    Receipt,
+    StaleAttempt,
+    Store,
+    TurnEnded,
+    TurnlogError,
+)
 from turnlog.cli import database
 from turnlog.cli.failures import Failure
 from turnlog.cli.terminal import say
@@ -34,8 +44,9 @@ class _Play:
     store: Store
     task: str
 
-    def ask(self, turn_id: str, text: str) -> Receipt:
-        return self.store.submit(self.task, {"role": "user", "content": text}, turn_id)
+    def ask(self, turn_id: str, text: str, if_busy: Literal["steer"] | None = None) -> Receipt:
+        message = {"role": "user", "content": text}
+        return self.store.submit(self.task, message, turn_id, if_busy=if_busy)
 
     def claim(self, worker: str) -> Claim:
         # Naming the task keeps the demo away from any real work in the queue.
@@ -46,6 +57,12 @@ class _Play:
 
     def write(self, claim: Claim, **message: object) -> None:
         self.store.append(self.task, message, turn_id=claim.turn_id, attempt=claim.attempt)
+
+    def call(self, claim: Claim, name: str, arguments: str) -> OpenCall:
+        function = {"name": name, "arguments": arguments}
+        call = {"id": f"call_{name}", "type": "function", "function": function}
+        self.write(claim, role="assistant", tool_calls=[call])
+        return self.store.open_calls(self.task, claim.turn_id)[0]
 
     def stream(self, claim: Claim, text: str) -> None:
         self.store.delta(self.task, text, turn_id=claim.turn_id, attempt=claim.attempt)
@@ -64,10 +81,8 @@ def _retry(play: _Play) -> None:
 def _tool_call(play: _Play) -> None:
     say("2. A tool call: the model gets the exchange, and the user only the answer.")
     claim = play.claim("worker-a")
-    function = {"name": "forecast", "arguments": '{"city":"Lisbon"}'}
-    call = {"id": "call_1", "type": "function", "function": function}
-    play.write(claim, role="assistant", tool_calls=[call])
-    play.write(claim, role="tool", tool_call_id="call_1", content='{"celsius":21,"sky":"clear"}')
+    call = play.call(claim, "forecast", '{"city":"Lisbon"}')
+    play.store.answer(play.task, call.call, {"celsius": 21, "sky": "clear"})
     play.answer(claim, "It is 21 degrees and clear.")
 
 
@@ -101,6 +116,35 @@ def _dead_worker(play: _Play) -> None:
     play.answer(successor, "No, a light jacket will do.")
 
 
+def _approval(play: _Play) -> None:
+    say("6. An approval: a call waits for the user, and holds no worker meanwhile.")
+    play.ask("hotel", "Cancel my hotel.")
+    claim = play.claim("worker-a")
+    call = play.call(claim, "cancel_hotel", '{"booking":7}')
+    play.store.request_approval(play.task, claim.turn_id, claim.attempt, [call.call])
+    (parked,) = play.store.queue(play.task)
+    say(f"- The turn is {parked.delivery_status} until the user approves {call.name}.")
+    play.store.decide(play.task, call.call, approved=True)
+    claim = play.claim("worker-b")
+    with _refused(KeyConflict, "A second, different decision"):
+        play.store.decide(play.task, call.call, approved=False)
+    play.store.dispatch(play.task, claim.turn_id, claim.attempt, call.call)
+    play.store.answer(play.task, call.call, "Booking 7 is cancelled.")
+    play.answer(claim, "Your hotel is cancelled.")
+
+
+def _steering(play: _Play) -> None:
+    say("7. Steering: the user writes while a tool runs, and the model gets it at its next step.")
+    play.ask("train", "Find me a train to Porto.")
+    claim = play.claim("worker-a")
+    call = play.call(claim, "timetable", '{"to":"Porto"}')
+    play.ask("afternoon", "Not before noon, please.", if_busy="steer")
+    play.store.answer(play.task, call.call, ["09:00", "14:00"])
+    steered = play.store.advance(play.task, claim.turn_id, claim.attempt)
+    say(f"- The worker goes from turn {claim.turn_id} straight on to turn {steered.turn_id}.")
+    play.answer(steered, "There is one at 14:00.")
+
+
 @click.command()
 def demo() -> None:
     """Play a short conversation, show both views, and verify.
@@ -110,7 +154,7 @@ def demo() -> None:
     play = _Play(database.open_store(), f"demo-{secrets.token_hex(4)}")
     play.store.verify(play.task)  # Fails before anything is written if the role is too weak.
     play.store.append(play.task, {"role": "system", "content": "You are a travel assistant."})
-    for scene in (_retry, _tool_call, _failure, _cancel, _dead_worker):
+    for scene in (_retry, _tool_call, _failure, _cancel, _dead_worker, _approval, _steering):
         scene(play)
     print_views(compare(play.store, play.task, View()))
     verify_tasks(play.store, [play.task])
