@@ -71,7 +71,11 @@ def goes_on(before: Item, after: Item | None) -> bool:
     """Whether nothing has to be taken back to get from one to the other."""
     if isinstance(before, Text):
         return isinstance(after, Text) and after.text.startswith(before.text)
-    return isinstance(after, Tool) and (after.has_result or not before.has_result)
+    if not isinstance(after, Tool):
+        return False
+    # A later turn withdraws a request for approval, while the stream follows only that later one.
+    is_withdrawn = (before.state, after.state) == ("asked", "error")
+    return not is_withdrawn and (after.has_result or not before.has_result)
 
 
 class Exchange:
