@@ -1,91 +1,74 @@
-"""Claims a turn, streams its reply, and repeats. Run as many as you like, and kill any."""
+"""A shop's agent, which asks before it refunds. Run as many as you like, and kill any."""
 
 import argparse
 import asyncio
-import logging
 import os
 import re
-from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
-
-import psycopg
 
 import turnlog
 from turnlog.local import private_dsn
 
-Model = Callable[[turnlog.Context], AsyncIterator[str]]
 
-# Stopped, regenerated, erased, or given to another worker.
-NO_LONGER_OURS = (turnlog.TurnEnded, turnlog.StaleAttempt, turnlog.TaskErased)
+async def look_up(order: int) -> str:
+    await asyncio.sleep(10 * options.delay)  # time enough to steer
+    return f"Order {order} can be refunded."
 
 
-async def scripted_model(delay: float, context: turnlog.Context) -> AsyncIterator[str]:
-    for word in re.findall(r"\S+\s*", f"You said: {context['messages'][-1]['content']}"):
-        await asyncio.sleep(delay)
+async def refund(order: int) -> str:
+    return f"Refunded order {order}."
+
+
+TOOLS = {"look_up": look_up, "refund": refund}
+ORDER = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
+SCHEMAS = [{"type": "function", "function": {"name": name, "parameters": ORDER}} for name in TOOLS]
+
+
+async def handler(turn: turnlog.Turn) -> None:
+    model = openai_model if options.openai else scripted_model
+    while calls := await turn.step(model, "openai_chat"):
+        for call in calls:
+            await turn.run(call, TOOLS.get(call.name), ask=call.name == "refund")
+
+
+def openai_model(context: turnlog.Context):
+    return chat.create(model=options.openai, tools=SCHEMAS, stream=True, **context)
+
+
+def scripted_model(context: turnlog.Context):
+    last = context["messages"][-1]
+    if order := re.fullmatch(r"(?i)refund order (\d{1,9})", last["content"]):
+        return call_of("look_up", int(order[1]))
+    if order := re.fullmatch(r"Order (\d{1,9}) can be refunded.", last["content"]):
+        return call_of("refund", int(order[1]))
+    return slowly(last["content"] if last["role"] == "tool" else f"You said: {last['content']}")
+
+
+def call_of(name: str, order: int):
+    function = {"name": name, "arguments": f'{{"order": {order}}}'}
+    call = {"id": f"{name}_{order}", "type": "function", "function": function}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+async def slowly(text: str):
+    for word in re.findall(r"\S+\s*", text):
+        await asyncio.sleep(options.delay)
         yield word
 
 
-async def openai_model(client: Any, name: str, context: turnlog.Context) -> AsyncIterator[str]:
-    async with await client.chat.completions.create(model=name, stream=True, **context) as stream:
-        async for chunk in stream:
-            if chunk.choices and (text := chunk.choices[0].delta.content):
-                yield text
-
-
-async def reply(store: turnlog.AsyncStore, claim: turnlog.Claim, model: Model) -> None:
-    context = await store.context(claim.task_id, "openai_chat")
-    if context["messages"][-1]["role"] == "assistant":
-        return  # an earlier attempt stored its reply, and died before it could complete
-    pieces = []
-    async for piece in model(context):
-        pieces.append(piece)
-        await store.delta(claim.task_id, piece, attempt=claim.attempt)
-    message = {"role": "assistant", "content": "".join(pieces)}
-    await store.append(claim.task_id, message, attempt=claim.attempt)
-
-
-async def answer(
-    store: turnlog.AsyncStore, claim: turnlog.Claim, model: Model, lease: float
-) -> None:
-    turn = (claim.task_id, claim.turn_id, claim.attempt)
-    replying = asyncio.create_task(reply(store, claim, model))
-    try:
-        while not (await asyncio.wait([replying], timeout=lease / 3))[0]:
-            await store.renew(*turn)
-        replying.result()
-    except (*NO_LONGER_OURS, turnlog.Unavailable, psycopg.OperationalError):
-        raise  # not the turn's fault
-    except Exception as error:
-        logging.exception("turn %r of chat %r failed", claim.turn_id, claim.task_id)
-        await store.fail(*turn, step="model", reason=type(error).__name__)
-    else:
-        await store.complete(*turn)
-    finally:
-        replying.cancel()
-
-
-async def work(model: Model, lease: float) -> None:
+async def main() -> None:
     async with turnlog.AsyncStore(os.environ.get("TURNLOG_DSN") or private_dsn()) as store:
-        while True:
-            if claim := await store.claim(f"worker-{os.getpid()}", lease):
-                with suppress(*NO_LONGER_OURS):
-                    await answer(store, claim, model, lease)
-            else:
-                await asyncio.sleep(0.2)
+        await turnlog.Worker(store, handler, lease=options.lease).run()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lease", type=float, default=10, help="seconds until a takeover")
-    parser.add_argument("--delay", type=float, default=0.3, help="seconds for a scripted word")
-    parser.add_argument("--openai", metavar="MODEL", help="use this model, with OPENAI_API_KEY")
-    options = parser.parse_args()
-    model: Model = partial(scripted_model, options.delay)
-    if options.openai:
-        from openai import AsyncOpenAI
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--lease", type=float, default=10, help="seconds until a takeover")
+parser.add_argument("--delay", type=float, default=0.3, help="seconds for a scripted word")
+parser.add_argument("--openai", metavar="MODEL", help="use this model, with OPENAI_API_KEY")
+options = parser.parse_args()
+if options.openai:
+    from openai import AsyncOpenAI
 
-        model = partial(openai_model, AsyncOpenAI(), options.openai)
-    with suppress(KeyboardInterrupt):
-        asyncio.run(work(model, options.lease))
+    chat = AsyncOpenAI().chat.completions
+with suppress(KeyboardInterrupt):
+    asyncio.run(main())
