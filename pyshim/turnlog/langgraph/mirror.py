@@ -1,0 +1,258 @@
+"""The messages of one thread that a saver holds, kept true to the log by every read."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from turnlog import Records, Stored
+from turnlog.langgraph.values import Codec, Spans, copy_of
+
+T = TypeVar("T")
+
+Steps = Generator[Callable[[Any], Any], Any, T]
+"""Yields each call to make on a store and is sent its result, so it serves both kinds of store."""
+
+BY_GRAPH = "langgraph"
+"""Marks a retraction that the graph made. Its earlier checkpoints still have the message."""
+
+_END = 999_999_999
+_STAND_IN = "turnlog-stand-in-"
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One message: a `message` of the conversation, a `compacted` summary, or a `record` aside."""
+
+    seq: int
+    event_type: str
+    turn_id: str
+    message: BaseMessage | None
+    """Never handed out. If `gone`, this is what a run that is under way may still have."""
+    follows: int | None = None
+    """The seq of the log's `message` event before this one, if that is known."""
+    gone: bool = False
+    placeholder: str | None = None
+    rewound: bool = False
+    retracted: bool = False
+
+    @property
+    def shown(self) -> bool:
+        return self.event_type == "message" and not (self.rewound or self.retracted)
+
+
+def aside_key(seq: int) -> str:
+    return f"m {seq}"
+
+
+def spans_of(entries: Iterable[Entry]) -> Spans:
+    spans: Spans = []
+    for entry in entries:
+        if spans and entry.follows == spans[-1][1]:
+            spans[-1][1] = entry.seq
+        else:
+            spans.append([entry.seq, entry.seq])
+    return spans
+
+
+def loadable(entries: list[Entry]) -> list[tuple[Entry, BaseMessage]]:
+    """Leave out what is gone, and leave no call without its result nor result without its call."""
+    loaded: list[tuple[Entry, BaseMessage]] = []
+    unanswered: list[Any] = []
+    lost_reply = False
+    for index, entry in enumerate(entries):
+        message, stand_in = entry.message, f"{_STAND_IN}{entry.seq}"
+        if message is not None and not entry.gone:
+            if message.type == "ai":
+                unanswered = [call["id"] for call in message.__dict__["tool_calls"]]
+                lost_reply = False
+            elif message.type == "tool":
+                if (call := message.__dict__["tool_call_id"]) in unanswered:
+                    unanswered.remove(call)
+                elif lost_reply:
+                    continue
+            else:
+                unanswered = []
+            loaded.append((entry, message))
+        elif entry.placeholder is not None:
+            loaded.append((entry, AIMessage(entry.placeholder, id=stand_in)))
+        elif lost := _lost_calls(unanswered, entries[index + 1 : index + len(unanswered)]):
+            unanswered.remove(lost[0])
+            loaded.append((entry, ToolMessage("[removed]", tool_call_id=lost[0], id=stand_in)))
+        else:
+            lost_reply = True
+    return loaded
+
+
+def _lost_calls(unanswered: list[Any], after: list[Entry]) -> list[Any]:
+    answered = [getattr(entry.message, "tool_call_id", None) for entry in after if not entry.gone]
+    return [call for call in unanswered if call not in answered]
+
+
+class Mirror:
+    def __init__(self, task_id: str, codec: Codec) -> None:
+        self.task_id, self.codec = task_id, codec
+        self.seq = 0
+        self.last_message: int | None = None
+        """The seq of the log's last message as of `seq`, if that is known. 0 if it has none."""
+        self.entries: dict[int, Entry] = {}
+        self.moved: dict[int, int] = {}
+        """Where a message went that was first kept aside."""
+        self._by_id: dict[str | None, list[Entry]] = {}
+        self._earlier: dict[int, Entry] = {}
+        self._cursor: str | None = None
+        self._written: str | None = None
+        """The key of the record at `seq`, if that was written since the cursor was read."""
+
+    def read(self, first: str | None, last: str | None, count: int | None) -> Steps[list[Stored]]:
+        """Read records by key, and catch up with the log in the same round trip."""
+        since = [] if self._written is None else [[self.seq, self.seq]]
+        since += [] if self.last_message is None else [[self.seq + 1, _END]]
+        found: Records = yield lambda store: store.records(
+            self.task_id, first, last, max_keys=count, seqs=since, cursor=self._cursor
+        )
+        keys = [event.key for event in found.events if event.seq == self.seq]
+        rolled_back, self._written = self._written not in (None, *keys), None
+        if found.stale or rolled_back:
+            held = spans_of(sorted(self.entries.values(), key=lambda entry: entry.seq))
+            self._earlier |= self.entries
+            self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
+            yield from self.fetch(held)
+            self._earlier = {}
+        else:
+            for event in found.events[len(keys) :]:
+                self._hold(event, self.last_message)
+                self.last_message = event.seq
+        self.seq, self._cursor = found.seq, found.cursor
+        return found.records
+
+    def write(self, events: list[dict[str, Any]]) -> Steps[None]:
+        """Append a batch that ends in a record, unless the log has moved on."""
+        yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
+        self.seq += len(events)
+        self._written = events[-1]["meta"]["key"]
+
+    def find_last_message(self) -> Steps[None]:
+        """Make `last_message` known, so that the next message can extend a span."""
+        if self.last_message is None:
+            first = self._last_held()
+            if first < self.seq:
+                yield from self.fetch([[first, self.seq]], again=True)
+            self.last_message = self._last_held()
+
+    def _last_held(self) -> int:
+        seqs = (seq for seq, entry in self.entries.items() if entry.event_type == "message")
+        return max((seq for seq in seqs if seq <= self.seq), default=0)
+
+    def events(self, spans: Spans) -> Steps[list[Stored]]:
+        if not spans:
+            return []
+        found: Records = yield lambda store: store.records(self.task_id, seqs=spans)
+        return found.events
+
+    def fetch(self, spans: Iterable[list[int]], again: bool = False) -> Steps[None]:
+        """Hold every message in these spans."""
+        wanted = [span for span in spans if again or not self._run(*span)]
+        previous = 0
+        for event in (yield from self.events(wanted)):
+            if event.event_type == "record" and event.meta is None:
+                yield from self._follow(event.seq)
+            elif event.seq != previous:
+                joined = any(first <= previous and event.seq <= last for first, last in wanted)
+                self._hold(event, previous if joined else None)
+                previous = event.seq if event.event_type == "message" else previous
+
+    def _follow(self, seq: int) -> Steps[None]:
+        found: Records = yield lambda store: store.records(self.task_id, aside_key(seq))
+        for record in found.records:
+            self.moved[seq] = record.meta["moved"]
+            yield from self.fetch([[self.moved[seq]] * 2])
+
+    def _hold(self, event: Stored, follows: int | None) -> None:
+        follows = follows if event.event_type == "message" else None
+        if held := self.entries.get(event.seq):
+            held.follows = held.follows if follows is None else follows
+            return
+        retracted = event.retraction is not None
+        entry = Entry(event.seq, event.event_type, event.turn_id, None, follows)
+        entry.placeholder, entry.rewound = event.placeholder, event.rewound
+        entry.retracted = retracted
+        data = event.data
+        if data is not None and event.event_type == "compacted" and event.meta:
+            data = event.meta["message"] | {"content": data["summary"]}
+        if data is not None and event.format in ("langchain", None) and "content" in data:
+            entry.message = self.codec.load_message(data)
+        elif earlier := self._earlier.get(event.seq):
+            entry.message, entry.gone = earlier.message, True
+        if entry.message is None or (retracted and event.retraction.get("by") != BY_GRAPH):
+            entry.gone = True
+            entry.placeholder = None if retracted else entry.placeholder
+        self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.seq] = entry
+        if entry.message is not None:
+            self._by_id.setdefault(entry.message.id, []).append(entry)
+
+    def forget_unwritten(self) -> None:
+        """Undo what a batch that failed has added."""
+        entries = [entry for entry in self.entries.values() if entry.seq <= self.seq]
+        self.entries, self._by_id = {}, {}
+        for entry in entries:
+            self.add(entry)
+        self.moved = {aside: seq for aside, seq in self.moved.items() if seq <= self.seq}
+
+    def _run(self, first: int, last: int) -> list[Entry]:
+        """Return the messages of a span, or none unless all are held."""
+        if first in self.moved:
+            first = last = self.moved[first]
+        run: list[Entry] = []
+        entry = self.entries.get(last)
+        while entry is not None:
+            run.append(entry)
+            if entry.seq == first:
+                return run[::-1]
+            entry = self.entries.get(entry.follows or 0)
+        return []
+
+    def at(self, spans: Iterable[list[int]]) -> list[Entry]:
+        return [entry for span in spans for entry in self._run(*span)]
+
+    def copies_at(self, spans: Spans) -> list[BaseMessage]:
+        return [copy_of(message) for _, message in loadable(self.at(spans))]
+
+    def match(self, messages: Sequence[BaseMessage], likely: Sequence[Entry]) -> list[Entry | None]:
+        """Return the entry of each message that is stored. Most are where they are in `likely`."""
+        matched: list[Entry | None] = []
+        for message, entry in zip(messages, likely, strict=False):
+            if not self._is(entry, message):
+                break
+            matched.append(entry)
+        taken = set(matched)
+        for message in messages[len(matched) :]:
+            matched.append(self._find(message, taken))
+            taken.add(matched[-1])
+        return matched
+
+    def _find(self, message: BaseMessage, taken: set[Entry | None]) -> Entry | None:
+        if message.id and message.id.startswith(_STAND_IN):
+            return self.entries.get(int(message.id.removeprefix(_STAND_IN)))
+        same = [
+            entry
+            for entry in self._by_id.get(message.id, ())
+            if entry not in taken and entry.seq not in self.moved and self._is(entry, message)
+        ]
+        return max(same, key=lambda entry: (entry.shown, entry.seq), default=None)
+
+    def _is(self, entry: Entry, message: BaseMessage) -> bool:
+        held = entry.message
+        if held is None or type(held) is not type(message) or held.id != message.id:
+            return False
+        try:
+            if held.__dict__ == message.__dict__:
+                return held.__pydantic_extra__ == message.__pydantic_extra__
+        except ValueError:  # an array as an artifact
+            pass
+        dump = self.codec.dump_message
+        return held.content == message.content and dump(held) == dump(message)

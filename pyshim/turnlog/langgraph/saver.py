@@ -1,0 +1,250 @@
+"""LangGraph's interface, on a blocking and on an asyncio store."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import lru_cache, partial
+from typing import Any, Self, TypeVar, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+
+from turnlog import AsyncStore, Store
+from turnlog.async_drivers import AsyncSource
+from turnlog.drivers import Source
+from turnlog.langgraph.mirror import Steps
+from turnlog.langgraph.thread import Saved, Thread, config_of
+
+T = TypeVar("T")
+Job = Callable[[Thread], Steps[T]]
+
+
+def _thread_ids(config: RunnableConfig | None) -> Steps[list[Any]]:
+    if config and "thread_id" in config["configurable"]:
+        return [config["configurable"]["thread_id"]]
+    tasks: list[Any] = []
+    while page := (yield lambda store: store.tasks(before=tasks[-1] if tasks else None)):
+        tasks.extend(page)
+    return [task.task_id for task in tasks]
+
+
+def _place(config: RunnableConfig) -> tuple[Any, str, str | None]:
+    place = config["configurable"]
+    return place["thread_id"], place.get("checkpoint_ns", ""), get_checkpoint_id(config)
+
+
+def _listed(
+    config: RunnableConfig | None,
+    filter: dict[str, Any] | None,
+    before: RunnableConfig | None,
+    limit: int | None,
+    thread: Thread,
+) -> Steps[list[Saved]]:
+    place = config["configurable"] if config else {}
+    found = yield from thread.find(
+        place.get("checkpoint_ns"),
+        place.get("checkpoint_id"),
+        get_checkpoint_id(before) if before else None,
+        None if filter else limit,
+    )
+    wanted = (filter or {}).items()
+    return [s for s in found if all(thread.metadata(s).get(k) == v for k, v in wanted)][:limit]
+
+
+class TurnlogSaver(BaseCheckpointSaver[int]):
+    """Keeps each thread as the task of the same id, whose conversation is its `messages`.
+
+    It holds the messages of the last `threads_held` threads, and checks them at each load.
+    """
+
+    def __init__(
+        self,
+        source: Store | AsyncStore | Source | AsyncSource,
+        tenant: str | None = None,
+        *,
+        threads_held: int = 128,
+    ) -> None:
+        super().__init__()
+        self._stores: dict[type, Any] = {}
+        self._owns_stores = isinstance(source, str)
+        if isinstance(source, Store | AsyncStore):
+            kind = Store if isinstance(source, Store) else AsyncStore
+            self._stores[kind] = source.for_tenant(tenant or source.tenant)
+        else:
+            for kind in (Store, AsyncStore):
+                with suppress(TypeError):  # each takes its own sort of source, and both a DSN
+                    self._stores[kind] = kind(cast(Any, source), tenant)
+        if not self._stores:
+            raise TypeError(
+                f"TurnlogSaver takes a store or its source, not {type(source).__name__}"
+            )
+        self._held: Callable[..., tuple[Thread, Any]] = lru_cache(threads_held)(self._hold)
+        self._holding = threading.Lock()
+
+    @staticmethod
+    def _hold(task_id: str, serde: Any, loop: Any) -> tuple[Thread, Any]:
+        return Thread(task_id, serde), asyncio.Lock() if loop else threading.Lock()
+
+    def _run(self, thread_id: Any, job: Job[T]) -> T:
+        if Store not in self._stores:
+            raise TypeError("this TurnlogSaver has an async source: use ainvoke, or give it a DSN")
+        with self._holding:
+            thread, lock = self._held(str(thread_id), self.serde, None)
+        with lock, closing(job(thread)) as steps:
+            try:
+                call = next(steps)
+                while True:
+                    try:
+                        result = call(self._stores[Store])
+                    except Exception as error:
+                        call = steps.throw(error)
+                    else:
+                        call = steps.send(result)
+            except StopIteration as done:
+                return cast(T, done.value)
+
+    async def _arun(self, thread_id: Any, job: Job[T]) -> T:
+        if AsyncStore not in self._stores:
+            return await asyncio.to_thread(self._run, thread_id, job)
+        thread, lock = self._held(str(thread_id), self.serde, asyncio.get_running_loop())
+        async with lock:
+            with closing(job(thread)) as steps:
+                try:
+                    call = next(steps)
+                    while True:
+                        try:
+                            result = await call(self._stores[AsyncStore])
+                        except Exception as error:
+                            call = steps.throw(error)
+                        else:
+                            call = steps.send(result)
+                except StopIteration as done:
+                    return cast(T, done.value)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread_id, namespace, wanted = _place(config)
+        return self._run(thread_id, lambda thread: thread.get(namespace, wanted))
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread_id, namespace, wanted = _place(config)
+        return await self._arun(thread_id, lambda thread: thread.get(namespace, wanted))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        for thread_id in self._run("", lambda _: _thread_ids(config)):
+            found = self._run(thread_id, partial(_listed, config, filter, before, limit))
+            for saved in found:
+                yield self._run(thread_id, partial(Thread.load, saved=saved))
+            if limit is not None and (limit := limit - len(found)) <= 0:
+                return
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        for thread_id in await self._arun("", lambda _: _thread_ids(config)):
+            found = await self._arun(thread_id, partial(_listed, config, filter, before, limit))
+            for saved in found:
+                yield await self._arun(thread_id, partial(Thread.load, saved=saved))
+            if limit is not None and (limit := limit - len(found)) <= 0:
+                return
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        thread_id, namespace, parent = _place(config)
+        whole = dict(get_checkpoint_metadata(config, metadata))
+        self._run(thread_id, lambda t: t.put(namespace, parent, checkpoint, whole, new_versions))
+        return config_of(thread_id, namespace, checkpoint["id"])
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        thread_id, namespace, parent = _place(config)
+        whole = dict(get_checkpoint_metadata(config, metadata))
+        await self._arun(
+            thread_id, lambda t: t.put(namespace, parent, checkpoint, whole, new_versions)
+        )
+        return config_of(thread_id, namespace, checkpoint["id"])
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        thread_id, namespace, at = _place(config)
+        self._run(
+            thread_id, lambda t: t.put_writes(namespace, at or "", writes, task_id, task_path)
+        )
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        thread_id, namespace, at = _place(config)
+        await self._arun(
+            thread_id, lambda t: t.put_writes(namespace, at or "", writes, task_id, task_path)
+        )
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._run(thread_id, Thread.delete)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await self._arun(thread_id, Thread.delete)
+
+    def close(self) -> None:
+        """Close the blocking connections that the saver opened itself."""
+        if self._owns_stores:
+            self._stores[Store].close()
+
+    async def aclose(self) -> None:
+        """Close all the connections that the saver opened itself."""
+        if self._owns_stores:
+            self.close()
+            await self._stores[AsyncStore].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

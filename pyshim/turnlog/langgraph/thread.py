@@ -1,0 +1,304 @@
+"""One thread's checkpoints, as records of its task.
+
+A checkpoint and its pending writes share a key, so one read gets them all.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import groupby
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from turnlog import SeqMismatch, Stored, WrongState
+from turnlog.langgraph.batch import TURN_ZERO, Batch, Line
+from turnlog.langgraph.mirror import Mirror, Steps, loadable
+from turnlog.langgraph.values import Codec, is_message, spans_in
+
+MESSAGES, INPUT = "messages", "__start__"
+_LAST = "\U0010ffff"
+_STRUCTURE = ("source", "step", "parents")  # the metadata that must outlive a redaction
+
+
+def _key(namespace: str, checkpoint_id: str = "") -> str:
+    digest = blake2b(namespace.encode(), digest_size=12).hexdigest() if namespace else ""
+    return f"c {digest} {checkpoint_id}"
+
+
+def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableConfig:
+    place = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
+    return {"configurable": place}
+
+
+@dataclass(slots=True)
+class Saved:
+    """A checkpoint's record, and the others under its key."""
+
+    record: Stored
+    others: list[Stored]
+
+    @property
+    def id(self) -> str:
+        return str(self.record.meta["checkpoint"]["id"])
+
+    def writes(self) -> list[tuple[str, str, Any]]:
+        """Return the first write to each of a task's slots, but the last error or interrupt."""
+        slots: dict[tuple[str, int], tuple[str, str, Any]] = {}
+        for meta in (record.meta for record in self.others if "writes" in record.meta):
+            for index, (channel, node) in enumerate(meta["writes"]):
+                slot = (meta["task"], WRITES_IDX_MAP.get(channel, index))
+                if slot[1] < 0 or slot not in slots:
+                    slots[slot] = (meta["path"], channel, node)
+        order = sorted(slots, key=lambda slot: (slots[slot][0], slot))
+        return [(slot[0], *slots[slot][1:]) for slot in order]
+
+
+def _grouped(records: list[Stored]) -> Iterator[Saved]:
+    for _, group in groupby(records, lambda record: record.key):
+        listed = list(group)
+        if checkpoints := [record for record in listed if "checkpoint" in record.meta]:
+            yield Saved(checkpoints[-1], listed)
+
+
+def _kept_at(node: Any) -> int | None:
+    return node["seq"] if type(node) is dict and node.get("$") == "kept" else None
+
+
+class Thread:
+    def __init__(self, task_id: str, serde: SerializerProtocol) -> None:
+        self.task_id = task_id
+        self.mirror = Mirror(task_id, Codec(serde))
+        self._line: Line | None = None
+        """Of the root graph's latest checkpoint, or None if the log must be read first."""
+        self._tip: str | None = None
+        self._recent: dict[str, dict[str, Any]] = {}
+        """By key, the meta of the checkpoints that the next ones will follow."""
+
+    def find(
+        self, namespace: str | None, wanted: str | None, before: str | None, count: int | None
+    ) -> Steps[list[Saved]]:
+        """Return the latest checkpoints: at least `count`, if there are so many."""
+        if namespace is None:
+            first, last, count = "c ", "c!", None
+        else:
+            first, last = _key(namespace, wanted or ""), _key(namespace, wanted or before or _LAST)
+        keys = count or 0
+        while True:
+            seq = self.mirror.seq
+            records = yield from self.mirror.read(first, last, keys or None)
+            if self.mirror.seq != seq or self.mirror.last_message is None:
+                self._line, self._recent = None, {}
+            found = [
+                saved
+                for saved in _grouped(records)
+                if (not wanted or saved.id == wanted) and (not before or saved.id < before)
+            ]
+            if not count or len(found) >= count or len({record.key for record in records}) < keys:
+                return sorted(found, key=lambda saved: saved.id, reverse=True)
+            keys *= 2  # some of those had only writes
+
+    def get(self, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
+        found = yield from self.find(namespace, wanted, None, 1)
+        loaded = (yield from self.load(found[0])) if found else None
+        if found:
+            self._recent[_key(namespace, found[0].id)] = found[0].record.meta
+        if not namespace and not wanted:
+            self._tip, self._line = (
+                (found[0].id, self._line_of(found[0])) if found else (None, Line())
+            )
+        return loaded
+
+    def metadata(self, saved: Saved) -> CheckpointMetadata:
+        rest = self.mirror.codec.load(saved.record.data or {})
+        return cast(
+            CheckpointMetadata, self.mirror.codec.load(saved.record.meta["metadata"]) | rest
+        )
+
+    def load(self, saved: Saved) -> Steps[CheckpointTuple]:
+        """Return a checkpoint, without any value that a redaction has removed."""
+        meta, writes = saved.record.meta, saved.writes()
+        nodes = [*meta["values"].values(), *(node for *_, node in writes)]
+        seqs = [[seq, seq] for seq in map(_kept_at, nodes) if seq]
+        kept = {e.seq: e.data["value"] for e in (yield from self.mirror.events(seqs)) if e.data}
+        yield from self.mirror.fetch(spans_in([nodes, list(kept.values())]))
+        codec = Codec(self.mirror.codec.serde, fetch=self.mirror.copies_at)
+
+        def present(node: Any) -> Iterator[Any]:
+            if (seq := _kept_at(node)) is None or seq in kept:
+                yield codec.load(node if seq is None else kept[seq])
+
+        values = {name: value for name, node in meta["values"].items() for value in present(node)}
+        return CheckpointTuple(
+            config_of(self.task_id, meta["ns"], saved.id),
+            cast(Checkpoint, codec.load(meta["checkpoint"]) | {"channel_values": values}),
+            self.metadata(saved),
+            config_of(self.task_id, meta["ns"], meta["parent"]) if meta["parent"] else None,
+            [(task, channel, value) for task, channel, node in writes for value in present(node)],
+        )
+
+    def _line_of(self, saved: Saved, with_writes: bool = True) -> Line:
+        node = saved.record.meta["values"].get(MESSAGES)
+        entries = [entry for entry, _ in loadable(self.mirror.at(spans_in(node)))]
+        metas = [
+            r.meta for r in (saved.others if with_writes else [saved.record]) if "turn" in r.meta
+        ]
+        pending = self.mirror.at([seq, seq] for meta in metas for seq in meta.get("pending", ()))
+        return Line(entries, pending, metas[-1]["turn"])
+
+    def put(
+        self,
+        namespace: str,
+        parent: str | None,
+        checkpoint: Checkpoint,
+        metadata: dict[str, Any],
+        changed: ChannelVersions,
+    ) -> Steps[None]:
+        key = _key(namespace, checkpoint["id"])
+        values = checkpoint["channel_values"]
+        meta: dict[str, Any] = {"ns": namespace, "parent": parent}
+
+        def build(batch: Batch) -> None:
+            old = self._recent.get(_key(namespace, parent or ""))
+            versions = checkpoint["channel_versions"]
+            nodes = {
+                name: node
+                for name, node in (old["values"] if old else {}).items()
+                if old and name in values and name not in changed
+                if old["checkpoint"]["channel_versions"].get(name) == versions.get(name)
+            }
+            if not namespace:
+                nodes |= self._converse(batch, values, meta)
+            meta["values"] = {
+                name: nodes[name] if name in nodes else batch.keep(value)
+                for name, value in values.items()
+            }
+            dump = self.mirror.codec.dump
+            meta["checkpoint"] = dump(
+                {k: v for k, v in checkpoint.items() if k != "channel_values"}
+            )
+            meta["metadata"] = dump({k: v for k, v in metadata.items() if k in _STRUCTURE})
+            batch.record(
+                key, meta, dump({k: v for k, v in metadata.items() if k not in _STRUCTURE})
+            )
+
+        line = yield from self._write(
+            build, namespace, parent, None if namespace else checkpoint["id"]
+        )
+        self._line = line
+        if not namespace:
+            self._line = line if checkpoint["id"] >= (self._tip or "") else None
+            self._tip, self._recent = checkpoint["id"], {}
+        self._recent[key] = meta
+
+    @staticmethod
+    def _converse(batch: Batch, values: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
+        """Bring the conversation up to a checkpoint of the root graph."""
+        nodes = {}
+        messages, given = values.get(MESSAGES), values.get(INPUT)
+        if type(messages) is list and all(map(is_message, messages)):
+            nodes[MESSAGES] = {"$": "messages", "at": batch.settle(messages)}
+        if isinstance(given, dict):
+            batch.announce(given.get(MESSAGES))
+        meta |= {"turn": batch.line.turn_id, "pending": [e.seq for e in batch.line.pending]}
+        return nodes
+
+    def put_writes(
+        self, namespace: str, checkpoint_id: str, writes: Sequence[Any], task: str, path: str
+    ) -> Steps[None]:
+        def build(batch: Batch) -> None:
+            meta: dict[str, Any] = {"task": task, "path": path}
+            if not namespace and checkpoint_id == self._tip and not _is_off(batch.line):
+                known = len(batch.line.pending)
+                for channel, value in writes:
+                    if channel == MESSAGES:
+                        batch.announce(value)
+                if pending := [entry.seq for entry in batch.line.pending[known:]]:
+                    meta |= {"turn": batch.line.turn_id, "pending": pending}
+            meta["writes"] = [(channel, batch.keep(value)) for channel, value in writes]
+            batch.record(_key(namespace, checkpoint_id), meta)
+
+        self._line = yield from self._write(build, namespace, None, None)
+
+    def _write(
+        self, build: Callable[[Batch], None], namespace: str, parent: str | None, root: str | None
+    ) -> Steps[Line | None]:
+        """Write a batch, and again if the log has moved on. `root` is a root checkpoint's id."""
+        whole_turns = False
+        while True:
+            if self._line is None:
+                yield from self.get("", None)
+                yield from self.mirror.find_last_message()
+            line = self._line or Line()
+            travelled = None
+            if root and parent and ((self._tip not in (parent, root)) or _is_off(line)):
+                travelled = yield from self._travel(parent)
+            elif parent and _key(namespace, parent) not in self._recent:
+                yield from self.get(namespace, parent)
+            if self._line is None and not travelled:
+                continue
+            yield from self.mirror.find_last_message()
+            batch, self._line = Batch(self.mirror, travelled or line, whole_turns), None
+            try:
+                build(batch)
+                yield from self.mirror.write(batch.events)
+            except BaseException as error:
+                self.mirror.forget_unwritten()
+                if isinstance(error, WrongState) and not whole_turns:
+                    whole_turns = True  # a summary up to a seq is refused once anything is hidden
+                elif not isinstance(error, SeqMismatch):
+                    raise
+            else:
+                self.mirror.last_message = batch.last_message
+                return None if batch.hides else batch.line
+
+    def delete(self) -> Steps[None]:
+        self._line = None
+        yield lambda store: store.delete(self.task_id)
+        yield from self.get("", None)
+
+    def _travel(self, parent: str) -> Steps[Line | None]:
+        """Show the conversation as far as an earlier checkpoint, and hide what came after it.
+
+        If that is within a turn, all of the turn is hidden, and the batch begins a new version.
+        """
+        found = yield from self.find("", parent, None, 1)
+        if not found:
+            return None
+        saved, turn_id = found[0], found[0].record.meta["turn"]
+        everything = [[0, self.mirror.seq]]
+        yield from self.mirror.fetch(everything, again=True)
+        if any(e.rewound and e.turn_id == turn_id for e in self.mirror.entries.values()):
+            yield from self._flip("switched", turn_id)
+        log = [entry for _, entry in sorted(self.mirror.entries.items())]
+        turns = list(dict.fromkeys([TURN_ZERO, *(e.turn_id for e in log if e.shown), turn_id]))
+        place = turns.index(turn_id)
+        if place and any(
+            entry.turn_id == turn_id and entry.shown and entry.seq > saved.record.seq
+            for entry in log
+        ):
+            place -= 1
+        if place + 1 < len(turns):
+            yield from self._flip("rewound", turns[place + 1])
+        yield from self.load(saved)
+        self._recent[_key("", parent)] = saved.record.meta
+        line = self._line_of(saved, with_writes=False)
+        return Line(line.entries, [entry for entry in line.pending if entry.shown], turns[place])
+
+    def _flip(self, event_type: str, turn_id: str) -> Steps[None]:
+        self._line = None
+        yield lambda store: store.append_event(self.task_id, event_type, {"turn_id": turn_id})
+        yield from self.mirror.read(None, None, None)
+
+
+def _is_off(line: Line) -> bool:
+    """Return whether someone has hidden the turn that the graph is in."""
+    return any(entry.rewound for entry in line.entries[-1:] + line.pending)
