@@ -64,7 +64,7 @@ def test_the_sql_examples_run_in_order(name, psql, admin):
     assert admin.verify() == []
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/chat.md"])
+@pytest.mark.parametrize("name", ["docs/python.md", "docs/chat.md"])
 def test_the_python_examples_run_in_order(name, dsn_as, admin, monkeypatch):
     names = {"dsn": dsn_as("turnlog_service")}
     monkeypatch.setenv("TURNLOG_DSN", names["dsn"])

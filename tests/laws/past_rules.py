@@ -10,7 +10,7 @@ from tests.support import talk
 
 
 class PastRules:
-    """`past` has each context that was read, since the last redaction, prune or edit of the gate."""
+    """`past` has each context read since the last redaction, prune or change of the gate."""
 
     def gate(self):
         return self.connection.execute("SELECT * FROM turnlog.allowed_types").fetchall()

@@ -89,9 +89,11 @@ def test_a_reload_resumes_the_running_turn_and_then_the_queued_one(page, store, 
     store.submit("t", user("more"), "2")
     load(page, resume=True)
     page("await until(() => chat.status === 'streaming')")
-    store.complete(*held(turn))
-    store.append("t", assistant("Yes"), attempt=(turn := claim()).attempt)
-    store.complete(*held(turn))
+    with store.transaction() as at_once:  # so that no poll sees the second turn running
+        at_once.complete(*held(turn))
+        turn = at_once.claim("worker")
+        at_once.append("t", assistant("Yes"), attempt=turn.attempt)
+        at_once.complete(*held(turn))
     settled(page, "completed")
     texts = page("return chat.messages.map((m) => m.parts.map((part) => part.text))")
     assert texts == [["q"], ["Hello"], ["more"], ["Yes"]]

@@ -1,4 +1,4 @@
-"""The examples of docs/worker.md."""
+"""The examples of docs/worker.md, and the README's agent."""
 
 import asyncio
 import json
@@ -27,11 +27,24 @@ def claude(request):
     return httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
 
 
-@pytest.mark.anyio
-async def test_the_handler_asks_before_a_refund(store, dsn_as, monkeypatch):
+@pytest.fixture
+def mocked_claude(monkeypatch):
     http_client = httpx2.AsyncClient(transport=httpx2.MockTransport(claude))
     client = partial(anthropic.AsyncAnthropic, api_key="unused", http_client=http_client)
     monkeypatch.setattr(anthropic, "AsyncAnthropic", client)
+
+
+@pytest.mark.parametrize(("typed", "printed"), [("y", "Refunded order 7."), ("n", "was denied")])
+def test_the_readme_agent_does_as_it_is_told(
+    mocked_claude, dsn, monkeypatch, capsys, typed, printed
+):
+    monkeypatch.setenv("TURNLOG_DSN", dsn)
+    exec(*fences("README.md", "python"), {"input": lambda question: typed})
+    assert printed in capsys.readouterr().out
+
+
+@pytest.mark.anyio
+async def test_the_handler_asks_before_a_refund(mocked_claude, store, dsn_as):
     names = {"DSN": dsn_as("turnlog_service"), "MODEL": MODEL, "TOOL_SCHEMAS": []}
     names["TOOLS"] = {"refund": lambda order: f"Refunded order {order}"}
     worker, approval = fences("docs/worker.md", "python")

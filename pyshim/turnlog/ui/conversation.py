@@ -93,6 +93,11 @@ class Exchange:
         """Its ending, else its delivery status."""
         return self.state.ending or self.state.delivery_status
 
+    @property
+    def has_reply(self) -> bool:
+        """Whether it shows anything but the user's words."""
+        return any(getattr(item, "role", None) != "user" for item in self.items.values())
+
     def arrange(self) -> None:
         """Make the items again from the rows."""
         rows = sorted(self.rows.items(), key=lambda e: (e[0][1], _KINDS.index(e[0][0])))
@@ -192,3 +197,12 @@ class Conversation:
         exchanges = self.exchanges()
         candidates = (e for e in exchanges if e.status is not None or e is exchanges[-1])
         return next((e for e in candidates if not self.is_at_rest(e)), None)
+
+    def next_after(self, exchange: Exchange) -> Exchange | None:
+        """The turn to follow when one is at rest. It may have been answered within one poll."""
+        for later in self.exchanges():
+            if later.position > exchange.position and (
+                later.has_reply or not self.is_at_rest(later)
+            ):
+                return later
+        return self.first_running()

@@ -108,7 +108,7 @@ class Relay(ABC):
             yield from self._catch_up(exchange)
             if not self.conversation.is_at_rest(exchange):
                 return
-            following = self.conversation.first_running() if self._wanted is None else None
+            following = self.conversation.next_after(exchange) if self._wanted is None else None
             self._is_over = following is None
             yield from self._close_texts()
             yield from self.end_turn(exchange, is_last=self._is_over)
