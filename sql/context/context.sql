@@ -1,13 +1,15 @@
 -- A request fragment from its preamble and its tools, if any, and its items joined by commas.
-CREATE FUNCTION turnlog.fragment(list_key text, preamble_key text, preamble text, tools_key text, tools text, items text)
-RETURNS text
+CREATE FUNCTION turnlog.fragment(
+    list_key text, preamble_key text, preamble text, tools_key text, tools text, items text
+) RETURNS text
 LANGUAGE sql STABLE
 RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"' || tools_key || '":' || tools || ',',
               '"', list_key, '":[', items, ']}');
 
 -- All that an answer has beside its items, as JSON.
-CREATE FUNCTION turnlog.trailer(rules turnlog.format_traits, now turnlog.cursor, ending turnlog.ending, replaces int)
-RETURNS text
+CREATE FUNCTION turnlog.trailer(
+    rules turnlog.format_traits, now turnlog.cursor, ending turnlog.context_end, replaces int
+) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     now.resume := ending.resume;
@@ -16,7 +18,8 @@ BEGIN
         '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (ending.awaits_reply IS NOT FALSE)::text,
         ',"system":' || ending.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
         ',"tools":' || ending.tools || ',"tools_key":"' || rules.tools_key || '"',
-        CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(json_strip_nulls(to_json(now))::text)::text END, '}');
+        CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(json_strip_nulls(to_json(now))::text)::text END,
+        '}');
 END
 $$;
 
@@ -33,21 +36,22 @@ DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
     f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
-    rest bigint := turnlog.rest_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
-    held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog.still_held(f, cursor, rest) END;
-    whole int8multirange;
+    fingerprint bigint := turnlog.fingerprint_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
+    held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog.still_held(f, cursor, fingerprint) END;
+    whole int8multirange; -- what the request shows, with what the caller holds
     now turnlog.cursor;
 BEGIN
     IF max_tokens IS NOT NULL THEN
-        f := turnlog.within_tokens(f, max_tokens, bytes_per_token, CASE WHEN (held.plan).anchor < held.resume THEN held.plan END);
+        f := turnlog.within_tokens(f, max_tokens, bytes_per_token,
+            CASE WHEN (held.plan).anchor < held.resume THEN held.plan END);
     END IF;
-    now := turnlog.cursor_of(f, rest);
+    now := turnlog.cursor_of(f, fingerprint);
     whole := f.shown;
     IF held.resume IS NOT NULL AND (held.cut, held.holds_from) IS NOT DISTINCT FROM (now.cut, now.holds_from) THEN
         f.shown := f.shown - turnlog.positions(0, held.resume);
         f.at_start := false;
     ELSE
-        held.items := NULL;
+        held.items := NULL; -- so that replaces is NULL: this is the whole context
     END IF;
     -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
     RETURN QUERY
@@ -72,18 +76,18 @@ CREATE FUNCTION turnlog.context_since(
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     list text;
-    rest json;
+    trailer json;
 BEGIN
     SELECT string_agg(r.messages, ',') FILTER (WHERE r.turn_no IS NOT NULL),
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
-    INTO list, rest FROM turnlog.context_rows(
+    INTO list, trailer FROM turnlog.context_rows(
         task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq, max_tokens, bytes_per_token, seen_by) r;
-    context := turnlog.fragment(rest ->> 'key', rest ->> 'system_key', (rest -> 'system')::text,
-                                rest ->> 'tools_key', (rest -> 'tools')::text, list);
-    replaces := rest ->> 'replaces';
-    next_cursor := rest ->> 'cursor';
-    seq := rest ->> 'seq';
-    awaits_reply := rest ->> 'awaits_reply';
+    context := turnlog.fragment(trailer ->> 'key', trailer ->> 'system_key', (trailer -> 'system')::text,
+                                trailer ->> 'tools_key', (trailer -> 'tools')::text, list);
+    replaces := trailer ->> 'replaces';
+    next_cursor := trailer ->> 'cursor';
+    seq := trailer ->> 'seq';
+    awaits_reply := trailer ->> 'awaits_reply';
 END
 $$;
 

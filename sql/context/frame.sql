@@ -4,25 +4,25 @@ CREATE TYPE turnlog.frame AS (
     format       text,
     rules        turnlog.format_traits,
     seq          int,            -- the log up to this event
-    nonce        int,
+    nonce        int,            -- of the log's last event
     is_past      boolean,        -- the log has gone on since
     standing     int8multirange, -- the positions of the turns that were not rewound, up to the claimed one
-    summarised   int8multirange,
+    summarised   int8multirange, -- the positions that a summary stands for
     shown        int8multirange, -- the positions whose steps are read
     cut          turnlog.cut,    -- NULL if nothing has been cut
     cleared      int8multirange, -- the positions whose results and media give way
-    holds_from   bigint,         -- read at any time since this step was the last, the cut was the same
+    holds_from   bigint,         -- every read since this step was the last has had the same cut. 0 with no cut
     media_cost   int,            -- under a budget: the bytes that an image or a file counts as
-    plan         turnlog.plan,
-    summary_seq  int,
-    configured_seq int,
+    plan         turnlog.plan,   -- under a budget: what the next read may start from
+    summary_seq  int,            -- the event whose summary is sent
+    configured_seq int,          -- the event whose instructions and tools are sent
     changed_seq  int,            -- the event that last changed what comes before the turns
     marks        jsonb,          -- by seq, the lifetimes of the cache marks that a message keeps
     gates        bigint[],       -- see gate_states
     is_mixed     boolean,        -- the task has messages that this format cannot take as stored
-    has_signed   boolean,
+    has_signed   boolean,        -- the task has signed reasoning; see signed_reasoning.sql
     at_start     boolean,        -- nothing comes before shown: not in what the caller holds, nor in what is measured
-    at_end       boolean
+    at_end       boolean         -- nothing comes after it
 );
 
 -- The summary stands between turn 0 and turn 1.
@@ -53,29 +53,38 @@ DECLARE
 BEGIN
     f.task_id := CASE WHEN NOT head.erased THEN head.task_id END;
     SELECT e.seq, e.nonce INTO last FROM turnlog.trace_events e WHERE e.task_id = f.task_id ORDER BY e.seq DESC LIMIT 1;
-    IF at_seq < last.seq THEN
+    f.seq := coalesce(least(at_seq, last.seq), 0);
+    f.nonce := last.nonce;
+    f.is_past := (at_seq < last.seq) IS TRUE;
+    IF f.is_past THEN
         head := turnlog.head_at(head, at_seq);
+        -- With no claim then, the frame ends with the last turn that had been opened.
         head.live_turn := coalesce(head.live_turn, (
             SELECT max(t.turn_no) FROM turnlog.turns t WHERE t.task_id = f.task_id AND t.seq <= at_seq));
     END IF;
-    format := coalesce(format, turnlog.usual_format(head));
-    f.rules := turnlog.traits(format);
+    f.format := coalesce(format, turnlog.usual_format(head));
+    f.rules := turnlog.traits(f.format);
     IF (f.rules).list_key IS NULL THEN
-        PERFORM turnlog.refuse_format(format, true);
+        PERFORM turnlog.refuse_format(f.format, to_write => true);
     END IF;
     f.standing := CASE WHEN head.live_turn IS NULL THEN turnlog.every_position()
                        ELSE turnlog.whole_turns(0, head.live_turn) END - coalesce(head.hidden, '{}');
     f.summarised := coalesce((head.summaries[1]).covers, '{}');
-    RETURN ROW(
-        f.task_id, format, f.rules, coalesce(least(at_seq, last.seq), 0), last.nonce, (at_seq < last.seq) IS TRUE,
-        f.standing, f.summarised, f.standing - f.summarised, NULL, NULL, 0, NULL, NULL,
-        (head.summaries[1]).seq, head.configured_seq, greatest(head.summaries_seq, head.configured_seq), NULL,
-        turnlog.gate_states(coalesce(head.message_types, '{}')),
-        NOT head.formats <@ CASE WHEN (f.rules).takes_plain THEN ARRAY[format, 'plain'] ELSE ARRAY[format] END,
-        head.has_signed, true, true)::turnlog.frame;
+    f.shown := f.standing - f.summarised;
+    f.holds_from := 0;
+    f.summary_seq := (head.summaries[1]).seq;
+    f.configured_seq := head.configured_seq;
+    f.changed_seq := greatest(head.summaries_seq, head.configured_seq);
+    f.gates := turnlog.gate_states(coalesce(head.message_types, '{}'));
+    f.is_mixed := NOT head.formats <@ ARRAY[f.format, CASE WHEN (f.rules).takes_plain THEN 'plain' END];
+    f.has_signed := head.has_signed;
+    f.at_start := true;
+    f.at_end := true;
+    RETURN f;
 END
 $$;
 
+-- Applies a cut. A budget's cut comes on top of a window's, so it never begins earlier than that.
 CREATE FUNCTION turnlog.with_cut(f turnlog.frame, cut turnlog.cut) RETURNS turnlog.frame
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE

@@ -8,7 +8,8 @@ DECLARE
     f turnlog.frame;
 BEGIN
     IF least(last_turns, max_bytes, step, at_seq + 1) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'last_turns, max_bytes and step must be at least 1, and at_seq at least 0');
+        PERFORM turnlog.refuse('invalid_input',
+            'last_turns, max_bytes and step must be at least 1, and at_seq at least 0');
     ELSIF seen_by IS NOT NULL THEN
         seen := turnlog.made_from(head, seen_by);
     END IF;
@@ -21,7 +22,7 @@ BEGIN
     END IF;
     IF coalesce(last_turns, max_bytes) IS NOT NULL THEN
         RETURN turnlog.with_window(f, last_turns, max_bytes, coalesce(step, 1));
-    ELSIF seen.holds_from IS NOT NULL THEN
+    ELSIF seen.holds_from IS NOT NULL THEN -- the reply was made under a window or a budget
         f.holds_from := seen.holds_from;
         f.media_cost := seen.media_cost;
         RETURN turnlog.with_cut(f, seen.cut);

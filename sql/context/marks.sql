@@ -47,7 +47,8 @@ BEGIN
             FROM (SELECT DISTINCT * FROM unnest(turnlog.latest_marked(f, turnlog.whole_turns(0, 0)) || later)) AS m,
                  unnest(m.marks) WITH ORDINALITY AS mark (lifetime, n)
         ), shortened AS (
-            SELECT seq, n, CASE WHEN stays THEN min(lifetime) FILTER (WHERE stays) OVER as_sent END AS lifetime
+            SELECT seq, n,
+                   CASE WHEN stays THEN min(lifetime) FILTER (WHERE stays) OVER as_sent END AS lifetime
             FROM marks WINDOW as_sent AS (ORDER BY is_in_list, step, seq, n)
         )
         SELECT jsonb_object_agg(seq, lifetimes) FROM (

@@ -68,6 +68,8 @@ BEGIN
             -- The assistant's parts in a row, and the inputs that come next, are one round.
             SELECT *, max(inputs) FILTER (WHERE role = 'assistant') OVER (ORDER BY ord) AS round FROM counted
         ), exchanges AS (
+            -- A row for each call. is_own: it and its results are native, and no user has spoken before them.
+            -- is_prompt: its first result came in its own round.
             SELECT ref, (array_agg(part) FILTER (WHERE kind = 'call'))[1] AS call,
                    min(message_end) FILTER (WHERE kind = 'call') AS message_end,
                    max(ord) FILTER (WHERE kind = 'result') AS last_result,
@@ -75,12 +77,15 @@ BEGIN
                    min(round) FILTER (WHERE kind = 'result') = min(round) FILTER (WHERE kind = 'call') AS is_prompt
             FROM numbered WHERE ref IS NOT NULL GROUP BY ref
         ), judged AS (
+            -- stays: its results remain where they were stored.
             SELECT *, rules.results_may_wait AND CASE WHEN rules.replies_are_items THEN is_own
                                                       ELSE bool_and((is_own AND is_prompt) IS TRUE) OVER () END AS stays
             FROM exchanges
         )
         SELECT part FROM (
-            SELECT n.part, CASE WHEN n.kind <> 'result' OR j.stays IS NOT FALSE THEN n.ord ELSE j.message_end END AS place,
+            -- At one place, rank puts the message's own part first, then its results, then any stand-ins.
+            SELECT n.part,
+                   CASE WHEN n.kind <> 'result' OR j.stays IS NOT FALSE THEN n.ord ELSE j.message_end END AS place,
                    (n.kind = 'result')::int AS rank, n.ref, n.ord
             FROM numbered n LEFT JOIN judged j USING (ref)
             WHERE n.kind <> 'result' OR j.stays IS NOT FALSE OR n.ord = j.last_result
@@ -99,7 +104,7 @@ BEGIN
     RETURN (
         SELECT bool_and((p.native AND p.changed IS NOT TRUE AND p.message = first_input) IS TRUE)
         FROM unnest(parts) p,
-             (SELECT i.message FROM unnest(parts) i WHERE i.role <> 'assistant' ORDER BY i.ord LIMIT 1) AS i (first_input)
+             (SELECT i.message AS first_input FROM unnest(parts) i WHERE i.role <> 'assistant' ORDER BY i.ord LIMIT 1) i
         WHERE p.kind = 'result');
 END
 $$;
@@ -121,9 +126,9 @@ DECLARE
     refs bigint[] := '{}';
     asking bigint; -- the message whose calls are waiting
     waiting int := 0;
-    answered bigint;
+    answered bigint; -- the call that the latest result answered
     is_disordered boolean;
-    refers boolean;
+    refers boolean; -- to an item that only the provider holds, which may be the call of a result here
     has_content boolean;
     paired turnlog.part[] := '{}';
 BEGIN
@@ -153,8 +158,9 @@ BEGIN
         part.ord := cardinality(paired) + 1;
         paired := paired || part;
     END LOOP;
-    RETURN CASE WHEN waiting > 0 OR is_disordered AND NOT (rules.results_together AND turnlog.is_answered_at_once(paired))
-                    THEN turnlog.in_call_order(paired, rules)
-                WHEN has_content THEN paired END;
+    RETURN CASE
+        WHEN waiting > 0 OR is_disordered AND NOT (rules.results_together AND turnlog.is_answered_at_once(paired))
+            THEN turnlog.in_call_order(paired, rules)
+        WHEN has_content THEN paired END;
 END
 $$;

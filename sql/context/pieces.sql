@@ -1,43 +1,13 @@
 -- A context is made of pieces: runs of steps that are sent as stored, and between them those that were rendered.
 
-CREATE VIEW turnlog.stored_messages AS
-SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text
-FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
-
--- How a context ends, and what it has outside its list.
-CREATE TYPE turnlog.ending AS (
-    resume       bigint, -- its last step, or the first of the last few if they were written together
-    items        int,    -- from there on
-    awaits_reply boolean,
-    preamble     text,
-    tools        text
+-- One of three things. The fields of the other two are NULL.
+CREATE TYPE turnlog.piece AS (
+    step         bigint, -- where a stored or a rendered piece begins
+    stored_until bigint, -- stored: the position after its last
+    messages     text,   -- rendered: its items, joined by commas,
+    media_bytes  bigint, -- and what a budget adds to their length for media
+    ending       turnlog.context_end -- the last piece has only this
 );
-
-CREATE TYPE turnlog.piece AS (step bigint, stored_until bigint, messages text, media_bytes bigint, ending turnlog.ending);
-
-CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
-LANGUAGE sql IMMUTABLE
-RETURN json_array_length(('[' || messages || ']')::json);
-
--- The last step with a message among these positions, as the ending of a context that sends it as stored.
-CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.ending
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    ending turnlog.ending;
-BEGIN
-    WHILE NOT isempty(within) LOOP
-        SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
-        INTO ending
-        FROM turnlog.stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
-        GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
-        IF ending.resume IS NULL OR ending.resume <@ within THEN
-            RETURN ending;
-        END IF;
-        within := within * turnlog.positions(0, ending.resume);
-    END LOOP;
-    RETURN NULL;
-END
-$$;
 
 -- Whether a step must be arranged together with the one before it, going by the roles that meet there.
 CREATE FUNCTION turnlog.runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
@@ -62,7 +32,10 @@ BEGIN
 END
 $$;
 
--- In order, each with its kind: the ranges that are sent as stored, the steps to render, as parts, and the end.
+-- A frame in order, as rows of three kinds:
+--   stored     the range from step to until is sent as stored
+--   rendered   one step, as parts with their calls paired. parts is NULL if nothing is left of it
+--   end        the last row
 CREATE FUNCTION turnlog.outline(f turnlog.frame, survey turnlog.survey)
 RETURNS TABLE (kind text, step bigint, until bigint, parts turnlog.part[])
 LANGUAGE plpgsql STABLE AS $$
@@ -75,7 +48,8 @@ DECLARE
     own int8multirange := survey.own;
     up_to int := f.seq;
 BEGIN
-    survey.steps := NULL; -- it is passed on for each step
+    -- The survey is copied for each step that is read, and these two can be large.
+    survey.steps := NULL;
     survey.own := NULL;
     RETURN QUERY
     SELECT spans.kind, coalesce(steps.step, lower(spans.span)), upper(spans.span), CASE
@@ -90,23 +64,24 @@ BEGIN
             SELECT s.step, s.event FROM turnlog.step_events s
             WHERE spans.kind = 'rendered' AND s.task_id = task
               AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND turnlog.was_there(s.seq, up_to)
-              AND (s.is_message OR s.step <@ own)
+              AND (s.is_message OR s.step <@ own) -- in a mere neighbour, only the messages count
             ORDER BY s.step, s.seq) e
         GROUP BY e.step ORDER BY e.step) steps ON true;
 END
 $$;
 
--- Arranges and writes the rendered steps, each by itself unless it runs on from the one before.
-CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, ending turnlog.ending)
+-- The pieces of a frame that has something to render. Each step is arranged and written by itself, unless it runs on
+-- from the one before. ending is that of the last stored step, and stands unless a rendered piece comes after it.
+CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, ending turnlog.context_end)
 RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     next record;
-    part turnlog.part;
-    waiting turnlog.part[]; -- what is still to be written
-    piece turnlog.piece;
-    last turnlog.piece;
-    last_parts turnlog.part[];
+    waiting turnlog.part[];    -- the parts that are still to be written,
+    part turnlog.part;         -- the last of them,
+    piece turnlog.piece;       -- and the piece that they will make
+    last turnlog.piece;        -- the latest piece written after the last stored step,
+    last_parts turnlog.part[]; -- and its parts
     prompt text;
     tools text;
     preamble text[];
@@ -120,6 +95,7 @@ BEGIN
         END IF;
     END IF;
     FOR next IN SELECT * FROM turnlog.outline(f, survey) o WHERE o.parts IS NOT NULL OR o.kind <> 'rendered' LOOP
+        -- First, write what is waiting, unless this row belongs outside the list or runs on from it.
         IF next.step < turnlog.summary_step() AND turnlog.is_preamble(next.parts[1], f.rules) THEN
             preamble := array_remove(preamble || turnlog.write_parts(f.format, f.rules, next.parts), NULL);
             CONTINUE;
@@ -139,6 +115,7 @@ BEGIN
             END IF;
             waiting := NULL;
         END IF;
+        -- Then pass this row on if it is stored, or let its parts wait.
         IF next.kind = 'stored' THEN
             RETURN NEXT ROW(next.step, next.until, NULL, NULL, NULL)::turnlog.piece;
             f.at_start := false;
@@ -165,10 +142,11 @@ CREATE FUNCTION turnlog.pieces(f turnlog.frame, whole int8multirange DEFAULT NUL
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     survey turnlog.survey := turnlog.survey(f, whole);
-    ending turnlog.ending := turnlog.last_stored(f.task_id, f.shown - survey.steps);
+    ending turnlog.context_end := turnlog.last_stored(f.task_id, f.shown - survey.steps);
 BEGIN
     IF isempty(survey.steps) AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
-        RETURN QUERY SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.ending FROM unnest(f.shown) AS span
+        RETURN QUERY -- nothing to render
+        SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.context_end FROM unnest(f.shown) AS span
         UNION ALL SELECT NULL, NULL, NULL, NULL, ending;
         RETURN;
     END IF;

@@ -23,9 +23,9 @@ DECLARE
 BEGIN
     IF e.ending IS NOT NULL THEN
         failure := turnlog.readable(e.data);
-        RETURN ARRAY[turnlog.new_part('user', 'text', message => turnlog.call_ref(e.seq, 1), words => turnlog.sanitised(format(
-            'Previous execution failed: step=%s; reason=%s',
-            coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown'))))];
+        RETURN ARRAY[turnlog.new_part('user', 'text', message => turnlog.call_ref(e.seq, 1),
+            words => turnlog.sanitised(format('Previous execution failed: step=%s; reason=%s',
+                coalesce(failure ->> 'step', 'unknown'), coalesce(failure ->> 'reason', 'unknown'))))];
     END IF;
     SELECT t.settled_content AS text, t.gated, t.message_seq, t.status INTO line
     FROM turnlog.gated_transcript t WHERE t.task_id = task AND t.position = e.row_position;
@@ -53,7 +53,7 @@ BEGIN
         RETURN parts;
     END IF;
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind IN ('text', 'media') THEN
+        IF part.kind IN ('text', 'media') THEN -- the first takes the placeholder, and leaves none for the others
             SELECT CASE WHEN placeholder IS NULL THEN 'void' ELSE 'text' END, placeholder, NULL::json, true, NULL
             INTO part.kind, part.text, part.raw, part.changed, placeholder;
         END IF;
@@ -140,6 +140,7 @@ END
 $$;
 
 -- One message's parts, with what admission decided about it, less what the format being written cannot use.
+-- is_stale: its signed reasoning no longer holds. follows_reply: it is not the first message of its step.
 CREATE FUNCTION turnlog.message_parts(f turnlog.frame, e turnlog.step_event, is_stale boolean, follows_reply boolean)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
@@ -231,7 +232,7 @@ DECLARE
     parts turnlog.part[] := '{}';
 BEGIN
     FOREACH e IN ARRAY events LOOP
-        IF e.role IS NULL AND e.answers IS NOT NULL THEN
+        IF e.role IS NULL AND e.answers IS NOT NULL THEN -- an event that moves calls
             parts := turnlog.with_stand_ins(parts, e.answers, e.event_type);
             CONTINUE;
         END IF;

@@ -29,7 +29,7 @@ END
 $$;
 
 -- Less one, because each item is counted with a comma.
-CREATE FUNCTION turnlog.bytes_outside(f turnlog.frame, ending turnlog.ending) RETURNS int
+CREATE FUNCTION turnlog.bytes_outside(f turnlog.frame, ending turnlog.context_end) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN octet_length(turnlog.fragment(

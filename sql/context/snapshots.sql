@@ -52,10 +52,7 @@ CREATE FUNCTION turnlog.snapshot(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    IF (turnlog.read_head(task_id, tenant)).task_id IS NULL THEN
-        PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task_id, 512)));
-    END IF;
-    PERFORM turnlog.lock_task(task_id, tenant);
+    PERFORM turnlog.lock_existing(task_id, tenant);
     format := coalesce(format, turnlog.usual_format(turnlog.read_head(task_id, tenant)));
     IF (SELECT sum(octet_length(r.messages)) > turnlog.max_payload()
         FROM turnlog.context_rows(
@@ -63,9 +60,8 @@ BEGIN
         PERFORM turnlog.refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
     END IF;
     PERFORM turnlog.append_event(task_id, 'snapshot',
-        json_build_object('name', name, 'format', format,
-                          'context', turnlog.context(
-                              task_id, format, last_turns, max_bytes, step, tenant, NULL, max_tokens, bytes_per_token)::text),
+        json_build_object('name', name, 'format', format, 'context', turnlog.context(
+            task_id, format, last_turns, max_bytes, step, tenant, NULL, max_tokens, bytes_per_token)::text),
         tenant => tenant);
     RETURN turnlog.load_snapshot(task_id, name, tenant);
 END

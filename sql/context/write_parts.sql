@@ -6,8 +6,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
     original json;
-    first_ord int;
-    intact int := 0;
+    first_ord int;   -- where the stored item began, if all of its parts are here
+    intact int := 0; -- how many have come in their stored order, unchanged
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.original IS NOT NULL AND original IS NULL THEN

@@ -1,0 +1,49 @@
+-- Signed reasoning holds only if all before it is what its model saw: the same window, summary and gate, and no event
+-- that came later. A provider refuses any other, so it is stale, and is left out.
+
+-- latest is the last event that has changed anything before the reply's step.
+-- A reply that named no cursor is taken to have been read with the present arguments.
+CREATE FUNCTION turnlog.saw_the_same(
+    seen turnlog.cursor, step bigint, latest int, format text, cut turnlog.cut, holds_from bigint, gates bigint[]
+) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN seen.seq >= latest AND seen.gate = ANY (gates)
+       AND CASE WHEN seen.format IS NULL THEN step > holds_from
+                ELSE seen.format = format AND turnlog.cut_alike(step, seen.cut, cut) END;
+END
+$$;
+
+-- The replies in a frame whose reasoning is stale. whole is as for survey.
+CREATE FUNCTION turnlog.stale_replies(
+    f turnlog.frame, whole int8multirange, OUT steps int8multirange, OUT seqs int4multirange
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    earlier int := 0; -- the latest event in what the caller holds, as far as it can matter
+BEGIN
+    IF NOT f.at_start THEN
+        SELECT max(e.seq) INTO earlier FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.step < lower(f.shown) AND e.step <@ whole AND e.event_type <> 'delta'
+          AND e.seq > (SELECT min((seen ->> 'seq')::int) FROM (
+                  SELECT s.seen FROM turnlog.trace_events s
+                  WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed
+                  ORDER BY s.step) AS replies);
+    END IF;
+    SELECT range_agg(turnlog.only_step(step)), range_agg(int4range(seq, seq + 1)) INTO steps, seqs
+    FROM (SELECT step, seq, seen,
+                 max(seq) OVER (ORDER BY step RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
+          FROM unnest(f.shown) AS span, LATERAL (
+              (SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
+              FROM turnlog.trace_events e
+              WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
+                AND (e.seq <= f.seq OR e.event_type = 'redacted') ORDER BY e.step)
+              UNION ALL -- a guest's results change their call's step, and a stream is a step, with no message there
+              SELECT r.step, r.since, NULL FROM turnlog.repairs r
+              WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span)
+                AND r.reason IN ('guest', 'stream') AND r.since <= f.seq) AS events) AS placed
+    WHERE seen IS NOT NULL AND NOT turnlog.saw_the_same(
+        json_populate_record(NULL::turnlog.cursor, seen), step, greatest(latest, earlier, f.changed_seq, 0),
+        f.format, f.cut, f.holds_from, f.gates);
+END
+$$;

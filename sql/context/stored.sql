@@ -1,0 +1,56 @@
+-- The messages of the log in their request form, and the first and last steps that have one.
+
+CREATE VIEW turnlog.stored_messages AS
+SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text
+FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
+
+-- How a context ends, and what it has outside its list.
+CREATE TYPE turnlog.context_end AS (
+    resume       bigint, -- its last step, or the first of the last few if they were written together
+    items        int,    -- from there on
+    awaits_reply boolean, -- NULL if it is empty
+    preamble     text,
+    tools        text
+);
+
+CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN json_array_length(('[' || messages || ']')::json);
+
+-- The first step with a message among these positions. It leaps from range to range, and reads nothing in between.
+CREATE FUNCTION turnlog.first_stored(task text, within int8multirange) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    step bigint;
+BEGIN
+    WHILE NOT isempty(within) LOOP
+        SELECT m.step INTO step FROM turnlog.stored_messages m
+        WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within) ORDER BY m.step LIMIT 1;
+        IF step IS NULL OR step <@ within THEN
+            RETURN step;
+        END IF;
+        within := within - turnlog.positions(0, step);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- The last step with a message among these positions, as the ending of a context that sends it as stored.
+CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.context_end
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    ending turnlog.context_end;
+BEGIN
+    WHILE NOT isempty(within) LOOP
+        SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
+        INTO ending
+        FROM turnlog.stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
+        GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
+        IF ending.resume IS NULL OR ending.resume <@ within THEN
+            RETURN ending;
+        END IF;
+        within := within * turnlog.positions(0, ending.resume);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
