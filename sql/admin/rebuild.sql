@@ -85,6 +85,7 @@ DECLARE
     written int := 0;
 BEGIN
     PERFORM turnlog.check_id('task_id', task);
+    -- If the head is lost, this gives a row to lock. rebuild_head then fills it in, or deletes it.
     INSERT INTO turnlog.task_heads (task_id, tenant) VALUES (task, '') ON CONFLICT DO NOTHING;
     PERFORM turnlog.lock_task(task, NULL);
     PERFORM turnlog.delete_projections(task, NULL);

@@ -16,7 +16,8 @@ DECLARE
     copies int[] := ARRAY[target.seq, message.seq] || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND CASE
-            WHEN e.event_type = 'delta' THEN spoken AND e.turn_no = target.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
+            WHEN e.event_type = 'delta'
+                THEN spoken AND e.turn_no = target.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
             WHEN e.event_type = 'annotated' THEN e.row_position = line.position
             WHEN e.event_type LIKE 'trace.%' AND coalesce(message.step, line.position) IS NOT NULL
                 THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = target.turn_id
@@ -62,6 +63,7 @@ BEGIN
     copies := turnlog.copies_of(target);
     ends_summary := EXISTS (SELECT FROM turnlog.trace_events e
                             WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
+    -- covers tells next_head, in a replay too, that the summaries changed here.
     INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
     VALUES (task_id, 'redacted', json_build_object('seq', seq), seq,
             CASE WHEN ends_summary THEN turnlog.every_position() END, head.tenant);

@@ -183,7 +183,7 @@ BEGIN
             CASE WHEN head.task_id IS NULL THEN turnlog.new_head(task, e.tenant, false) ELSE head END, e);
     END LOOP;
     IF NOT head.erased THEN
-        head.ready_at := turnlog.due_at(task);
+        head.ready_at := turnlog.task_ready_at(task);
     END IF;
     RETURN CASE WHEN head.task_id IS NOT NULL THEN head END;
 END
@@ -199,9 +199,14 @@ DECLARE
     e turnlog.trace_events;
 BEGIN
     SELECT max(l.seq) FILTER (WHERE l.event_type = 'delivery_claimed'),
-           (array_agg(l.format ORDER BY l.seq DESC) FILTER (WHERE l.role = 'assistant'))[1], NULL, '{}', NULL, NULL
-    INTO last_claim, head.reply_format, head.live_turn, head.hidden, head.summaries, head.summaries_seq
+           (array_agg(l.format ORDER BY l.seq DESC) FILTER (WHERE l.role = 'assistant'))[1]
+    INTO last_claim, head.reply_format
     FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq <= at_seq;
+    -- These start afresh, and only the events that bear on them are folded. Any event can bear on a summary.
+    head.live_turn := NULL;
+    head.hidden := '{}';
+    head.summaries := NULL;
+    head.summaries_seq := NULL;
     head.configured_seq := NULL;
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l

@@ -56,7 +56,8 @@ RETURN ROW('wire_ids', (item).seq || '/' || (item).key, to_json(item))::turnlog.
 
 CREATE FUNCTION turnlog.keyed(repair turnlog.repairs) RETURNS turnlog.keyed_row
 LANGUAGE sql STABLE
-RETURN ROW('repairs', (repair).seq || '/' || (repair).reason || '/' || (repair).step, to_json(repair))::turnlog.keyed_row;
+RETURN ROW('repairs', (repair).seq || '/' || (repair).reason || '/' || (repair).step,
+           to_json(repair))::turnlog.keyed_row;
 
 CREATE FUNCTION turnlog.stored_rows(task text) RETURNS SETOF turnlog.keyed_row
 LANGUAGE plpgsql STABLE AS $$

@@ -44,7 +44,7 @@ DECLARE
     in_force turnlog.trace_events := turnlog.event_at(e.task_id, configured_seq);
     given turnlog.configuration;
 BEGIN
-    IF in_force.scrubbed IS NULL AND turnlog.holds(in_force, e.event_type, NULL, e.data, e.meta) THEN
+    IF in_force.scrubbed IS NULL AND turnlog.has_content(in_force, e.event_type, NULL, e.data, e.meta) THEN
         RETURN NULL;
     END IF;
     given := turnlog.configuration_of(e.data);

@@ -22,9 +22,10 @@ BEGIN
     e.step := CASE WHEN target.role IS NOT NULL OR line.position IS NOT NULL
                    THEN (turnlog.event_at(e.task_id, e.target_seq)).step END;
     e.row_position := line.position;
-    e.row_status := CASE WHEN line.status = 'discarded' THEN 'discarded' WHEN line.status IS NOT NULL THEN 'retracted' END;
+    e.row_status := CASE WHEN line.status = 'discarded' THEN 'discarded'
+                         WHEN line.status IS NOT NULL THEN 'retracted' END;
     IF line.status IN ('streaming', 'interrupted') THEN
-        e.text_range := ARRAY[0, length(turnlog.beginning(e.task_id, line.seq, e.seq))];
+        e.text_range := ARRAY[0, length(turnlog.streamed_prefix(e.task_id, line.seq, e.seq))];
     END IF;
     -- No worker is handed a question that is gone.
     IF line.delivery_status IN ('pending', 'waiting', 'outcome_unknown') THEN
@@ -63,27 +64,45 @@ BEGIN
 END
 $$;
 
--- Returns NULL for a retry: the name is the snapshot's key.
-CREATE FUNCTION turnlog.admit_snapshot(e turnlog.trace_events) RETURNS turnlog.trace_events
+-- An attempt is not needed for an edit, but one that is given must be current.
+CREATE FUNCTION turnlog.check_attempt(e turnlog.trace_events, live_turn int) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    data json := turnlog.readable(e.data);
-    first turnlog.trace_events;
+    turn turnlog.turns := turnlog.meant_turn(e.task_id, NULL, e.attempt, live_turn);
 BEGIN
-    PERFORM turnlog.check_id('a snapshot''s name', data ->> 'name');
-    IF NOT turnlog.is_json_object(data ->> 'context') THEN
-        PERFORM turnlog.refuse('invalid_input', 'a snapshot needs a "context"');
-    ELSIF turnlog.nests_too_deep(data ->> 'context', 210) THEN -- a message's 200, within a request
-        PERFORM turnlog.refuse('too_large', 'a snapshot''s context nests too deeply');
+    IF e.attempt <> coalesce(turn.attempt, 0) THEN
+        PERFORM turnlog.refuse_attempt(turn, e.attempt);
     END IF;
-    e.name := data ->> 'name';
-    first := turnlog.snapshot_named(e.task_id, e.name);
-    IF first.seq IS NULL THEN
-        RETURN e;
-    ELSIF first.scrubbed OR NOT turnlog.holds(first, e.event_type, NULL, e.data, e.meta) THEN
-        PERFORM turnlog.refuse('key_conflict',
-            format('task %s already has, or had, another snapshot named %s', e.task_id, e.name));
+END
+$$;
+
+-- What changes the conversation or speaks of it, rather than adding to a turn.
+CREATE FUNCTION turnlog.admit_edit(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.attempt IS NOT NULL THEN
+        PERFORM turnlog.check_attempt(e, head.live_turn);
     END IF;
-    RETURN NULL;
+    IF e.event_type IN ('retracted', 'redacted') THEN
+        RETURN turnlog.admit_hiding(e);
+    ELSIF e.event_type = 'rewound' THEN
+        RETURN turnlog.admit_rewind(e, head);
+    ELSIF e.event_type = 'switched' THEN
+        RETURN turnlog.admit_switch(e, head);
+    ELSIF e.event_type = 'annotated' THEN
+        RETURN turnlog.admit_annotation(e, head.hidden);
+    END IF;
+    e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
+    IF e.event_type = 'compacted' THEN
+        RETURN turnlog.admit_summary(e, head);
+    ELSIF e.event_type = 'snapshot' THEN
+        RETURN turnlog.admit_snapshot(e);
+    ELSIF e.event_type = 'configured' THEN
+        RETURN turnlog.admit_configuration(e, head.configured_seq);
+    ELSIF e.event_type = 'task_described' THEN
+        PERFORM turnlog.check_id('owner', coalesce(turnlog.readable(e.data) ->> 'owner', 'nobody')),
+                turnlog.check_payload('details', turnlog.merged_details(head.details, e.data), false);
+    END IF;
+    RETURN e;
 END
 $$;

@@ -118,7 +118,7 @@ CREATE FUNCTION turnlog.admit_message(
 ) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    leads_in boolean := e.role = 'system'; -- only append_batch can give a role
+    leads_in boolean := e.role = 'system'; -- no caller can give a role: append_batch and regenerate mark lead-ins so
 BEGIN
     e.role := said.role;
     IF e.role = 'user' OR leads_in THEN

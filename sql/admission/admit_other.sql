@@ -1,51 +1,8 @@
--- An attempt is not needed for these events, but one that is given must be current.
-CREATE FUNCTION turnlog.check_attempt(e turnlog.trace_events, live_turn int) RETURNS void
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    turn turnlog.turns := turnlog.meant_turn(e.task_id, NULL, e.attempt, live_turn);
-BEGIN
-    IF e.attempt <> coalesce(turn.attempt, 0) THEN
-        PERFORM turnlog.refuse_attempt(turn, e.attempt);
-    END IF;
-END
-$$;
-
 CREATE FUNCTION turnlog.in_turn(e turnlog.trace_events, turn turnlog.turns) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     e.turn_no := turn.turn_no;
     e.turn_id := turn.turn_id;
-    RETURN e;
-END
-$$;
-
--- What changes the conversation or speaks of it, rather than adding to a turn.
-CREATE FUNCTION turnlog.admit_edit(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
-LANGUAGE plpgsql AS $$
-BEGIN
-    IF e.attempt IS NOT NULL THEN
-        PERFORM turnlog.check_attempt(e, head.live_turn);
-    END IF;
-    IF e.event_type IN ('retracted', 'redacted') THEN
-        RETURN turnlog.admit_hiding(e);
-    ELSIF e.event_type = 'rewound' THEN
-        RETURN turnlog.admit_rewind(e, head);
-    ELSIF e.event_type = 'switched' THEN
-        RETURN turnlog.admit_switch(e, head);
-    ELSIF e.event_type = 'annotated' THEN
-        RETURN turnlog.admit_annotation(e, head.hidden);
-    END IF;
-    e := turnlog.in_turn(e, turnlog.standing_turn(e.task_id, e.turn_id, e.attempt, head));
-    IF e.event_type = 'compacted' THEN
-        RETURN turnlog.admit_summary(e, head);
-    ELSIF e.event_type = 'snapshot' THEN
-        RETURN turnlog.admit_snapshot(e);
-    ELSIF e.event_type = 'configured' THEN
-        RETURN turnlog.admit_configuration(e, head.configured_seq);
-    ELSIF e.event_type = 'task_described' THEN
-        PERFORM turnlog.check_id('owner', coalesce(turnlog.readable(e.data) ->> 'owner', 'nobody')),
-                turnlog.check_payload('details', turnlog.described(head.details, e.data), false);
-    END IF;
     RETURN e;
 END
 $$;
@@ -87,7 +44,7 @@ BEGIN
             RETURN e;
         WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'annotated', 'compacted', 'snapshot',
                               'task_described', 'configured')
-             -- These arrive with a stamp that only the schema's owner can set.
+             -- Only turnlog's own functions may write these. They set target_seq, if only to 0, which no caller can.
              OR e.event_type IN ('redacted', 'erased', 'deleted', 'spawned') AND e.target_seq IS NOT NULL THEN
             RETURN turnlog.admit_edit(e, head);
         ELSE

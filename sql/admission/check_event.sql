@@ -43,7 +43,7 @@ RETURN CASE WHEN format IS NULL THEN turnlog.default_format() WHEN format = ANY 
             ELSE turnlog.refuse_format(format, false)::text END;
 
 -- Fills in defaults, and refuses what can be refused before the task's lock is taken.
-CREATE FUNCTION turnlog.checked(e turnlog.trace_events) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.checked_event(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     e.tenant := turnlog.current_tenant(e.tenant);

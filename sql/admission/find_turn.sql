@@ -10,6 +10,7 @@ BEGIN
 END
 $$;
 
+-- NULL if there is none. A turn is found through its opener's row, and turn 0, which has none, is always "~0".
 CREATE FUNCTION turnlog.turn_named(task text, name text) RETURNS turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -42,6 +43,7 @@ CREATE FUNCTION turnlog.is_rewound(turn_no int, hidden int8multirange) RETURNS b
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.position_of(turn_no) <@ hidden;
 
+-- Whether an event changes which line of turns is shown; see chat/versions.sql. This is no line of the transcript.
 CREATE FUNCTION turnlog.changes_line(event_type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN event_type IN ('rewound', 'switched');

@@ -14,7 +14,8 @@ BEGIN
 END
 $$;
 
--- Lock order: a task's head, then its other rows. Whoever writes two tasks in one transaction takes them in one order.
+-- Lock order: a task's head, then its other rows. Of several tasks, a parent comes before its children, and others
+-- go by id: see lock_family and fork.
 --
 -- The head is updated, not just locked, so that a REPEATABLE READ caller who lost the race gets 40001. That happens
 -- once a transaction, because each further version of the row would slow the next event down.

@@ -11,17 +11,18 @@ DECLARE
     last turnlog.neighbour;
     said turnlog.reading;
 BEGIN
+    -- A fork's copy has a seq, so it always comes this way. No caller is granted the column copied.
     IF (turnlog.are_short_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
         AND turnlog.is_small_object(e.data) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
         IF e.copied THEN
             RETURN e; -- fork's copies were admitted once already
         END IF;
-        e := turnlog.checked(e);
+        e := turnlog.checked_event(e);
     END IF;
     IF e.event_type = 'message' THEN
         e.format := turnlog.known_format(e.format);
         said := turnlog.read_message(e.format, e.data, e.meta);
-        IF said.problem IS NOT NULL THEN -- until a nonce is drawn, append_batch has the message's index there
+        IF said.problem IS NOT NULL THEN -- append_batch passes the message's index in nonce, for this error
             PERFORM turnlog.refuse_problem(e.format, e.data, said.problem, e.nonce);
         END IF;
     END IF;
@@ -41,9 +42,9 @@ BEGIN
     e.nonce := random() * 2e9;
     e.created_at := coalesce(e.created_at, clock_timestamp());
 
-    IF said.role IS NULL THEN
+    IF said.role IS NULL THEN -- not a message
         e := turnlog.admit_other(e, head);
-        IF e.seq IS NULL THEN
+        IF e.seq IS NULL THEN -- it repeats what the log already says
             RETURN NULL;
         END IF;
     ELSE

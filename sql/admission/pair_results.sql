@@ -15,7 +15,7 @@ BEGIN
             OR turnlog.call_ref(call.seq, call.nth) = ANY (taken);
         IF best.seq IS NULL THEN
             best := call;
-        ELSIF turnlog.precedence(e, call) > turnlog.precedence(e, best) THEN
+        ELSIF turnlog.call_precedence(e, call) > turnlog.call_precedence(e, best) THEN
             best := call;
         END IF;
     END LOOP;
@@ -23,7 +23,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.precedence(e turnlog.trace_events, call turnlog.calls) RETURNS bigint[]
+CREATE FUNCTION turnlog.call_precedence(e turnlog.trace_events, call turnlog.calls) RETURNS bigint[]
 LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
     SELECT ARRAY[
         (turnlog.turn_of((call).step) = (e).turn_no)::int,
@@ -124,7 +124,8 @@ BEGIN
         e.step := turnlog.position_of(e.turn_no, e.seq);
     END IF;
     IF is_awaited THEN
-        RETURN turnlog.resumed(e, ARRAY(SELECT ref FROM unnest(turnlog.answers_of(answers, said.parts))), hidden);
+        RETURN turnlog.requeued_if_settled(
+            e, ARRAY(SELECT ref FROM unnest(turnlog.answers_of(answers, said.parts))), hidden);
     END IF;
     RETURN e;
 END

@@ -1,4 +1,7 @@
--- Spacing and key order are not content, so a retry may come from another serialiser.
+-- In this file and elsewhere, "first" is the stored event that a retry repeats.
+
+-- Spacing and key order are not content, so a retry may come from another serialiser. jsonb cannot hold a NUL, so the
+-- last element tells one from U+FFFD; nor every number, and then the text has to do.
 CREATE FUNCTION turnlog.digest(event_type text, format text, data json, meta json) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -11,7 +14,7 @@ END
 $$;
 
 -- Whether a stored event has this content. Of a redacted one nothing is left to compare, so any content will do.
-CREATE FUNCTION turnlog.holds(e turnlog.trace_events, event_type text, format text, data json, meta json)
+CREATE FUNCTION turnlog.has_content(e turnlog.trace_events, event_type text, format text, data json, meta json)
 RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (e).event_type = event_type AND CASE
@@ -52,7 +55,7 @@ CREATE FUNCTION turnlog.require_same(first turnlog.trace_events, e turnlog.trace
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF first.batch IS NOT NULL OR NOT turnlog.may_have_named(first, e.turn_id)
-       OR NOT turnlog.holds(first, e.event_type, e.format, e.data, e.meta) THEN
+       OR NOT turnlog.has_content(first, e.event_type, e.format, e.data, e.meta) THEN
         PERFORM turnlog.refuse_key(first);
     END IF;
 END

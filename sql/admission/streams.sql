@@ -29,12 +29,12 @@ BEGIN
         PERFORM turnlog.refuse('wrong_state',
             'this reply was redacted while it was streaming: end the turn, or stream another from offset 0');
     END IF;
-    RETURN (left(words, begun) = turnlog.beginning(task, stream_seq, hider.seq)) IS TRUE;
+    RETURN (left(words, begun) = turnlog.streamed_prefix(task, stream_seq, hider.seq)) IS TRUE;
 END
 $$;
 
 -- What a stream had said by an event, as a finished reply would begin. Its last character may be half a pair.
-CREATE FUNCTION turnlog.beginning(task text, stream_seq int, up_to int) RETURNS text
+CREATE FUNCTION turnlog.streamed_prefix(task text, stream_seq int, up_to int) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN rtrim(ltrim(turnlog.stream_text(task, stream_seq, up_to), turnlog.whitespace()),

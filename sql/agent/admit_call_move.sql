@@ -35,7 +35,8 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.admit_request(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog.admit_approval_request(e turnlog.trace_events, head turnlog.task_heads)
+RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     handle json;
@@ -67,13 +68,13 @@ BEGIN
         turn := turnlog.turn_at(e.task_id, turnlog.turn_of(call.step));
         PERFORM turnlog.require_undecided(call, turn);
         e := turnlog.with_call(turnlog.in_turn(e, turn), call);
-        RETURN turnlog.resumed(e, e.answers, head.hidden);
+        RETURN turnlog.requeued_if_settled(e, e.answers, head.hidden);
     END IF;
     turn := turnlog.begun_turn(e.task_id, e.turn_id, e.attempt, head);
     PERFORM turnlog.require_submitted(turn), turnlog.require_writer(turn, e.attempt, head.hidden);
     e := turnlog.in_turn(e, turn);
     IF e.event_type = 'approval_requested' THEN
-        RETURN turnlog.admit_request(e, head);
+        RETURN turnlog.admit_approval_request(e, head);
     END IF;
     call := turnlog.required_call(head, turnlog.readable(e.data) ->> 'call');
     IF turnlog.is_undecided(call) THEN

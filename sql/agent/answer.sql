@@ -18,7 +18,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     first turnlog.trace_events := turnlog.event_at(call.task_id, first_seq);
 BEGIN
-    IF NOT turnlog.holds(first, event_type, format, data, NULL) THEN
+    IF NOT turnlog.has_content(first, event_type, format, data, NULL) THEN
         PERFORM turnlog.refuse_call(call, 'key_conflict', format('%s, at seq %s', problem, first_seq));
     END IF;
     RETURN turnlog.receipt_of(first);
@@ -66,7 +66,8 @@ END
 $$;
 
 -- Stores a call's result, or returns the first receipt. problem is the error if the call has another.
-CREATE FUNCTION turnlog.store_result(made turnlog.calls, neutral json, problem text, tenant text) RETURNS turnlog.receipt
+CREATE FUNCTION turnlog.store_result(made turnlog.calls, neutral json, problem text, tenant text)
+RETURNS turnlog.receipt
 LANGUAGE plpgsql AS $$
 DECLARE
     reply turnlog.trace_events := turnlog.event_at(made.task_id, made.seq);
@@ -90,8 +91,8 @@ CREATE FUNCTION turnlog.answer_json(
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN turnlog.store_result(turnlog.locked_call(task_id, call, tenant), turnlog.neutral_result(call, output, is_error),
-                                'already has another result', tenant);
+    RETURN turnlog.store_result(turnlog.locked_call(task_id, call, tenant),
+        turnlog.neutral_result(call, output, is_error), 'already has another result', tenant);
 END
 $$;
 

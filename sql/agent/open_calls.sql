@@ -7,7 +7,7 @@ COMMENT ON TYPE turnlog.open_call IS 'A call with no result. approval is NULL, a
 -- A JSON object. What a model wrote that is not one, as for a custom tool, is given as a JSON string.
 CREATE FUNCTION turnlog.call_arguments(written text) RETURNS json
 LANGUAGE sql STABLE
-RETURN CASE WHEN coalesce(turnlog.is_blank(written), true) THEN '{}'::json
+RETURN CASE WHEN turnlog.is_blank(written) THEN '{}'::json
             WHEN NOT turnlog.nests_too_deep(written) AND turnlog.is_json_object(written) THEN written::json
             ELSE to_json(written) END;
 

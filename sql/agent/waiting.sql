@@ -35,7 +35,7 @@ END
 $$;
 
 -- An approval or a result requeues its turn if it settles the last such call, and requeue would be allowed.
-CREATE FUNCTION turnlog.resumed(e turnlog.trace_events, settled bigint[], hidden int8multirange)
+CREATE FUNCTION turnlog.requeued_if_settled(e turnlog.trace_events, settled bigint[], hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE

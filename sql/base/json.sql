@@ -70,7 +70,8 @@ BEGIN
         SELECT '{' || coalesce(string_agg(to_json(key)::text || ':' || latest::text, ',' ORDER BY place), '') || '}'
         FROM (SELECT key, min(n) AS place, (array_agg(value))[count(*)] AS latest
               FROM (SELECT *, row_number() OVER () AS n
-                    FROM (SELECT * FROM json_each(original) UNION ALL SELECT * FROM json_each(changes::json)) AS both_sides
+                    FROM (SELECT * FROM json_each(original)
+                          UNION ALL SELECT * FROM json_each(changes::json)) AS both_sides
                     ORDER BY key, n) AS fields
               WHERE key <> ALL (removed) GROUP BY key) AS merged);
 END

@@ -1,6 +1,7 @@
 -- A position is a place in a conversation: turn order, then log order. Two things have one.
 --   A transcript row: that of the event that made it, or slot 0 for the message that opens the turn.
 --   A step, which is one user message, or one reply with the results of its calls: that of its first event.
+-- A view that callers can read spells this out, since a function in it would run with their rights.
 CREATE FUNCTION turnlog.position_of(turn_no int, slot int DEFAULT 0) RETURNS bigint
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN (turn_no::bigint << 32) + slot;

@@ -75,7 +75,8 @@ BEGIN
     VALUES (task, 'deleted', '~0', 0, latest, head.tenant) RETURNING e.seq INTO tombstone;
     DELETE FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq < tombstone;
     PERFORM turnlog.delete_projections(task, NULL);
-    RETURN turnlog.add_turn(turnlog.turn_zero(task));
+    PERFORM turnlog.add_turn(turnlog.turn_zero(task));
+    RETURN true;
 END
 $$;
 

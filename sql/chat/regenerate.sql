@@ -28,7 +28,8 @@ BEGIN
         RETURN NULL;
     ELSIF first.role = 'user' AND first.turn_no > old.turn_no AND turnlog.may_have_named(first, question.turn_id)
           AND (turnlog.turn_at(old.task_id, first.turn_no)).follows = old.follows
-          AND (question.scrubbed OR turnlog.holds(first, 'message', question.format, question.data, question.meta)) THEN
+          AND (question.scrubbed
+               OR turnlog.has_content(first, 'message', question.format, question.data, question.meta)) THEN
         RETURN first;
     ELSIF is_keyed THEN
         PERFORM turnlog.refuse_key(first);

@@ -45,7 +45,8 @@ BEGIN
              FROM unnest(formats) AS name WHERE to_regproc(format('turnlog.%s_%s', name, hook.name)) IS NOT NULL),
             hook.fallback);
     END LOOP;
-    EXECUTE format('CREATE FUNCTION turnlog.formats() RETURNS text[] LANGUAGE sql IMMUTABLE RETURN %L::text[]', formats);
+    EXECUTE format('CREATE FUNCTION turnlog.formats() RETURNS text[] LANGUAGE sql IMMUTABLE RETURN %L::text[]',
+        formats);
     EXECUTE format('CREATE FUNCTION turnlog.default_format() RETURNS text LANGUAGE sql IMMUTABLE RETURN %L',
         (SELECT name FROM unnest(formats) AS name WHERE (turnlog.traits(name)).is_default));
 END

@@ -22,7 +22,7 @@ CREATE TYPE turnlog.part AS (
 
     -- Set while a step is rendered.
     ord      int,     -- its place in the step, in log order
-    message  bigint,  -- parts that make one message share this
+    message  bigint,  -- parts that make one message share this. It is packed like a call_ref, from seq and item
     native   boolean, -- it is stored in the format being written
     turn_no  int,
     ref      bigint,  -- a call_ref: of a call, and of the results that answer it

@@ -1,4 +1,5 @@
 -- What admission and projection need to know of one message event. All of it can be computed again.
+-- A flag is true or NULL, because the log keeps some as they are, and project_message counts others with num_nonnulls.
 CREATE TYPE turnlog.reading AS (
     role         text,
     text         text,    -- sanitised. NULL if the message makes no transcript row
@@ -18,10 +19,11 @@ CREATE TYPE turnlog.reading AS (
     attachments  json,
     interactions json,
     problem      text,    -- the first that any part has
-    digest       text     -- digest or restart; see context/restarts.sql
+    digest       text     -- of a provider's own summary: 'digest' or 'restart'. See context/restarts.sql
 );
 
 -- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
+-- It compares what is left of the text without that string, which is under 50 bytes even with some spacing.
 CREATE FUNCTION turnlog.plain_role(message json, content json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE CASE WHEN json_typeof(content) = 'string' AND octet_length(message::text) - octet_length(content::text) < 50
@@ -75,7 +77,8 @@ $$;
 CREATE FUNCTION turnlog.inline_bytes(media turnlog.media[], within text) RETURNS int
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0) FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma
+    RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0)
+            FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma
             WHERE starts_with(m.url, 'data:') AND (strpos(within, substr(m.url, comma + 1, 200)) = 0) IS NOT TRUE);
 END
 $$;

@@ -7,7 +7,7 @@ END
 $$;
 
 -- The index of the first message in a batch, from some index on, whose role is not one of these. NULL if none is.
-CREATE FUNCTION turnlog.first_other(format text, messages json[], metas json[], start int, roles text[]) RETURNS int
+CREATE FUNCTION turnlog.first_not_in(format text, messages json[], metas json[], start int, roles text[]) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     FOR n IN start..cardinality(messages) LOOP
@@ -27,15 +27,15 @@ DECLARE
     n int := 1;
     next int;
     leading_in int4multirange := '{}';
-    opener int;
+    opener int; -- the index of the conversation's first question; 0 if that is stored already
 BEGIN
     WHILE n < cardinality(messages) LOOP
         next := n + 1;
         IF turnlog.mentions(metas[n], '{%audience%}') OR turnlog.mentions(messages[n], '{%system%, %developer%}') THEN
             opener := coalesce(opener, CASE WHEN (turnlog.turn_at(task, NULL)).turn_no > 0 THEN 0 END,
-                               turnlog.first_other(format, messages, metas, 1, '{system, assistant, tool}'), n);
+                               turnlog.first_not_in(format, messages, metas, 1, '{system, assistant, tool}'), n);
             IF n > opener OR turnlog.readable(metas[n]) ->> 'audience' = 'model' THEN
-                next := coalesce(turnlog.first_other(format, messages, metas, n, '{system}'), cardinality(messages));
+                next := coalesce(turnlog.first_not_in(format, messages, metas, n, '{system}'), cardinality(messages));
                 IF next > n AND turnlog.role_of(format, messages[next], metas[next]) = 'user' THEN
                     leading_in := leading_in + int4multirange(int4range(n, next));
                 END IF;
@@ -81,7 +81,7 @@ BEGIN
     PERFORM turnlog.check_payload('a message', message, false) FROM unnest(messages) AS message;
     FOR n IN 1..cardinality(messages) LOOP
         stored := turnlog.event_at(first.task_id, first.seq - first.batch[1] + n - 1);
-        IF turnlog.holds(stored, 'message', format, messages[n], metas[n]) IS NOT TRUE
+        IF turnlog.has_content(stored, 'message', format, messages[n], metas[n]) IS NOT TRUE
            OR n = coalesce(opener, 1) AND NOT turnlog.may_have_named(stored, named_turn) THEN
             PERFORM turnlog.refuse_key(first);
         END IF;
@@ -98,7 +98,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     size int := cardinality(messages);
     opener int := CASE WHEN named_turn IS NOT NULL
-                       THEN turnlog.first_other(in_format, messages, metas, 1, '{system, assistant, tool}') END;
+                       THEN turnlog.first_not_in(in_format, messages, metas, 1, '{system, assistant, tool}') END;
     leading_in int4multirange := turnlog.lead_ins(task, in_format, messages, metas);
     first turnlog.trace_events;
     next turnlog.trace_events;
@@ -116,11 +116,11 @@ BEGIN
     END IF;
     FOR n IN 1..size LOOP
         next.batch := CASE WHEN n = opener OR n = 1 AND retry_key IS NOT NULL THEN ARRAY[n - 1, size - n] END;
-        next.role := CASE WHEN n <@ leading_in THEN 'system' END;
+        next.role := CASE WHEN n <@ leading_in THEN 'system' END; -- tells admit_message that it leads in
         next.turn_id := CASE WHEN n >= coalesce(opener, 1) OR int4range(n, opener) <@ leading_in THEN named_turn END;
         next.data := messages[n];
         next.meta := metas[n];
-        next.nonce := n - 1;
+        next.nonce := n - 1; -- for an error to name the message by. The trigger then draws the real one
         INSERT INTO turnlog.trace_events AS e
                (task_id, event_type, data, turn_id, event_id, attempt, meta,
                 expected_seq, created_at, format, tenant, seen, batch, role, nonce)

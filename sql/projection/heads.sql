@@ -61,12 +61,12 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.described(details json, data json) RETURNS json
+CREATE FUNCTION turnlog.merged_details(details json, data json) RETURNS json
 LANGUAGE sql STABLE
 RETURN turnlog.with_keys(coalesce(details, '{}'), turnlog.readable(data)::text)::json;
 
 -- How a message counts among a head's formats.
-CREATE FUNCTION turnlog.dialect(format text, plain boolean) RETURNS text
+CREATE FUNCTION turnlog.counted_format(format text, plain boolean) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN plain THEN 'plain' ELSE format END;
 
@@ -84,7 +84,7 @@ BEGIN
         head.active := turnlog.next_span(head.active, e.created_at);
     END IF;
     IF e.role IS NOT NULL THEN
-        head.formats := turnlog.with_new(head.formats, turnlog.dialect(e.format, e.plain));
+        head.formats := turnlog.with_new(head.formats, turnlog.counted_format(e.format, e.plain));
         head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
         head.has_signed := head.has_signed OR e.signed IS TRUE;
     ELSIF e.event_type = 'delta' THEN
@@ -101,7 +101,7 @@ BEGIN
     ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN
         head.configured_seq := e.seq;
     ELSIF e.event_type = 'task_described' THEN
-        head.details := turnlog.described(head.details, e.data);
+        head.details := turnlog.merged_details(head.details, e.data);
         head.owner := head.details ->> 'owner';
         head.title := turnlog.sanitised(head.details ->> 'title');
     ELSIF e.event_type = 'deleted' THEN
@@ -133,7 +133,7 @@ END
 $$;
 
 -- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
-CREATE FUNCTION turnlog.due_at(task text) RETURNS timestamptz
+CREATE FUNCTION turnlog.task_ready_at(task text) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (turnlog.first_due(task)).due_at;

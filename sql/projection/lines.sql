@@ -28,7 +28,8 @@ RETURN array_remove(ARRAY[row_position, nullif(
 CREATE FUNCTION turnlog.message_line(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.lines
 LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
 SELECT ROW(
-    (e).task_id, turnlog.own_position((e).role, (e).turn_no, (e).seq, (e).row_position), (e).seq, (e).turn_id, (e).tenant,
+    (e).task_id, turnlog.own_position((e).role, (e).turn_no, (e).seq, (e).row_position), (e).seq,
+    (e).turn_id, (e).tenant,
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
     'complete', (e).created_at, (e).seq, (e).message_type, (said).text,
@@ -69,7 +70,7 @@ CREATE FUNCTION turnlog.next_line(line turnlog.lines, at_position bigint, e turn
 RETURNS turnlog.lines
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    stream turnlog.lines := line;
+    stream turnlog.lines := line; -- a message that completes one keeps its seq and its time
 BEGIN
     IF e.role IS NULL THEN
         line := CASE WHEN line.position IS NULL THEN turnlog.bare_line(e, at_position) ELSE line END;

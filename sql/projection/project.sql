@@ -1,4 +1,5 @@
--- Each of the two functions here writes all that follows from an admitted event, and returns the row for the log.
+-- project_message and project_other write all that follows from an admitted event, and return the row for the log.
+-- "done" is never read. The writers return a boolean only because an assignment is cheaper than PERFORM.
 
 CREATE FUNCTION turnlog.project_head(e turnlog.trace_events, head turnlog.task_heads) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -6,14 +7,14 @@ DECLARE
     after turnlog.task_heads := turnlog.next_head(head, e);
 BEGIN
     IF e.delivery IS NOT NULL OR turnlog.changes_line(e.event_type) THEN
-        after.ready_at := turnlog.due_at(e.task_id);
+        after.ready_at := turnlog.task_ready_at(e.task_id);
     END IF;
-    RETURN after *<> head AND turnlog.save_head(after);
+    RETURN after *<> head AND turnlog.save_head(after); -- *<> compares bytes, since json has no equality
 END
 $$;
 
--- Most messages need no repair and leave the head as it is. The two tests here rule that out cheaply; the functions
--- behind them decide.
+-- Most messages need no repair and leave the head as it is. The last two tests here rule that out cheaply, and the
+-- functions behind them decide. So whatever repairs_of or next_head learns to do for a message needs a term there too.
 CREATE FUNCTION turnlog.project_message(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -44,7 +45,7 @@ BEGIN
         done := turnlog.project_repairs(e, said);
     END IF;
     IF num_nonnulls(e.delivery, e.message_type, e.signed, head.summaries) > 0
-       OR turnlog.dialect(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
+       OR turnlog.counted_format(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
        OR e.format IS DISTINCT FROM head.reply_format AND e.role = 'assistant' THEN
         done := turnlog.project_head(e, head);
     END IF;

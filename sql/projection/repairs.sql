@@ -14,7 +14,8 @@ CREATE FUNCTION turnlog.hides(reason text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN reason IN ('retracted', 'redacted', 'discarded');
 
--- False of a message that begins its step after turn 0, and of a result for just the first call that began its step.
+-- The cheap test before is_misplaced. It passes over the two commonest messages: one that begins a step after turn 0,
+-- and a lone result for the first call of the message that began its step.
 CREATE FUNCTION turnlog.may_be_misplaced(step bigint, seq int, answers bigint[], has_results boolean) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN has_results THEN answers IS DISTINCT FROM ARRAY[turnlog.call_ref(turnlog.slot_of(step), 1)]
@@ -86,7 +87,8 @@ BEGIN
 END
 $$;
 
--- The reasons that an event ends: a reply's stream, and reasoning before it in its step.
+-- The repairs that a reply makes needless, by step and reason: the stream that it completes, and reasoning that was
+-- stranded before it in its step.
 CREATE FUNCTION turnlog.mended_by(e turnlog.trace_events) RETURNS turnlog.repairs[]
 LANGUAGE sql IMMUTABLE AS $$ -- a string, or Citus would see a cycle
     SELECT CASE WHEN (e).role = 'assistant' THEN

@@ -60,6 +60,7 @@ $$;
 
 -- The cursor is the last seq. For a task that the gate applies to, its high bits also name the state of the gate,
 -- so that an edit to the allow-list reaches a live UI too. That edit, like a change of summary, redraws every row.
+-- The seq is in the low 31 bits. The gate has 20 bits from bit 32 on, so that a JavaScript number can hold the whole.
 -- NULL if nothing has happened.
 CREATE FUNCTION turnlog.news_since(task text, after_seq bigint, for_tenant text) RETURNS turnlog.news
 LANGUAGE plpgsql STABLE AS $$

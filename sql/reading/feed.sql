@@ -169,6 +169,7 @@ BEGIN
     END LOOP;
     RETURN QUERY SELECT * FROM turnlog.removals('reasoning', gone);
     SELECT least(news.since + 1, min(turnlog.earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
+    -- from_seq must name an event that is there, and prune leaves gaps.
     SELECT e.seq INTO first_seq FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq >= first_seq ORDER BY e.seq LIMIT 1;
     RETURN QUERY

@@ -1,4 +1,5 @@
-ALTER TABLE turnlog.placeholders ADD CONSTRAINT placeholders_placeholder_check CHECK (NOT turnlog.is_blank(placeholder));
+ALTER TABLE turnlog.placeholders ADD CONSTRAINT placeholders_placeholder_check
+    CHECK (NOT turnlog.is_blank(placeholder));
 
 -- 0 for an empty gate, and another number after any edit.
 CREATE FUNCTION turnlog.gate_version() RETURNS bigint

@@ -38,7 +38,8 @@ BEGIN
     RETURN QUERY
     SELECT e.format, e.data, CASE
                WHEN e.message_type IS NULL OR turnlog.readable(e.meta) ->> 'message_type' IS NOT NULL THEN e.meta
-               ELSE turnlog.with_keys(turnlog.readable(e.meta), json_build_object('message_type', e.message_type)::text)::json
+               ELSE turnlog.with_keys(turnlog.readable(e.meta),
+                                      json_build_object('message_type', e.message_type)::text)::json
            END
     FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.tenant = tenant AND e.role IS NOT NULL
     ORDER BY e.turn_no, e.seq;

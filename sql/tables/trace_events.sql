@@ -12,13 +12,13 @@ CREATE TABLE turnlog.trace_events (
     created_at   timestamptz NOT NULL,
     tenant       text NOT NULL DEFAULT turnlog.current_tenant(),
     expected_seq int,
-    delivery     text,
+    delivery     text, -- 'pending' submits a message. Admission also stamps here a turn's new delivery_status
 
     -- What admission decided, so that a replay needs no clock, setting or rule.
     turn_no      int NOT NULL,
     nonce        int NOT NULL, -- tells this event from a rolled-back one that had the same seq
     role         text,         -- message: user (opens a turn), assistant, system (for the model alone) or tool
-    wire         text,         -- message: its request form, if that is not data; the reader's, as are those at the end
+    wire         text,         -- message: its request form, if that is not data. rebuild renews it
     message_type text,
     answers      bigint[],     -- message: for its nth result, the call_ref that it answers; else the calls it moves
     reused       int[],        -- message: the nth calls whose id an earlier call has

@@ -10,10 +10,10 @@ CREATE TABLE turnlog.turns (
     -- NULL unless the turn was submitted.
     delivery_status text,
     due_at          timestamptz,  -- when it became claimable, or when the lease ends
-    attempt         int,
+    attempt         int,          -- the seq of its claim
     worker          text,
     claims          int,
-    lapses          int,
+    lapses          int,          -- how many of its leases have expired
     PRIMARY KEY (task_id, turn_no)
 );
 
