@@ -23,6 +23,7 @@ BEGIN
             SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest.step, turnlog.position_of(1))
               AND e.role = 'system'), '{}');
+        f.summarised := f.standing - f.shown;
         f.summary_seq := NULL;
         f.changed_seq := greatest(f.changed_seq, latest.seq);
         EXIT;

@@ -137,6 +137,13 @@ def test_explain_knows_the_budget_that_a_reply_was_made_under(store):
     assert reasons(store, seen_by=reply.seq) == [*expected, "later"]
 
 
+def test_explain_says_that_a_providers_own_summary_stands_for_what_came_before(store):
+    summary = assistant([{"type": "compaction", "content": "Summary", "signature": "signed"}])
+    store.append("t", [user("covered"), summary, user("next")], "anthropic")
+    assert [row.reason for row in store.explain("t")] == ["summarised", None]
+    assert [row.reason for row in store.explain("t", "openai_chat")] == [None, None]
+
+
 def test_explain_marks_what_the_model_gets_in_other_words(store):
     store.submit("t", user("q"))
     store.fail(*held(store.claim("w")), step="tool", reason="timeout")
