@@ -54,7 +54,11 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
-        RETURN 0;
+        -- It is hidden already, but a stream may have gone on since.
+        copies := ARRAY(SELECT d.seq FROM turnlog.trace_events d
+                        WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
+                        ORDER BY d.target_seq, d.seq);
+        RETURN turnlog.scrub(task_id, copies, keep_digest => false);
     END IF;
     repeats := turnlog.repeats_of(target) || ARRAY(
         SELECT s.superseded_by FROM turnlog.reasoning_sources s

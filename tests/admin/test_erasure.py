@@ -230,6 +230,17 @@ def test_every_event_but_a_claim_can_be_redacted_in_turn(store, admin, dump):
     assert_derivable(admin, store, "t")
 
 
+def test_redacting_a_stream_again_removes_what_it_has_said_since(store, admin, dump):
+    store.append("t", user("Hi"))
+    seq = store.append_event("t", "delta", {"text": "alpha "}).seq
+    admin.redact("t", seq)
+    store.append_event("t", "delta", {"text": "omega"})
+    assert [admin.redact("t", seq), admin.redact("t", seq)] == [1, 0]
+    assert [word for word in ("alpha", "omega") if word in dump()] == []
+    assert said(store.context("t")) == shown(store, "t") == [("user", "Hi")]
+    assert_derivable(admin, store, "t")
+
+
 @pytest.mark.parametrize("target", ["first delta", "last delta", "message"])
 def test_redacting_any_part_of_a_streamed_reply_removes_all_of_it(store, admin, dump, target):
     store.append("t", user("Hi"))
