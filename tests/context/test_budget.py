@@ -141,6 +141,20 @@ def test_a_growing_conversation_always_fits_and_a_held_read_equals_a_cold_one(
             assert size(store, target, max_tokens=budget) <= 3 * budget
 
 
+@pytest.mark.parametrize("after", ["failure", "stream"])
+def test_a_read_held_since_a_failure_or_a_stream_is_cut_like_a_cold_one(store, after):
+    choose, context = random.Random(0), None
+    for n in range(25):
+        store.append("t", user(f"q{n}".ljust(choose.choice([5, 200, 700]), ".")))
+        words = "w" * choose.choice([5, 600])
+        if after == "failure":
+            store.fail("t", step="model", reason=words)
+        else:
+            store.append_event("t", "delta", {"text": words})
+        context = store.context("t", max_tokens=1000, held=context)
+        assert context == store.context("t", max_tokens=1000)
+
+
 def test_a_budget_too_small_for_what_must_stay_is_refused(store):
     store.append("t", [system("rules" * 100), user("question" * 100)])
     with pytest.raises(InvalidInput, match="max_tokens is too small"):
