@@ -5,6 +5,8 @@ from datetime import date, datetime
 from typing import Any, Literal
 
 Format = Literal["openai_chat", "openai_responses", "anthropic", "gemini", "bedrock"]
+StoredFormat = Literal[Format, "pydantic_ai", "langchain"]
+"""A `Format`, or a framework's, which `context` reads but cannot write."""
 
 
 @dataclass(frozen=True, slots=True)

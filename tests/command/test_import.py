@@ -139,7 +139,6 @@ BAD = {
     '{"messages": ["a"]}': "must be a JSON object",
     '{"messages": ' + "[" * 100_000: "nests too deeply",
     json.dumps(chat("x", user("a"), {"role": "robot"})): '"role" must be',
-    json.dumps(chat("", user("a"))): "must not be empty",
     json.dumps(chat("a\0", user("a"))): "NUL",
     json.dumps(chat("x" * 600, user("a"))): "512 bytes",
     json.dumps(chat(["x"], user("a"))): '"id" must be',

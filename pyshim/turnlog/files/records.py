@@ -9,7 +9,9 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from turnlog.files.shapes import is_message
 
 UNDECODABLE = "\udcff"
 """Stands for bytes that are not text. No decoder gives half a surrogate pair otherwise."""
@@ -32,6 +34,8 @@ class Record:
     place: str
     text: str = ""
     problem: str | None = None
+    item: int | None = None
+    """Its number in the file's array, if it is in one."""
 
 
 class _Window:
@@ -151,12 +155,36 @@ def _records(window: _Window) -> Iterator[Record]:
             text = _take_value(window, items is not None)
         except (json.JSONDecodeError, RecursionError) as error:
             damaged = True
-            yield _damaged(window, place, _explain(window, error), items is not None)
+            record = _damaged(window, place, _explain(window, error), items is not None)
+            yield replace(record, item=items)
         else:
             is_lines = items is None
-            yield Record(place, text)
+            yield Record(place, text, item=items)
     if items is not None and not damaged:
-        yield Record(f"line {window.line}", problem="the file ends before its array does")
+        problem = "the file ends before its array does"
+        yield Record(f"line {window.line}", problem=problem, item=items + 1)
+
+
+def _as_one(items: list[Record]) -> Record:
+    """A conversation is taken whole or not at all."""
+    place = items[0].place.removesuffix(", item 1")
+    whole = Record(place, f"[{','.join(item.text for item in items)}]")
+    return next((item for item in items if item.problem), whole)
+
+
+def _with_messages_gathered(records: Iterator[Record]) -> Iterator[Record]:
+    """An array that begins with a message is one record."""
+    messages: list[Record] = []
+    for record in records:
+        if messages and record.item in (None, 1):
+            yield _as_one(messages)
+            messages = []
+        if messages or (record.item == 1 and record.text and is_message(_decode(record.text)[0])):
+            messages.append(record)
+        else:
+            yield record
+    if messages:
+        yield _as_one(messages)
 
 
 def read_records(source: io.BufferedIOBase) -> Iterator[Record]:
@@ -164,4 +192,4 @@ def read_records(source: io.BufferedIOBase) -> Iterator[Record]:
     buffered = io.BufferedReader(source)
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     with io.TextIOWrapper(buffered, encoding, errors="turnlog.mark") as stream:
-        yield from _records(_Window(stream))
+        yield from _with_messages_gathered(_records(_Window(stream)))

@@ -10,6 +10,7 @@ from turnlog.models import (
     Event,
     Format,
     Receipt,
+    StoredFormat,
 )
 from turnlog.operations.base import Base, operation, read_events
 from turnlog.sdks import from_sdk
@@ -22,7 +23,7 @@ class Writing(Base):
         self,
         task_id: str,
         messages: Any,
-        format: Format | None = None,
+        format: StoredFormat | None = None,
         *,
         turn_id: str | None = None,
         event_id: str | None = None,

@@ -3,6 +3,7 @@
 from tests.bench.sections import (
     chat,
     clients,
+    frameworks,
     interfaces,
     langgraph,
     linear,
@@ -27,6 +28,8 @@ SECTIONS = {
     "large": steps.large_results,
     "disk": rivals.disk,
     "langgraph": langgraph.run,
+    "pydantic-ai": frameworks.pydantic_ai,
+    "openai-agents": frameworks.openai_agents,
     "clients": clients.run,
     "scaling": scaling.run,
     "search": chat.search,
