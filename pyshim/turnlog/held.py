@@ -18,6 +18,7 @@ from turnlog import AsyncStore, Records, Stored
 END_OF_LOG = 999_999_999
 _TASKS_HELD = 128
 _IMMUTABLE = (str, int, float, bytes, datetime, timedelta, Decimal, type(None))
+_new, _set = object.__new__, object.__setattr__
 
 
 @cache
@@ -28,28 +29,26 @@ def shared_store(dsn: str) -> AsyncStore:
 
 def copier(value: Any) -> Callable[[], Any]:
     """Return a function that makes deep copies of a value, far faster than `deepcopy`."""
-    if type(value) is dict or type(value) is list:
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        nested = [(key, copier(item)) for key, item in pairs if not isinstance(item, _IMMUTABLE)]
-        shallow: Callable[[], Any] = value.copy
+    is_object = is_dataclass(value) and hasattr(value, "__dict__")
+    inside = value.__dict__ if is_object else value
+    if type(inside) not in (dict, list):
+        return lambda: deepcopy(value)
+    pairs = inside.items() if isinstance(inside, dict) else enumerate(inside)
+    nested = [(key, copier(item)) for key, item in pairs if not isinstance(item, _IMMUTABLE)]
+    kind = type(value)
+    shallow: Callable[[], Any] = inside.copy
 
-        def container() -> Any:
-            copy = shallow()
-            for key, make in nested:
-                copy[key] = make()
-            return copy
-
-        return container if nested else shallow
-    if is_dataclass(value) and hasattr(value, "__dict__"):
-        kind, fields = type(value), copier(value.__dict__)
-
-        def instance() -> Any:
-            copy = object.__new__(kind)
-            object.__setattr__(copy, "__dict__", fields())
-            return copy
-
+    def copy() -> Any:
+        copied = shallow()
+        for key, make in nested:
+            copied[key] = make()
+        if not is_object:
+            return copied
+        instance = _new(kind)
+        _set(instance, "__dict__", copied)
         return instance
-    return lambda: deepcopy(value)
+
+    return copy if nested or is_object else shallow
 
 
 def stands(message: Stored) -> bool:

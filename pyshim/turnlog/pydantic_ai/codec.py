@@ -44,6 +44,8 @@ def dump_message(message: ModelMessage) -> dict[str, Any]:
             for key, count in dumped["usage"].items()
             if count or key in ("input_tokens", "output_tokens") or isinstance(count, str)
         }
+    if dumped["state"] == "complete":
+        del dumped["state"]
     return _without_nulls(dumped)
 
 

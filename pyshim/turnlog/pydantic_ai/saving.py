@@ -161,7 +161,6 @@ class Save:
             "key": save_key(self.seq + len(self.events) + 1),
             "after": self.after,
             "entries": self.seqs,
-            "head": record.head_id,
             "reply": reply and reply.id,
             "last_shown": self.last_shown,
             "redactions": self.tree.redactions,

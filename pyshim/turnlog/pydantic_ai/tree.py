@@ -49,23 +49,31 @@ class Entry:
         return message
 
     @cached_property
-    def copy(self) -> Callable[[], ModelMessage]:
+    def copy(self) -> Callable[[], ConversationEntry]:
         """Make a copy for the caller, who may change it."""
-        return copier(self.message)
+        return copier(ConversationEntry(id=self.id, parent_id=self.parent_id, message=self.message))
 
 
 def as_entries(line: list[Entry], limit: int | None = None) -> list[ConversationEntry]:
+    """Each follows the one before it, even where an entry between them is gone."""
     first = 0 if limit is None else max(len(line) - limit, 0)
     parent_id = line[first - 1].id if first else None
     entries = []
     for entry in line[first:]:
-        entries.append(ConversationEntry(id=entry.id, parent_id=parent_id, message=entry.copy()))
+        copy = entry.copy()
+        entries.append(copy if entry.parent_id == parent_id else replace(copy, parent_id=parent_id))
         parent_id = entry.id
     return entries
 
 
 def last_reply(messages: list[ModelMessage]) -> ModelResponse | None:
     return next((m for m in reversed(messages) if isinstance(m, ModelResponse)), None)
+
+
+def _head(meta: dict[str, Any]) -> str | None:
+    """A save's history ends with its last entry or, if it has none, with `after`."""
+    head_id: str | None = next(reversed(meta.get("entries", {})), meta.get("after"))
+    return head_id
 
 
 def as_record(task_id: str, save: Stored | None, details: Stored | None) -> ConversationRecord:
@@ -75,7 +83,7 @@ def as_record(task_id: str, save: Stored | None, details: Stored | None) -> Conv
     )
     if save is not None:
         meta = save.meta
-        record.head_id, record.revision = meta.get("head"), meta["revision"]
+        record.head_id, record.revision = _head(meta), meta["revision"]
         record.usage = codec.load_usage(meta.get("run_usage", {}))
         record.scope, record.branches = meta.get("scope"), list(meta.get("branches", ()))
         record.forked_from, record.forked_at = meta.get("forked_from"), meta.get("forked_at")
@@ -153,7 +161,7 @@ class Tree:
         if last and self.messages[last].rewound:
             line, added = [], self.shown
         else:
-            line = self.path(meta.get("head"))
+            line = self.path(_head(meta))
             added = [message for message in self.shown if message.seq > last]
         for message in added:
             id = f"{meta.get('revision', 'unsaved')}/{message.seq}"

@@ -1,3 +1,5 @@
+CREATE TYPE turnlog.pydantic_ai_message AS (kind text, parts json);
+
 CREATE TYPE turnlog.pydantic_ai_fields AS (
     part_kind text, content json, tool_name text, tool_call_id text, args json, outcome text, transcript text
 );
@@ -77,15 +79,13 @@ END
 $$;
 
 -- Only Pydantic AI can use what is left out: a provider's own tools, and its compaction.
-CREATE FUNCTION turnlog.pydantic_ai_read_response(sources json[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.pydantic_ai_read_response(sources turnlog.pydantic_ai_fields[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    source json;
     p turnlog.pydantic_ai_fields;
     parts turnlog.part[];
 BEGIN
-    FOREACH source IN ARRAY sources LOOP
-        p := json_populate_record(NULL::turnlog.pydantic_ai_fields, source);
+    FOREACH p IN ARRAY sources LOOP
         IF p.part_kind = 'tool-call' THEN
             parts := parts || CASE WHEN p.tool_name <> '' THEN turnlog.new_part('assistant', 'call',
                     words => coalesce(nullif(p.args #>> '{}', ''), '{}'), id => p.tool_call_id, name => p.tool_name)
@@ -104,17 +104,15 @@ $$;
 
 -- A message has one role. So what is for the model alone is read only from a request that has no question or result.
 -- Feedback on a reply may quote that reply, so it has a user's authority, though no user sees it.
-CREATE FUNCTION turnlog.pydantic_ai_read_request(sources json[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog.pydantic_ai_read_request(sources turnlog.pydantic_ai_fields[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    source json;
     p turnlog.pydantic_ai_fields;
     results turnlog.part[];
     asked turnlog.part[];
     unseen turnlog.part[] := ARRAY[turnlog.void_part('system')];
 BEGIN
-    FOREACH source IN ARRAY sources LOOP
-        p := json_populate_record(NULL::turnlog.pydantic_ai_fields, source);
+    FOREACH p IN ARRAY sources LOOP
         IF p.part_kind = 'user-prompt' THEN
             asked := asked || coalesce(turnlog.pydantic_ai_read_content('user', p.content),
                                        ARRAY[turnlog.new_part('user', 'text')]);
@@ -135,20 +133,23 @@ $$;
 CREATE FUNCTION turnlog.pydantic_ai_read(item json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    kind text := item ->> 'kind';
-    list json := item -> 'parts';
-    sources json[] := turnlog.elements(list);
+    m turnlog.pydantic_ai_message := json_populate_record(NULL::turnlog.pydantic_ai_message, item);
     source json;
+    p turnlog.pydantic_ai_fields;
+    sources turnlog.pydantic_ai_fields[] := '{}';
 BEGIN
-    IF (kind IN ('request', 'response') AND json_typeof(list) = 'array') IS NOT TRUE THEN
+    IF (m.kind IN ('request', 'response') AND json_typeof(m.parts) = 'array') IS NOT TRUE THEN
         RETURN ARRAY[turnlog.problem_part('assistant', 'it needs a "kind" of request or response, and "parts"')];
     END IF;
-    FOREACH source IN ARRAY sources LOOP
-        IF source ->> 'part_kind' IS NULL THEN
+    FOREACH source IN ARRAY turnlog.elements(m.parts) LOOP
+        p := CASE WHEN json_typeof(source) = 'object'
+                  THEN json_populate_record(NULL::turnlog.pydantic_ai_fields, source) END;
+        IF p.part_kind IS NULL THEN
             RETURN ARRAY[turnlog.problem_part('assistant', 'each of "parts" must be an object with a "part_kind"')];
         END IF;
+        sources := sources || p;
     END LOOP;
-    RETURN CASE kind WHEN 'request' THEN turnlog.pydantic_ai_read_request(sources)
-                     ELSE turnlog.pydantic_ai_read_response(sources) END;
+    RETURN CASE m.kind WHEN 'request' THEN turnlog.pydantic_ai_read_request(sources)
+                       ELSE turnlog.pydantic_ai_read_response(sources) END;
 END
 $$;

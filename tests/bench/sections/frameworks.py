@@ -137,7 +137,12 @@ async def _measure(lab, peer, start):
     lab.report.compare(f"{title}, on disk a turn", disk[ours], rival.name, disk[rival], "bytes")
     header = ["", "ms a run", f"bytes a turn at {half} turns", f"at {done[ours]} turns"]
     rows = [[each.name, spent[each], early[each], disk[each]] for each in runs]
-    print_table(title.capitalize(), header, rows, "One process serves the whole conversation.")
+    print_table(
+        f"Runs of {rival.name} at {length} turns",
+        header,
+        rows,
+        "One process serves the whole conversation.",
+    )
 
 
 async def pydantic_ai(lab):
