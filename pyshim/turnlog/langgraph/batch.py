@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from turnlog.langgraph.mirror import BY_GRAPH, Entry, Mirror, aside_key, spans_of
-from turnlog.langgraph.values import Codec, Spans, as_message, copy_of
+from turnlog.langgraph.values import Codec, Spans, as_message, copy_of, kind_of
 
 TURN_ZERO = "~0"
 TRIMMED = "(Earlier messages are left out.)"
@@ -54,13 +54,18 @@ class Batch:
     def record(self, key: str, meta: dict[str, Any], data: Any = None) -> None:
         self.events.append({"event_type": "record", "meta": {"key": key, **meta}, "data": data})
 
-    def keep(self, value: Any) -> Any:
-        """Return a value for a record's meta. One that may hold text gets a record of its own."""
+    def keep(self, value: Any, beside: list[Any] | None) -> Any:
+        """Return a value for a record's meta, which may hold no text.
+
+        One that may goes `beside` it, in the record's data, or else in a record of its own, which
+        later checkpoints can share and a redaction can take alone.
+        """
         node = self.codec.dump(value)
-        if type(node) is dict and node.get("$") == "messages":
+        if not node or not isinstance(node, str | list | dict) or kind_of(node) == "messages":
             return node
-        if not isinstance(node, str | list | dict) or not node:
-            return node
+        if beside is not None:
+            beside.append(node)
+            return {"$": "beside", "index": len(beside) - 1}
         self.record("v", {}, {"value": node})
         return {"$": "kept", "seq": self._next - 1}
 
@@ -113,10 +118,9 @@ class Batch:
             return
         known = self.line.entries + self.line.pending
         matched = self.mirror.match(messages, known)
-        present = set(known)
+        present = set(known) if any(matched) else ()
         start = next((n for n, entry in enumerate(matched) if entry not in present), len(matched))
-        ids = {entry.message.id for entry in known if entry.message} if matched[start:] else ()
-        if not any(message.id in ids for message in messages[start:]):
+        if not any(e in known for m in messages[start:] for e in self.mirror.with_id(m.id)):
             for message, entry in zip(messages[start:], matched[start:], strict=True):
                 if entry is None or not (entry.shown or entry.gone):
                     entry = self._say(message, entry)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from turnlog import Records, Stored
-from turnlog.langgraph.values import Codec, Spans, copy_of
+from turnlog.langgraph.values import Codec, Spans, are_equal, copy_of
 
 T = TypeVar("T")
 
@@ -58,7 +59,10 @@ def spans_of(entries: Iterable[Entry]) -> Spans:
 
 def loadable(entries: list[Entry]) -> list[tuple[Entry, BaseMessage]]:
     """Leave out what is gone, and leave no call without its result nor result without its call."""
-    loaded: list[tuple[Entry, BaseMessage]] = []
+    loaded = [(entry, entry.message) for entry in entries if entry.message and not entry.gone]
+    if len(loaded) == len(entries):
+        return loaded
+    loaded = []
     unanswered: list[Any] = []
     lost_reply = False
     for index, entry in enumerate(entries):
@@ -195,6 +199,9 @@ class Mirror:
         if entry.message is not None:
             self._by_id.setdefault(entry.message.id, []).append(entry)
 
+    def with_id(self, message_id: str | None) -> list[Entry]:
+        return self._by_id.get(message_id, [])
+
     def forget_unwritten(self) -> None:
         """Undo what a batch that failed has added."""
         entries = [entry for entry in self.entries.values() if entry.seq <= self.seq]
@@ -224,11 +231,11 @@ class Mirror:
 
     def match(self, messages: Sequence[BaseMessage], likely: Sequence[Entry]) -> list[Entry | None]:
         """Return the entry of each message that is stored. Most are where they are in `likely`."""
-        matched: list[Entry | None] = []
-        for message, entry in zip(messages, likely, strict=False):
-            if not self._is(entry, message):
-                break
-            matched.append(entry)
+        size = min(len(messages), len(likely))
+        matched: list[Entry | None] = [*likely[:size]]
+        if not are_equal(messages[:size], [entry.message for entry in likely[:size]]):
+            same = takewhile(lambda n: self._is(likely[n], messages[n]), range(size))
+            matched = [likely[n] for n in same]
         taken = set(matched)
         for message in messages[len(matched) :]:
             matched.append(self._find(message, taken))
@@ -240,7 +247,7 @@ class Mirror:
             return self.entries.get(int(message.id.removeprefix(_STAND_IN)))
         same = [
             entry
-            for entry in self._by_id.get(message.id, ())
+            for entry in self.with_id(message.id)
             if entry not in taken and entry.seq not in self.moved and self._is(entry, message)
         ]
         return max(same, key=lambda entry: (entry.shown, entry.seq), default=None)
@@ -249,10 +256,7 @@ class Mirror:
         held = entry.message
         if held is None or type(held) is not type(message) or held.id != message.id:
             return False
-        try:
-            if held.__dict__ == message.__dict__:
-                return held.__pydantic_extra__ == message.__pydantic_extra__
-        except ValueError:  # an array as an artifact
-            pass
+        if are_equal([message], [held]):
+            return True
         dump = self.codec.dump_message
         return held.content == message.content and dump(held) == dump(message)

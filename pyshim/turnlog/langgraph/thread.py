@@ -22,9 +22,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from turnlog import SeqMismatch, Stored, WrongState
 from turnlog.langgraph.batch import TURN_ZERO, Batch, Line
 from turnlog.langgraph.mirror import Mirror, Steps, loadable
-from turnlog.langgraph.values import Codec, is_message, spans_in
+from turnlog.langgraph.values import Codec, are_messages, kind_of, spans_in
 
 MESSAGES, INPUT = "messages", "__start__"
+_FLEETING = (INPUT, "__pregel_tasks")  # channels whose value lasts for one step
 _LAST = "\U0010ffff"
 _STRUCTURE = ("source", "step", "parents")  # the metadata that must outlive a redaction
 
@@ -50,16 +51,27 @@ class Saved:
     def id(self) -> str:
         return str(self.record.meta["checkpoint"]["id"])
 
+    def values(self) -> dict[str, Any]:
+        nodes = self.record.meta["values"].items()
+        return {name: found for name, node in nodes for found in _beside(self.record, node)}
+
     def writes(self) -> list[tuple[str, str, Any]]:
         """Return the first write to each of a task's slots, but the last error or interrupt."""
-        slots: dict[tuple[str, int], tuple[str, str, Any]] = {}
-        for meta in (record.meta for record in self.others if "writes" in record.meta):
-            for index, (channel, node) in enumerate(meta["writes"]):
-                slot = (meta["task"], WRITES_IDX_MAP.get(channel, index))
+        slots: dict[tuple[str, int], tuple[str, str, list[Any]]] = {}
+        for record in self.others:
+            for index, (channel, node) in enumerate(record.meta.get("writes", ())):
+                slot = (record.meta["task"], WRITES_IDX_MAP.get(channel, index))
                 if slot[1] < 0 or slot not in slots:
-                    slots[slot] = (meta["path"], channel, node)
+                    slots[slot] = (record.meta["path"], channel, _beside(record, node))
         order = sorted(slots, key=lambda slot: (slots[slot][0], slot))
-        return [(slot[0], *slots[slot][1:]) for slot in order]
+        return [(slot[0], slots[slot][1], node) for slot in order for node in slots[slot][2]]
+
+
+def _beside(record: Stored, node: Any) -> list[Any]:
+    """Return the value that a record's meta has or refers to, or none if it was redacted."""
+    if kind_of(node) != "beside":
+        return [node]
+    return [record.data["beside"][node["index"]]] if record.data else []
 
 
 def _grouped(records: list[Stored]) -> Iterator[Saved]:
@@ -70,7 +82,7 @@ def _grouped(records: list[Stored]) -> Iterator[Saved]:
 
 
 def _kept_at(node: Any) -> int | None:
-    return node["seq"] if type(node) is dict and node.get("$") == "kept" else None
+    return node["seq"] if kind_of(node) == "kept" else None
 
 
 class Thread:
@@ -118,15 +130,15 @@ class Thread:
         return loaded
 
     def metadata(self, saved: Saved) -> CheckpointMetadata:
-        rest = self.mirror.codec.load(saved.record.data or {})
+        rest = self.mirror.codec.load((saved.record.data or {}).get("metadata", {}))
         return cast(
             CheckpointMetadata, self.mirror.codec.load(saved.record.meta["metadata"]) | rest
         )
 
     def load(self, saved: Saved) -> Steps[CheckpointTuple]:
         """Return a checkpoint, without any value that a redaction has removed."""
-        meta, writes = saved.record.meta, saved.writes()
-        nodes = [*meta["values"].values(), *(node for *_, node in writes)]
+        meta, channels, writes = saved.record.meta, saved.values(), saved.writes()
+        nodes = [*channels.values(), *(node for *_, node in writes)]
         seqs = [[seq, seq] for seq in map(_kept_at, nodes) if seq]
         kept = {e.seq: e.data["value"] for e in (yield from self.mirror.events(seqs)) if e.data}
         yield from self.mirror.fetch(spans_in([nodes, list(kept.values())]))
@@ -136,7 +148,7 @@ class Thread:
             if (seq := _kept_at(node)) is None or seq in kept:
                 yield codec.load(node if seq is None else kept[seq])
 
-        values = {name: value for name, node in meta["values"].items() for value in present(node)}
+        values = {name: value for name, node in channels.items() for value in present(node)}
         return CheckpointTuple(
             config_of(self.task_id, meta["ns"], saved.id),
             cast(Checkpoint, codec.load(meta["checkpoint"]) | {"channel_values": values}),
@@ -172,23 +184,24 @@ class Thread:
             nodes = {
                 name: node
                 for name, node in (old["values"] if old else {}).items()
-                if old and name in values and name not in changed
+                if old and name in values and name not in changed and kind_of(node) != "beside"
                 if old["checkpoint"]["channel_versions"].get(name) == versions.get(name)
             }
             if not namespace:
-                nodes |= self._converse(batch, values, meta)
-            meta["values"] = {
-                name: nodes[name] if name in nodes else batch.keep(value)
-                for name, value in values.items()
-            }
+                self._converse(batch, values, nodes)
+                meta.update(turn=batch.line.turn_id, pending=[e.seq for e in batch.line.pending])
+            beside: list[Any] = []
+            for name, value in values.items():
+                if name not in nodes:
+                    nodes[name] = batch.keep(value, beside if name in _FLEETING else None)
+            meta["values"] = nodes
             dump = self.mirror.codec.dump
             meta["checkpoint"] = dump(
                 {k: v for k, v in checkpoint.items() if k != "channel_values"}
             )
             meta["metadata"] = dump({k: v for k, v in metadata.items() if k in _STRUCTURE})
-            batch.record(
-                key, meta, dump({k: v for k, v in metadata.items() if k not in _STRUCTURE})
-            )
+            rest = dump({k: v for k, v in metadata.items() if k not in _STRUCTURE})
+            batch.record(key, meta, {"metadata": rest, "beside": beside})
 
         line = yield from self._write(
             build, namespace, parent, None if namespace else checkpoint["id"]
@@ -200,16 +213,14 @@ class Thread:
         self._recent[key] = meta
 
     @staticmethod
-    def _converse(batch: Batch, values: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
+    def _converse(batch: Batch, values: dict[str, Any], nodes: dict[str, Any]) -> None:
         """Bring the conversation up to a checkpoint of the root graph."""
-        nodes = {}
         messages, given = values.get(MESSAGES), values.get(INPUT)
-        if type(messages) is list and all(map(is_message, messages)):
-            nodes[MESSAGES] = {"$": "messages", "at": batch.settle(messages)}
+        settled = MESSAGES in nodes and not batch.line.pending and not _is_off(batch.line)
+        if not settled and are_messages(messages):
+            nodes[MESSAGES] = {"$": "messages", "at": batch.settle(values[MESSAGES])}
         if isinstance(given, dict):
             batch.announce(given.get(MESSAGES))
-        meta |= {"turn": batch.line.turn_id, "pending": [e.seq for e in batch.line.pending]}
-        return nodes
 
     def put_writes(
         self, namespace: str, checkpoint_id: str, writes: Sequence[Any], task: str, path: str
@@ -223,8 +234,9 @@ class Thread:
                         batch.announce(value)
                 if pending := [entry.seq for entry in batch.line.pending[known:]]:
                     meta |= {"turn": batch.line.turn_id, "pending": pending}
-            meta["writes"] = [(channel, batch.keep(value)) for channel, value in writes]
-            batch.record(_key(namespace, checkpoint_id), meta)
+            beside: list[Any] = []
+            meta["writes"] = [(channel, batch.keep(value, beside)) for channel, value in writes]
+            batch.record(_key(namespace, checkpoint_id), meta, {"beside": beside})
 
         self._line = yield from self._write(build, namespace, None, None)
 

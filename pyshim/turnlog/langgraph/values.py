@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import (
@@ -25,16 +26,14 @@ Spans = list[list[int]]
 _ATOMS = frozenset([str, int, bool, float, type(None)])
 _ROLES = ("user", "human", "assistant", "ai", "system", "developer", "tool")
 _SHORT = 8  # `redact` finds anything shorter only as a whole JSON string
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, BaseMessage) and not isinstance(value, RemoveMessage)
+_contents = attrgetter("__class__", "__dict__", "__pydantic_extra__")
+_set = object.__setattr__
 
 
 def as_message(value: Any) -> BaseMessage | None:
     """Return a message, or the one that `add_messages` will make of a dict that has its id."""
     if type(value) is not dict:
-        return value if is_message(value) else None
+        return value if are_messages([value]) else None
     if "content" in value and "id" in value and value.get("role", value.get("type")) in _ROLES:
         try:
             return convert_to_messages([value])[0]
@@ -43,29 +42,46 @@ def as_message(value: Any) -> BaseMessage | None:
     return None
 
 
+def are_messages(value: Any) -> bool:
+    return type(value) is list and all(
+        issubclass(kind, BaseMessage) and kind is not RemoveMessage
+        for kind in set(map(type, value))
+    )
+
+
+def are_equal(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Compare messages quickly. False also if they cannot be compared, as arrays cannot."""
+    try:
+        return list(map(_contents, these)) == list(map(_contents, those))
+    except (AttributeError, ValueError):
+        return False
+
+
 def _copied(value: Any) -> Any:
-    kind = type(value)
-    if kind is dict:
-        return (
-            {k: v if type(v) in _ATOMS else _copied(v) for k, v in value.items()} if value else {}
-        )
-    if kind is list:
-        return [v if type(v) in _ATOMS else _copied(v) for v in value] if value else []
-    return value if value is None else copy.deepcopy(value)
+    if type(value) is list:
+        return [item if type(item) in _ATOMS else _copied(item) for item in value]
+    if type(value) is not dict:
+        return copy.deepcopy(value)
+    value = value.copy()
+    for key, item in value.items():
+        if (kind := type(item)) not in _ATOMS:
+            value[key] = kind() if (kind is dict or kind is list) and not item else _copied(item)
+    return value
 
 
 def copy_of(message: BaseMessage) -> BaseMessage:
     """Return a deep copy, several times sooner than pydantic would."""
+    extra, private = message.__pydantic_extra__, message.__pydantic_private__
     fresh = object.__new__(type(message))
-    fresh.__setstate__(
-        {
-            "__dict__": _copied(message.__dict__),
-            "__pydantic_extra__": _copied(message.__pydantic_extra__),
-            "__pydantic_fields_set__": set(message.__pydantic_fields_set__),
-            "__pydantic_private__": _copied(message.__pydantic_private__),
-        }
-    )
+    _set(fresh, "__dict__", _copied(message.__dict__))
+    _set(fresh, "__pydantic_extra__", _copied(extra) if extra else None if extra is None else {})
+    _set(fresh, "__pydantic_fields_set__", set(message.__pydantic_fields_set__))
+    _set(fresh, "__pydantic_private__", None if private is None else _copied(private))
     return fresh
+
+
+def kind_of(node: Any) -> str | None:
+    return node.get("$") if type(node) is dict else None
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -85,7 +101,7 @@ def _with_fields(value: Any, fields: dict[str, Any]) -> Any:
         return value | fields
     value = copy.copy(value)
     for name, field in fields.items():
-        object.__setattr__(value, name, field)
+        _set(value, name, field)
     return value
 
 
@@ -145,7 +161,7 @@ class Codec:
         return self._packed(value)
 
     def _pointer(self, value: Any, point: Callable[[Sequence[BaseMessage]], Spans]) -> Any:
-        if type(value) is list and value and all(map(is_message, value)):
+        if are_messages(value) and value:
             return {"$": "messages", "at": point(value)}
         message = as_message(value)
         if message is None:
