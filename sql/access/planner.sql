@@ -9,7 +9,7 @@ BEGIN
         SELECT p.oid FROM pg_proc p
         WHERE p.pronamespace = 'turnlog'::regnamespace AND (
             p.prosecdef AND p.proname NOT IN (
-                'append', 'append_event', 'append_events', 'context_since', 'join_deltas', 'reasoning_text',
+                'append', 'append_event', 'context_since', 'join_deltas', 'reasoning_text',
                 'record_usage', 'require_revision', 'usage_of')
             -- append itself only inserts. These are where it looks something up.
             OR p.proname IN ('append_batch', 'cancel_subtasks', 'receipt_of', 'repeated_event'))

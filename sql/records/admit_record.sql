@@ -36,7 +36,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE WHEN turnlog.has_escapes(source) THEN turnlog.readable(source)::jsonb::text ELSE source::text END;
 EXCEPTION WHEN numeric_value_out_of_range THEN
-    RETURN source;
+    RETURN source::text;
 END
 $$;
 

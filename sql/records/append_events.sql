@@ -8,31 +8,57 @@ CREATE FUNCTION turnlog.escapes_shown(source json) RETURNS json
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(source::text, '\\u', chr(1)), '\u005c', '\\'), chr(1), '\u')::json;
 
+-- Admission looks at expected_seq last. A list that was made for an older log must fail for that reason and no other.
+CREATE FUNCTION turnlog.require_seq(task text, expected int, for_tenant text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads;
+    last int;
+BEGIN
+    PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
+    head := turnlog.lock_task(task, for_tenant);
+    last := turnlog.last_seq(task);
+    IF expected <> last AND (expected = 0 AND last = head.deleted_seq) IS NOT TRUE THEN
+        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', task, last, expected));
+    END IF;
+END
+$$;
+
+CREATE TYPE turnlog.listed_event AS (event_type text, data json, meta json, format text, turn_id text, event_id text);
+
 CREATE FUNCTION turnlog.append_events(task_id text, events json, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL)
 RETURNS int[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    e record;
+    escaped boolean;
+    event json;
+    e turnlog.listed_event;
     seq int;
     seqs int[] := '{}';
 BEGIN
     IF json_typeof(events) IS DISTINCT FROM 'array' THEN
         PERFORM turnlog.refuse('invalid_input', 'events must be a JSON list of objects');
     END IF;
-    FOR e IN
-        SELECT json_typeof(event) AS kind, f.*
-        FROM json_array_elements(turnlog.escapes_hidden(events)) AS event,
-             json_to_record(CASE WHEN json_typeof(event) = 'object' THEN event ELSE '{}' END)
-                 AS f (event_type text, data json, meta json, format text, turn_id json, event_id json)
-    LOOP
-        IF e.kind <> 'object' THEN
+    escaped := turnlog.has_escapes(events);
+    IF escaped THEN
+        events := turnlog.escapes_hidden(events);
+    END IF;
+    FOR event IN SELECT json_array_elements(events) LOOP
+        IF json_typeof(event) <> 'object' THEN
             PERFORM turnlog.refuse('invalid_input', 'events must be a JSON list of objects');
         END IF;
-        seq := (turnlog.append_event(
-            task_id, e.event_type, coalesce(turnlog.escapes_shown(e.data), '{}'),
-            turnlog.readable(turnlog.escapes_shown(e.turn_id)) #>> '{}',
-            turnlog.readable(turnlog.escapes_shown(e.event_id)) #>> '{}',
-            NULL, turnlog.escapes_shown(e.meta), expected_seq, NULL, e.format, NULL, tenant)).seq;
+        e := json_populate_record(NULL::turnlog.listed_event, event);
+        IF escaped THEN
+            e.data := turnlog.escapes_shown(e.data);
+            e.meta := turnlog.escapes_shown(e.meta);
+            e.turn_id := turnlog.readable(turnlog.escapes_shown(event -> 'turn_id')) #>> '{}';
+            e.event_id := turnlog.readable(turnlog.escapes_shown(event -> 'event_id')) #>> '{}';
+        END IF;
+        IF seq IS NULL AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
+            PERFORM turnlog.require_seq(task_id, expected_seq, turnlog.current_tenant(tenant));
+        END IF;
+        seq := (turnlog.append_event(task_id, e.event_type, coalesce(e.data, '{}'), e.turn_id, e.event_id, NULL, e.meta,
+                                     expected_seq, NULL, e.format, NULL, tenant)).seq;
         IF seq <= expected_seq OR seq <> expected_seq + 1 AND expected_seq > 0 THEN
             PERFORM turnlog.refuse('seq_mismatch',
                 format('event %s of the list repeats seq %s of task %s', cardinality(seqs) + 1, seq, task_id));

@@ -2,9 +2,11 @@
 
 import dataclasses
 import datetime
+import itertools
 import json
 import operator
 import random
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypedDict
 
 import psycopg
@@ -14,16 +16,19 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationM
 from langchain_core.load import dumpd
 from langchain_core.messages import (
     AIMessage,
+    AnyMessage,
     HumanMessage,
     RemoveMessage,
     SystemMessage,
     ToolMessage,
     message_to_dict,
 )
+from langchain_core.tools import tool
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
+from pydantic import BaseModel
 
 import turnlog
 from tests.docs.test_docs import fences
@@ -474,3 +479,85 @@ def test_the_page_s_examples_run(dsn_as, store):
     exec("\n".join(fences("docs/langgraph.md", "python")), names)
     names["checkpointer"].close()
     assert [message.role for message in store.messages("trip")] == ["user", "assistant"]
+
+
+def test_a_kept_thread_is_loaded_in_one_round_trip_without_its_messages(store, monkeypatch):
+    agent = agent_on(TurnlogSaver(store))
+    ask(agent, 1, 2, 3)
+    reads, records = [], turnlog.Store.records
+    monkeypatch.setattr(
+        turnlog.Store, "records", lambda *a, **k: reads.append(records(*a, **k)) or reads[-1]
+    )
+    assert len(agent.get_state(T).values["messages"]) == 12
+    assert len(reads) == 1 and "Ask" not in repr(reads)
+
+
+def test_runs_that_overlap_on_one_thread_all_keep_their_checkpoints(store):
+    ask(graph_on(TurnlogSaver(store), echo), 0)
+    with ThreadPoolExecutor() as pool:
+        graphs = [graph_on(TurnlogSaver(store), echo) for _ in range(4)]
+        states = list(pool.map(ask, graphs, range(1, 5)))
+    assert [texts(state)[-2:] for state in states] == [exchanges(n) for n in range(1, 5)]
+    saved = [s.values for s in graphs[0].get_state_history(T)]
+    assert all(state in saved for state in states)
+    assert texts(ask(graphs[0], 5)) == shown(store)
+
+
+def test_parallel_calls_and_a_failing_tool_are_resumed(store, db):
+    failures = ["Down"]
+
+    @tool
+    def flaky(n: str) -> str:
+        """Fails once."""
+        if n == "b" and failures:
+            raise OSError(failures.pop())
+        return f"Result {n}"
+
+    def script(messages):
+        made = [{"name": "flaky", "args": {"n": n}, "id": n} for n in "abc"]
+        return AIMessage("Done") if messages[-1].type == "tool" else AIMessage("", tool_calls=made)
+
+    def agent():
+        return create_agent(Scripted(script=script), [flaky], checkpointer=TurnlogSaver(store))
+
+    with pytest.raises(OSError, match="Down"):
+        ask(agent(), 1)
+    results = exchanges(*"abc", of=["Result"])
+    assert texts(agent().invoke(None, T)) == ["Ask 1", *results, "Done"]
+    assert [copies(db, text) for text in results] == [1, 1, 1]
+    assert all(text in sent(store) for text in results) and store.open_calls("t") == []
+
+
+def test_summaries_follow_one_another_and_may_cut_a_turn(saver, store):
+    gists = (AIMessage(f"Gist {n}.") for n in itertools.count())
+    middleware = SummarizationMiddleware(
+        Scripted(script=lambda _: next(gists)), trigger=("messages", 6), keep=("messages", 2)
+    )
+    agent = agent_on(saver, middleware)
+    for number in range(1, 6):
+        state = ask(agent, number)
+        assert agent_on(TurnlogSaver(store)).get_state(T).values == state
+        assert all(json.dumps(text)[1:-1] in sent(store) for text in texts(state))
+    assert "Gist" in texts(state)[0] and "Result 3" not in sent(store)
+    assert shown(store) == exchanges(1, 2, 3, 4, 5)
+
+
+class Urgent(HumanMessage):
+    level: int = 0
+
+
+class Form(BaseModel):
+    messages: Annotated[list[AnyMessage], add_messages]
+    topic: str = ""
+
+
+def test_a_model_as_state_and_a_subclass_of_message_are_pointed_at_too(store, db):
+    def graph():
+        return graph_on(TurnlogSaver(store), lambda form: echo(dict(form)), state=Form)
+
+    graph().invoke(Form(messages=[Urgent("Ask 1", level=2)], topic="x"), T)
+    *later, first = TurnlogSaver(store).list(T)
+    question = later[0].checkpoint["channel_values"]["messages"][0]
+    assert (type(question), question.level) == (Urgent, 2)
+    assert first.checkpoint["channel_values"]["__start__"] == Form(messages=[question], topic="x")
+    assert shown(store) == exchanges(1) and copies(db, "Ask 1") == 1

@@ -22,6 +22,8 @@ def test_a_batch_gets_the_seqs_that_follow_the_expected_one_or_fails_whole(store
     with pytest.raises(turnlog.SeqMismatch):
         repeat = {"event_type": "switched", "data": {"turn_id": "~1"}}
         store.append_events("t", [record("b"), repeat], expected_seq=2)
+    with pytest.raises(turnlog.SeqMismatch):
+        store.append_events("t", [message(user("Other"), turn_id="~1")], expected_seq=0)
     assert store.records("t").seq == 2
 
 

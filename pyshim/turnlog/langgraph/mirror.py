@@ -119,7 +119,7 @@ class Mirror:
         keys = [event.key for event in found.events if event.seq == self.seq]
         rolled_back, self._written = self._written not in (None, *keys), None
         if found.stale or rolled_back:
-            held = spans_of(sorted(self.entries.values(), key=lambda entry: entry.seq))
+            held = spans_of(e for seq, e in sorted(self.entries.items()) if seq not in self.moved)
             self._earlier |= self.entries
             self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
             yield from self.fetch(held)
@@ -158,12 +158,12 @@ class Mirror:
     def fetch(self, spans: Iterable[list[int]], again: bool = False) -> Steps[None]:
         """Hold every message in these spans."""
         wanted = [span for span in spans if again or not self._run(*span)]
-        previous = 0
+        runs, previous = [span for span in wanted if span[0] < span[1]], 0
         for event in (yield from self.events(wanted)):
             if event.event_type == "record" and event.meta is None:
                 yield from self._follow(event.seq)
             elif event.seq != previous:
-                joined = any(first <= previous and event.seq <= last for first, last in wanted)
+                joined = any(first <= previous and event.seq <= last for first, last in runs)
                 self._hold(event, previous if joined else None)
                 previous = event.seq if event.event_type == "message" else previous
 

@@ -5,7 +5,7 @@ DECLARE
 BEGIN
     RETURN ROW(fields ->> 'id',
                coalesce(fields #>> '{response_metadata,model_name}', fields #>> '{response_metadata,model}'),
-               fields -> 'usage_metadata');
+               fields -> 'usage_metadata')::turnlog.usage_report;
 END
 $$;
 
