@@ -324,6 +324,19 @@ async def test_compaction_stores_no_message_twice_and_hides_none(wrap, session, 
     assert store.events("t") == []
 
 
+async def test_compaction_goes_through_a_subclass_that_changes_what_it_stores(pooled, store):
+    class Marking(TurnlogSession):
+        async def add_items(self, items):
+            await super().add_items([item | {"marked": True} for item in items])
+
+    session = Marking("t", pooled)
+    await session.add_items([user("a"), assistant("b")])
+    await compacting(session).run_compaction({"force": True})
+    items = await session.get_items()
+    assert [(i["type"], i["marked"]) for i in items] == [("message", True), ("compaction", True)]
+    assert shown(store, "t") == [("user", "a"), ("assistant", "b")]
+
+
 async def test_a_redaction_takes_the_text_and_any_summary_of_it(session, admin, db):
     await session.add_items([user("a"), assistant("secret"), user("b")])
     await compacting(session).run_compaction({"force": True})

@@ -131,7 +131,7 @@ class TurnlogSession(SessionABC):
     async def clear_session(self) -> None:
         """Delete the conversation for good. The id can be used again."""
         if _is_called_by_compaction():
-            await self._atomic_replace_items([])
+            await self._rewrite(lambda view: view.replaced(0, []))
         else:
             await self._write(self._delete)
 
@@ -163,12 +163,18 @@ class TurnlogSession(SessionABC):
 
         return cast(TResponseInputItem | None, await self._write(pop))
 
+    def _is_plain(self) -> bool:
+        """A subclass may transform what it stores, so compaction must go through its methods."""
+        return type(self).add_items is TurnlogSession.add_items
+
     async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
-        return await self._rewrite(lambda view: view.replaced(0, items))
+        return self._is_plain() and await self._rewrite(lambda view: view.replaced(0, items))
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
-    ) -> _CompactionSnapshot:
+    ) -> _CompactionSnapshot | None:
+        if not self._is_plain():
+            return None
         async with self._store() as store:
             seen = (await read_view(store, self.session_id, Items))[0]
         latest = seen.latest(limit)
