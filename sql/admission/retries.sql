@@ -73,9 +73,10 @@ BEGIN
         PERFORM turnlog.refuse('wrong_state', format(
             'turn %s of task %s was rewound: submit its replacement under a new turn_id and event_id',
             first.turn_id, e.task_id));
-    ELSIF e.delivery = 'pending' AND first.role = 'user' AND first.delivery IS NULL THEN
+    ELSIF e.delivery = 'pending' AND first.role = 'user' AND first.delivery IS NULL
+          AND (turnlog.last_message(e.task_id, first.turn_no)).role = 'user' THEN
         PERFORM turnlog.refuse('key_conflict', format(
-            'turn %s of task %s was appended, so no worker will get it: submit under a new turn_id and event_id',
+            'turn %s of task %s was appended and has no answer, and no worker will get it: submit under a new turn_id and event_id',
             first.turn_id, e.task_id));
     END IF;
     e.format := CASE WHEN e.event_type = 'message' THEN e.format END;

@@ -60,9 +60,13 @@ def test_what_joins_a_covered_turn_unseen_by_the_summariser_is_kept(store, forma
     assert summarised(store) == ["1"]
 
 
+def a2(store):
+    return store.messages("t")[3].seq
+
+
 HIDINGS = {
-    "retract": (lambda s: s.retract("t", 4), [*exchanges(1), ("user", "q2"), *exchanges(3)]),
-    "redact": (lambda s: s.redact("t", 4), [*exchanges(1), ("user", "q2"), *exchanges(3)]),
+    "retract": (lambda s: s.retract("t", a2(s)), [*exchanges(1), ("user", "q2"), *exchanges(3)]),
+    "redact": (lambda s: s.redact("t", a2(s)), [*exchanges(1), ("user", "q2"), *exchanges(3)]),
     "rewind": (lambda s: s.rewind("t", "2"), exchanges(1)),
 }
 
@@ -78,8 +82,9 @@ def test_a_summary_of_something_since_hidden_is_no_longer_used(admin, hide, left
 
 @pytest.mark.parametrize(("hide", "left"), HIDINGS.values(), ids=HIDINGS)
 def test_an_earlier_summary_stands_in_for_a_voided_one(admin, hide, left):
-    chat(admin, 1, 2, 3)
-    admin.compact("t", "First.", "1")
+    chat(admin, 1)
+    admin.compact("t", "First.", "1")  # before the text, or a redaction would take it too
+    chat(admin, 2, 3)
     admin.compact("t", "Second.", "2")
     assert_story(admin, [summary("Second."), *exchanges(3)])
     hide(admin)

@@ -276,8 +276,9 @@ def test_a_claim_on_impossible_terms_is_refused(store, terms):
     assert statuses(store) == ["pending"]
 
 
-def test_submitting_an_imported_turn_again_is_a_retry_and_queues_nothing(store):
+def test_submitting_an_imported_and_answered_turn_is_a_retry_and_queues_nothing(store):
     imported = store.append("t", user("q1"), turn_id="1")
+    store.append("t", assistant("a1"))
     assert store.submit("t", user("q1"), "1") == imported
     assert store.claim("w") is None
 
