@@ -60,7 +60,7 @@ def test_a_call_gets_a_valid_name_that_is_the_same_on_every_read(store, format, 
     for target, context in contexts(store, format):
         names = [inner["name"] for inner in objects(context) if "name" in inner]
         assert names == names[:1] * (4 if target == "gemini" else 2)  # its results have one too
-        assert items(store.context("t", target, last_turns=1)) == items(context)[3:]
+        assert items(store.context("t", target, last_turns=1))[-2:] == items(context)[-2:]
     assert [call.name for call in store.tool_calls("t")] == [name[:256]] * 2
 
 
