@@ -171,12 +171,6 @@ def _formats(
     return [default or "openai_chat"] * max(count, 1)
 
 
-def _system_entry(format: StoredFormat, system: str) -> Entry:
-    if format == "gemini" and system.startswith("{") and "parts" in (own := object_fields(system)):
-        return Entry(format, f'{{"role":"system","parts":{own["parts"]}}}')
-    return Entry(format, f"{_SYSTEM_OPENING}{system}}}")
-
-
 def _system_prompts_apart(first: Entry) -> list[Entry]:
     """Pydantic AI has them in one request with the question, but a message has one role."""
     fields = object_fields(first.message) if first.message.startswith("{") else {}
@@ -211,7 +205,7 @@ def parse(record: Record, default_format: StoredFormat | None) -> Conversation:
     if entries and entries[0].format == "pydantic_ai" and "format" not in fields:  # no export
         entries[:1] = _system_prompts_apart(entries[0])
     if "system" in fields:
-        entries.insert(0, _system_entry(formats[0], fields["system"]))
+        entries.insert(0, Entry(formats[0], f"{_SYSTEM_OPENING}{fields['system']}}}"))
     if not entries:
         raise InvalidInput('"messages" is empty')
     other_keys = tuple(key for key in fields if key not in _KEYS)
