@@ -109,7 +109,7 @@ DECLARE
 BEGIN
     FOR reader IN SELECT * FROM pg_proc
                   WHERE pronamespace = 'turnlog'::regnamespace
-                    AND proname IN ('context_rows', 'changes', 'full_feed', 'both_versions') AND proretset
+                    AND proname IN ('context_rows', 'explain', 'changes', 'full_feed', 'both_versions') AND proretset
                     AND strpos(prosrc, proname || '_here(') = 0 LOOP
         EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '\(', '_here(');
         EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on',

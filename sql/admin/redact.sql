@@ -28,7 +28,8 @@ BEGIN
     IF coalesce(message.step, line.position) IS NULL AND target.event_type NOT IN ('compacted', 'configured') THEN
         RETURN copies; -- no context has held it
     END IF;
-    RETURN copies || turnlog.records_quoting(message) || ARRAY(
+    copies := copies || turnlog.records_quoting(message); -- by itself, or Citus would run it on a worker
+    RETURN copies || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq > since AND (e.event_type IN ('snapshot', 'compacted')
             OR e.event_type = 'record' AND turnlog.readable(e.meta) ->> 'summary' = 'true'));
@@ -60,7 +61,8 @@ BEGIN
                         ORDER BY d.target_seq, d.seq);
         RETURN turnlog.scrub(task_id, copies, keep_digest => false);
     END IF;
-    repeats := turnlog.repeats_of(target) || ARRAY(
+    repeats := turnlog.repeats_of(target);
+    repeats := repeats || ARRAY(
         SELECT s.superseded_by FROM turnlog.reasoning_sources s
         WHERE s.task_id = task_id AND s.from_seq = target.target_seq AND s.seq = target.target_seq
           AND s.superseded_by IS NOT NULL);

@@ -59,8 +59,9 @@ BEGIN
             words := words || turnlog.strings_in(turnlog.arguments_object(part.text));
         END IF;
     END LOOP;
-    quotes := ARRAY(SELECT DISTINCT CASE WHEN length(word) < 8 THEN quoted ELSE substr(quoted, 2, length(quoted) - 2) END
-                    FROM unnest(words) AS word, CAST(to_json(word) AS text) AS quoted WHERE word <> '');
+    quotes := ARRAY(
+        SELECT DISTINCT CASE WHEN length(word) < 8 THEN quoted ELSE substr(quoted, 2, length(quoted) - 2) END
+        FROM unnest(words) AS word, CAST(to_json(word) AS text) AS quoted WHERE word <> '');
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.name IS NOT NULL AND e.event_type = 'record' AND e.scrubbed IS NULL AND EXISTS (

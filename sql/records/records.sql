@@ -36,6 +36,9 @@ $$;
 
 CREATE FUNCTION turnlog.records_between(task text, first_key text, last_key text, max_keys int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    kept turnlog.trace_events;
+    loaded turnlog.stored[] := '{}';
 BEGIN
     IF max_keys IS NOT NULL THEN
         first_key := (SELECT min(k.name) FROM (
@@ -43,10 +46,14 @@ BEGIN
             WHERE e.task_id = task AND e.name BETWEEN first_key AND last_key AND e.event_type = 'record'
             ORDER BY e.name DESC LIMIT max_keys) k);
     END IF;
-    RETURN array_to_json(ARRAY(
-        SELECT turnlog.loadable(e, '{}') FROM turnlog.trace_events e
+    FOR kept IN
+        SELECT e.* FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.name BETWEEN first_key AND last_key AND e.event_type = 'record'
-        ORDER BY e.name DESC, e.seq));
+        ORDER BY e.name DESC, e.seq
+    LOOP
+        loaded := loaded || turnlog.loadable(kept, '{}');
+    END LOOP;
+    RETURN array_to_json(loaded);
 END
 $$;
 
@@ -56,6 +63,7 @@ DECLARE
     span json;
     first int;
     last int;
+    event turnlog.trace_events;
     loaded turnlog.stored[] := '{}';
 BEGIN
     IF seqs::text !~ '^\s*\[(\s*,?\s*\[\s*[0-9]{1,9}\s*,\s*[0-9]{1,9}\s*\])*\s*\]\s*$' THEN
@@ -64,9 +72,12 @@ BEGIN
     FOR span IN SELECT json_array_elements(seqs) LOOP
         first := (span ->> 0)::int;
         last := (span ->> 1)::int;
-        loaded := loaded || ARRAY(
-            SELECT turnlog.loadable(e, hidden) FROM turnlog.trace_events e
-            WHERE e.task_id = task AND e.seq BETWEEN first AND last AND (e.role IS NOT NULL OR first = last));
+        FOR event IN
+            SELECT e.* FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.seq BETWEEN first AND last AND (e.role IS NOT NULL OR first = last)
+        LOOP
+            loaded := loaded || turnlog.loadable(event, hidden);
+        END LOOP;
     END LOOP;
     RETURN array_to_json(ARRAY(SELECT l FROM unnest(loaded) l ORDER BY l.seq));
 END
@@ -82,11 +93,13 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := head.task_id;
     since int := substring(cursor FROM '^[0-9]{1,9}')::int;
+    its_nonce int;
+    has_hidden boolean;
 BEGIN
-    RETURN (
-        SELECT bool_or(e.seq = since AND turnlog.records_cursor(e.seq, e.nonce, head.message_types) = cursor)
-           AND NOT bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog.changes_line(e.event_type)))
-        FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= since) IS NOT TRUE;
+    SELECT min(e.nonce) FILTER (WHERE e.seq = since),
+           bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog.changes_line(e.event_type)))
+    INTO its_nonce, has_hidden FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= since;
+    RETURN its_nonce IS NULL OR has_hidden OR turnlog.records_cursor(since, its_nonce, head.message_types) <> cursor;
 END
 $$;
 
@@ -99,15 +112,16 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
     result turnlog.found_records := ROW(0, NULL::text, true, '[]'::json, '[]'::json);
+    last record;
 BEGIN
     IF max_keys < 0 THEN
         PERFORM turnlog.refuse('invalid_input', 'max_keys must not be negative');
     ELSIF head.erased IS NOT FALSE THEN
         RETURN result;
     END IF;
-    SELECT e.seq, turnlog.records_cursor(e.seq, e.nonce, head.message_types) INTO result.seq, result.cursor
-    FROM turnlog.trace_events e WHERE e.task_id = task_id ORDER BY e.seq DESC LIMIT 1;
-    result.seq := coalesce(result.seq, 0);
+    SELECT e.seq, e.nonce INTO last FROM turnlog.trace_events e WHERE e.task_id = task_id ORDER BY e.seq DESC LIMIT 1;
+    result.cursor := CASE WHEN FOUND THEN turnlog.records_cursor(last.seq, last.nonce, head.message_types) END;
+    result.seq := coalesce(last.seq, 0);
     result.stale := cursor IS NULL OR turnlog.is_stale(head, cursor);
     IF first_key IS NOT NULL THEN
         result.records := turnlog.records_between(task_id, first_key, coalesce(last_key, first_key), max_keys);

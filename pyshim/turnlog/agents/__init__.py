@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from agents import TResponseInputItem
+from agents import OpenAIResponsesCompactionSession, TResponseInputItem
 from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import (
     SessionSettings,
@@ -31,7 +31,11 @@ T = TypeVar("T")
 
 _ITEMS_FIRST_READ = 4  # times the limit, since other events lie among the items
 
-_REWRITERS = ("_replace_underlying_session_items", "_restore_underlying_session_items")
+# Named outright, so that an SDK without them fails on import, and no compaction deletes a history.
+_REWRITERS = (
+    OpenAIResponsesCompactionSession._replace_underlying_session_items.__code__,
+    OpenAIResponsesCompactionSession._restore_underlying_session_items.__code__,
+)
 
 _migrating = threading.Lock()
 # SQLAlchemy's and asyncpg's settings for their own statement caches, which libpq would refuse.
@@ -70,10 +74,7 @@ def _libpq_url(url: str | URL) -> str:
 
 def _is_called_by_compaction() -> bool:
     """Under another wrapper, the SDK compacts by clearing and adding, and passes no sign of it."""
-    return any(
-        frame.f_code.co_name in _REWRITERS and frame.f_globals["__name__"].startswith("agents.")
-        for frame, _ in traceback.walk_stack(None)
-    )
+    return any(frame.f_code in _REWRITERS for frame, _ in traceback.walk_stack(None))
 
 
 class TurnlogSession(SessionABC):
