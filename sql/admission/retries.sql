@@ -61,6 +61,30 @@ BEGIN
 END
 $$;
 
+-- A repeated submit gets its first receipt, unless that would promise an answer that will never come.
+CREATE FUNCTION turnlog.require_answerable(question turnlog.trace_events, hidden int8multirange) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := question.task_id;
+BEGIN
+    IF turnlog.is_rewound(question.turn_no, hidden) THEN
+        PERFORM FROM turnlog.trace_events again
+        WHERE again.task_id = task AND again.seq > question.seq AND again.role = 'user'
+          AND NOT again.step <@ hidden AND again.data::text = question.data::text LIMIT 1;
+        IF NOT FOUND THEN
+            PERFORM turnlog.refuse('wrong_state', format(
+                'turn %s of task %s was rewound: submit its replacement under a new turn_id and event_id',
+                question.turn_id, task));
+        END IF;
+    ELSIF question.delivery IS NULL AND (turnlog.turn_at(task, question.turn_no)).ending IS NULL
+          AND (turnlog.last_message(task, question.turn_no)).role = 'user' THEN
+        PERFORM turnlog.refuse('key_conflict', format(
+            'turn %s of task %s was appended and no worker will get it: submit under a new turn_id and event_id',
+            question.turn_id, task));
+    END IF;
+END
+$$;
+
 CREATE FUNCTION turnlog.is_retry(e turnlog.trace_events, opens_turn boolean, hidden int8multirange) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -68,16 +92,8 @@ DECLARE
 BEGIN
     IF first.seq IS NULL THEN
         RETURN false;
-    ELSIF e.delivery = 'pending' AND first.role = 'user' AND turnlog.is_rewound(first.turn_no, hidden) THEN
-        -- Its first receipt would promise an answer that will never come.
-        PERFORM turnlog.refuse('wrong_state', format(
-            'turn %s of task %s was rewound: submit its replacement under a new turn_id and event_id',
-            first.turn_id, e.task_id));
-    ELSIF e.delivery = 'pending' AND first.role = 'user' AND first.delivery IS NULL
-          AND (turnlog.last_message(e.task_id, first.turn_no)).role = 'user' THEN
-        PERFORM turnlog.refuse('key_conflict', format(
-            'turn %s of task %s was appended and has no answer, and no worker will get it: submit under a new turn_id and event_id',
-            first.turn_id, e.task_id));
+    ELSIF e.delivery = 'pending' AND first.role = 'user' THEN
+        PERFORM turnlog.require_answerable(first, hidden);
     END IF;
     e.format := CASE WHEN e.event_type = 'message' THEN e.format END;
     PERFORM turnlog.require_same(first, e);

@@ -39,7 +39,9 @@ def assert_as_stated(store, db, expected):
         for format in FORMATS:
             context = store.context(task_id, format)
             assert "INTERNAL-DETAIL" not in json.dumps({**context})
-            assert_valid(format, context, strict=format != "anthropic")  # it may end in a reply
+            assert_valid(
+                format, context, strict=format.startswith("openai")
+            )  # it may end in a reply
     assert db.execute("SELECT * FROM turnlog.verify()").fetchall() == []
     assert db.execute(CLAIMABLE).fetchall() == []
 
