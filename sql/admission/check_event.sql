@@ -13,10 +13,15 @@ CREATE FUNCTION turnlog.max_payload() RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN 64 * 1024 * 1024;
 
+-- Unlike a cast to text, this makes no copy. It may miss a value that is stored compressed.
+CREATE FUNCTION turnlog.is_plainly_too_large(payload json) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pg_column_size(payload) > turnlog.max_payload() + 4;
+
 CREATE FUNCTION turnlog.check_payload(name text, payload json, any_json boolean) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF octet_length(payload::text) > turnlog.max_payload() THEN
+    IF turnlog.is_plainly_too_large(payload) OR octet_length(payload::text) > turnlog.max_payload() THEN
         PERFORM turnlog.refuse('too_large', format('%s is larger than 64 MiB', name));
     ELSIF NOT any_json AND json_typeof(payload) <> 'object' THEN
         PERFORM turnlog.refuse('invalid_input', format('%s must be a JSON object, not %s', name, json_typeof(payload)));
@@ -76,7 +81,7 @@ $$;
 -- Cheap tests that nearly every event passes. If it does, the checks above would find nothing.
 CREATE FUNCTION turnlog.is_small_object(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN ascii(payload::text) = ascii('{') AND octet_length(payload::text) < 1000000
+RETURN octet_length(payload::text) < 1000000 AND ascii(payload::text) = ascii('{')
     AND turnlog.brackets(payload::text) < 200;
 
 CREATE FUNCTION turnlog.are_short_ids(task_id text, event_type text, tenant text, event_id text, turn_id text)

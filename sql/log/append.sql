@@ -134,6 +134,17 @@ BEGIN
 END
 $$;
 
+-- For what is larger than one message may be. A custom plan would copy it.
+CREATE FUNCTION turnlog.is_batch_of_smaller(messages json) RETURNS boolean
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    IF json_typeof(messages) <> 'array' THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM json_array_elements(messages) m WHERE turnlog.is_plainly_too_large(m));
+END
+$$;
+
 CREATE FUNCTION turnlog.append(
     task_id text, messages json, format text DEFAULT NULL, turn_id text DEFAULT NULL,
     event_id text DEFAULT NULL, attempt int DEFAULT NULL, meta json DEFAULT NULL, expected_seq int DEFAULT NULL,
@@ -144,6 +155,9 @@ DECLARE
     batch json[];
     metas json[];
 BEGIN
+    IF turnlog.is_plainly_too_large(messages) AND NOT turnlog.is_batch_of_smaller(messages) THEN
+        PERFORM turnlog.refuse('too_large', 'a message is larger than 64 MiB'); -- before storing it makes copies
+    END IF;
     messages := turnlog.receive(format, messages);
     IF json_typeof(messages) = 'array' THEN
         batch := ARRAY(SELECT json_array_elements(messages));

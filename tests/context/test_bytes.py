@@ -61,13 +61,13 @@ def test_an_odd_character_anywhere_is_stored_and_fails_no_read(store, format, od
     bad = f"x{odd}y"
     meta = {bad: bad, "attachments": [{"name": bad}], "model": bad, "usage": {"input_tokens": 1}}
     reply = calls(format, bad, text=bad, name=bad, arguments=json.dumps({bad: bad}))
-    sent = [system(bad), user(bad) | {bad: bad}, *reply, result(format, bad, bad)]
+    sent = [system(bad, format), user(bad, format) | {bad: bad}, *reply, result(format, bad, bad)]
     store.append("t", sent, format, meta=meta)
     store.delta("t", bad, kind="reasoning")
     store.delta("t", bad)
     store.fail("t", step=bad, reason=bad, detail=bad)
     store.describe("t", title=bad, note=bad)
-    store.append("t", user("next"), format)
+    store.append("t", user("next", format), format)
     assert [(e.data, e.meta[bad]) for e in store.events("t")[: len(sent)]] == [
         (m, bad) for m in sent
     ]

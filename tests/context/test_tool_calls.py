@@ -119,7 +119,9 @@ def test_a_reused_call_id_pairs_each_result_with_its_own_call(store, format, bet
         context = valid_context(store, target)
         one, two = call_ids(context)
         assert one == "a"
-        assert (two == "a") == (target == format and format in ("openai_chat", "bedrock"))
+        assert (two == "a") == (
+            target == format and format not in ("openai_responses", "anthropic")
+        )
         later = [NEXT] * len(between) + exchange(two, "r2")
         assert story(context) == [Q, *exchange("a", "r1"), *later]
 

@@ -1,7 +1,6 @@
 """The state machine's rules for versions, delete, annotations and search."""
 
 import re
-from contextlib import suppress
 
 import pytest
 from hypothesis import strategies as st
@@ -79,9 +78,9 @@ class ChatRules(RuleBasedStateMachine):
         sent, held, claim = self.sent, self.held, self.claim
         assert self.store.delete(self.task)
         self.assert_in_no_row(["said~"])
-        with suppress(turnlog.TaskErased):
-            self.reader.changes(self.task, self.cursor)
-            pytest.fail("a follower was not told")
+        if self.cursor:  # else the follower has nothing to be told of
+            with pytest.raises(turnlog.TaskErased):
+                self.reader.changes(self.task, self.cursor)
         self.start(self.task)
         self.held, self.screens, self.conditions = held, (), None
         self.append(talk.user(self.words()), None)

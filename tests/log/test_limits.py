@@ -88,7 +88,7 @@ def test_a_payload_may_have_64_mib(db, store):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_20_mb_tool_result_is_stored_and_read_back(store, admin, format):
     output = incompressible(20_000_000)
-    history = [user("Hi"), *calls(format, "call_a"), result(format, "call_a", output)]
+    history = [user("Hi", format), *calls(format, "call_a"), result(format, "call_a", output)]
     store.append("t", history, format)
     intact = items(store.context("t")) == history  # a failed comparison would print it all
     assert intact
