@@ -9,7 +9,7 @@ from tests.bench.contenders.ours import Turnlog, interfaces
 from tests.bench.report import figure, print_table
 from tests.bench.timing import expect, medians, timed
 from tests.support.needs import SHARED
-from tests.support.talk import FORMATS
+from tests.support.talk import FORMATS, preamble
 from tests.support.wire import recorded
 
 
@@ -71,8 +71,9 @@ async def _round_trips(lab, contenders, conversations):
     async def reading(contender, number):
         elapsed, states = await timed(read, contender, number)
         for state, (name, messages) in zip(states, conversations, strict=True):
-            # Anthropic's system prompt is stored as a message, and comes back beside them.
-            loaded = contender.count(state) + (isinstance(state, dict) and "system" in state)
+            # A system prompt is stored as a message, and in some formats comes back beside them.
+            is_beside = isinstance(state, dict) and preamble(state) is not None
+            loaded = contender.count(state) + is_beside
             expect(f"messages of {name} in {contender.name}", loaded, len(messages))
         return elapsed
 
