@@ -264,7 +264,7 @@ async def test_a_popped_result_reopens_its_call_and_only_the_context_is_repaired
 
 
 @pytest.mark.parametrize(
-    ("limit", "count"), [(None, 2), (1, 1), (3, 3), (0, 0), (-1, 0), (2**63, 4)]
+    ("limit", "count"), [(None, 2), (1, 1), (3, 3), (0, 0), (-1, 4), (2**63, 4)]
 )
 async def test_a_limit_overrides_the_settings(limit, count, pooled):
     session = TurnlogSession("t", pooled, session_settings={"limit": 2})

@@ -112,6 +112,8 @@ class TurnlogSession(SessionABC):
         """Return the latest items, oldest first, as they were written."""
         window = self._take_history_window()
         limit = resolve_session_limit(limit, self.session_settings)
+        if limit is not None and limit < 0:  # as in the SDK's SQLiteSession
+            limit = None
         if window is not None:  # so that the Runner drops a result whose call the limit cut off
             window.limit = limit
         async with self._store() as store:
