@@ -125,6 +125,7 @@ def test_every_definer_pins_its_search_path_with_pg_temp_last(db):
     assert [f.name for f in definers if "search_path=pg_catalog, pg_temp" not in f.settings] == []
 
 
+@pytest.mark.not_on_citus("there each view reads through a definer function")
 def test_every_granted_object_has_a_comment_or_only_serves_a_view(db):
     bare = {function.name for function in functions(db) if function.roles and not function.comment}
     assert bare - helpers(db) == set()

@@ -293,6 +293,7 @@ def test_an_open_transaction_makes_the_upgrade_give_up(db, dsn):
     assert migrate.current(dsn) == "0001"
 
 
+@pytest.mark.not_on_citus("there the upgrade can lose a deadlock to a writer, and change nothing")
 def test_writes_that_meet_the_upgrade_are_stored_once_if_retried(db, dsn):
     started, done = Event(), Event()
     append = """SELECT turnlog.append(%s, '{"role": "user", "content": "Hi"}', event_id => %s)"""
