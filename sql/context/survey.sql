@@ -75,14 +75,16 @@ END
 $$;
 
 -- These steps with the one before and the one after each run of them, for the rules that look across steps.
-CREATE FUNCTION turnlog.with_neighbours(task text, shown int8multirange, steps int8multirange) RETURNS int8multirange
+-- Neighbours are chosen among the candidates, and all in between comes too.
+CREATE FUNCTION turnlog.with_neighbours(task text, steps int8multirange, candidates int8multirange)
+RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- Where there is no neighbour, the bound is NULL, and the range is open on that side.
-    RETURN shown * (
+    RETURN (
         SELECT range_agg(int8range(
-            (turnlog.last_stored(task, shown * turnlog.positions(0, lower(run)))).resume,
-            turnlog.first_stored(task, shown - turnlog.positions(0, upper(run))), '[]'))
+            (turnlog.last_stored(task, candidates * turnlog.positions(0, lower(run)))).resume,
+            turnlog.first_stored(task, candidates - turnlog.positions(0, upper(run))), '[]'))
         FROM unnest(steps) AS run);
 END
 $$;
@@ -125,8 +127,12 @@ BEGIN
     IF (f.rules).alternates THEN -- any rendered step may have to join a message of the same side next to it
         need_neighbours := needs.own + turnlog.summary_span(f);
     END IF;
-    needs.steps := CASE WHEN isempty(need_neighbours) THEN needs.own
-                        ELSE needs.own + turnlog.with_neighbours(task, shown, need_neighbours) END;
+    needs.steps := needs.own;
+    IF NOT isempty(need_neighbours) THEN
+        -- A rendered step may come to nothing, so it is no neighbour, unless it gets neighbours of its own.
+        needs.steps := needs.own
+            + shown * turnlog.with_neighbours(task, need_neighbours, shown - (needs.own - need_neighbours));
+    END IF;
     RETURN needs;
 END
 $$;

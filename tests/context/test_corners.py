@@ -190,3 +190,10 @@ def test_an_image_that_is_not_base64_is_not_sent_as_if_it_were(store):
     image = {"type": "image_url", "image_url": {"url": "data:image/png,%89PNG"}}
     store.append("t", user([{"type": "text", "text": "look"}, image]))
     assert store.context("t", "anthropic") == {"messages": [user("look")]}
+
+
+def test_an_instruction_looks_past_a_step_that_sends_nothing(store):
+    question, rule = {"role": "user", "content": "q"}, {"role": "system", "content": "rule"}
+    orphan = {"type": "tool_result", "tool_use_id": "no_call", "content": "r"}
+    store.append("t", [question, {"role": "user", "content": [orphan]}, rule], "anthropic")
+    assert store.context("t", "anthropic") == {"messages": [question, rule]}
