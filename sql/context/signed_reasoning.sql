@@ -14,6 +14,10 @@ BEGIN
 END
 $$;
 
+-- The streams that are a step of the context, with no message there. One that is blank sends nothing.
+CREATE VIEW turnlog.unfinished_streams AS
+SELECT t.task_id, t.position AS step FROM turnlog.transcript t WHERE t.message_seq IS NULL AND t.status <> 'blank';
+
 -- The replies in a frame whose reasoning is stale. whole is as for survey.
 CREATE FUNCTION turnlog.stale_replies(
     f turnlog.frame, whole int8multirange, OUT steps int8multirange, OUT seqs int4multirange
@@ -24,7 +28,9 @@ DECLARE
 BEGIN
     IF NOT f.at_start THEN
         SELECT max(e.seq) INTO earlier FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.step < lower(f.shown) AND e.step <@ whole AND e.event_type <> 'delta'
+        WHERE e.task_id = task AND e.step < lower(f.shown) AND e.step <@ whole
+          AND (e.event_type <> 'delta'
+               OR (SELECT true FROM turnlog.unfinished_streams u WHERE u.task_id = task AND u.step = e.step))
           AND e.seq > (SELECT min((seen ->> 'seq')::int) FROM (
                   SELECT s.seen FROM turnlog.trace_events s
                   WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed
@@ -38,10 +44,13 @@ BEGIN
               FROM turnlog.trace_events e
               WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
                 AND (e.seq <= f.seq OR e.event_type = 'redacted') ORDER BY e.step)
-              UNION ALL -- a guest's results change their call's step, and a stream is a step, with no message there
+              UNION ALL -- a guest's results change their call's step
               SELECT r.step, r.since, NULL FROM turnlog.repairs r
               WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span)
-                AND r.reason IN ('guest', 'stream') AND r.since <= f.seq) AS events) AS placed
+                AND r.since <= f.seq
+                AND (r.reason = 'guest' OR r.reason = 'stream'
+                     AND (SELECT true FROM turnlog.unfinished_streams u WHERE u.task_id = task AND u.step = r.step))
+          ) AS events) AS placed
     WHERE seen IS NOT NULL AND NOT turnlog.saw_the_same(
         json_populate_record(NULL::turnlog.cursor, seen), step, greatest(latest, earlier, f.changed_seq, 0),
         f.format, f.cut, f.holds_from, f.gates);

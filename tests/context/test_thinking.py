@@ -164,3 +164,18 @@ def test_from_sql_a_reply_names_what_it_saw_by_the_cursor(store, db):
     write = "SELECT turnlog.append('t', %s, %s, seen => %s)"
     db.execute(write, [json.dumps(reply("a")), FORMAT, cursor])
     assert (signed(store, last_turns=1), signed(store)) == (["a"], [])
+
+
+@with_and_without_seen
+@pytest.mark.parametrize(("streamed", "kept"), [("\n\n", ["a"]), ("Let me", [])])
+def test_a_stream_that_no_reply_completed_counts_only_if_it_says_something(
+    store, tells, streamed, kept
+):
+    context = ask(store)
+    store.delta("t", streamed)
+    answer(store, "a", context, tells, calling=True)
+    store.append("t", result(FORMAT, "a", "found"), FORMAT)
+    held = store.context("t", FORMAT)
+    ask(store)
+    assert signed(store) == kept
+    assert store.context("t", FORMAT, held=held) == store.context("t", FORMAT)
