@@ -16,6 +16,8 @@ BEGIN
     e.meta := CASE WHEN e.event_type = 'record' THEN e.meta WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
     e.wire := NULL;
     e.bytes := NULL;
+    e.gist := NULL;
+    e.excerpts := NULL;
     e.scrubbed := true;
     RETURN e;
 END
@@ -35,8 +37,8 @@ BEGIN
         removed := removed + (e.scrubbed IS NULL)::int;
         e := turnlog.scrubbed(e, keep_digest);
         UPDATE turnlog.trace_events l
-        SET (data, meta, wire, bytes, digest, row_position, scrubbed) =
-            (e.data, e.meta, e.wire, e.bytes, e.digest, e.row_position, true)
+        SET (data, meta, wire, bytes, gist, excerpts, digest, row_position, scrubbed) =
+            (e.data, e.meta, e.wire, e.bytes, e.gist, e.excerpts, e.digest, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
     END LOOP;
     RETURN removed;

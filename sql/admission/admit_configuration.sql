@@ -28,7 +28,7 @@ DECLARE
         SELECT string_agg(to_json(left(t.name, 80))::text, ' and ')
         FROM unnest(tools) t, unnest(turnlog.formats()) AS format, turnlog.traits(format) AS rules
         WHERE t.name IS NOT NULL AND rules.list_key IS NOT NULL
-        GROUP BY format, turnlog.valid_name(t.name, rules.name_forbids, rules.max_name) HAVING count(*) > 1 LIMIT 1);
+        GROUP BY format, turnlog.sent_name(rules, t.name) HAVING count(*) > 1 LIMIT 1);
 BEGIN
     IF alike IS NOT NULL THEN
         PERFORM turnlog.refuse('invalid_input',

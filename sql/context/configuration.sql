@@ -76,7 +76,7 @@ BEGIN
             tool.raw := NULL;
         END IF;
         IF turnlog.breaks_rule(tool.name, rules.name_forbids, rules.max_name) THEN
-            tool.name := turnlog.valid_name(tool.name, rules.name_forbids, rules.max_name);
+            tool.name := turnlog.sent_name(rules, tool.name);
             tool.raw := NULL;
             original := NULL;
         END IF;

@@ -70,9 +70,8 @@ BEGIN
                turnlog.touched_position(e.step, e.row_position, e.event_type) < held.resume
                -- hide or summarise anything,
                OR turnlog.takes_away(e.event_type, e.step) OR e.covers IS NOT NULL
-               -- complete an earlier stream, hide a row up to resume,
-               OR e.row_position <= held.resume AND (e.row_position < held.resume AND e.role = 'assistant'
-                                                     OR NOT turnlog.is_visible(e.row_status))
+               -- complete a stream or hide a row up to resume, so that what follows may join what came before,
+               OR e.row_position <= held.resume AND (e.role = 'assistant' OR NOT turnlog.is_visible(e.row_status))
                -- or be a guest, whose results belong to an earlier step.
                OR e.answers IS NOT NULL AND turnlog.slot_of(e.step) = e.seq) IS NOT TRUE)
     INTO stands FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= held.seq;

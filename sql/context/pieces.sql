@@ -1,27 +1,32 @@
--- A context is made of pieces: runs of steps that are sent as stored, and between them those that were rendered.
+-- A context is made of pieces: runs of steps that are sent as stored, and between them those that were translated or
+-- rendered.
 
 -- One of three things. The fields of the other two are NULL.
 CREATE TYPE turnlog.piece AS (
-    step         bigint, -- where a stored or a rendered piece begins
+    step         bigint, -- where it begins
     stored_until bigint, -- stored: the position after its last
-    messages     text,   -- rendered: its items, joined by commas,
+    messages     text,   -- translated or rendered: its items, joined by commas,
     media_bytes  bigint, -- and what a budget adds to their length for media
     ending       turnlog.context_end -- the last piece has only this
 );
-
--- Whether a step must be arranged together with the one before it, going by the roles that meet there.
-CREATE FUNCTION turnlog.runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN CASE
-    WHEN 'system' IN (last_role, next_role) THEN (rules).preamble_key IS NOT NULL
-    WHEN last_role = 'assistant' THEN next_role = 'assistant'
-    ELSE (rules).alternates AND next_role <> 'assistant' END;
 
 -- Turn 0's instructions stand outside the list, in a format that has a place for them.
 CREATE FUNCTION turnlog.is_preamble(first turnlog.part, rules turnlog.format_traits) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (first).role = 'system' AND (rules).preamble_key IS NOT NULL
     AND ((first).kind = 'text' OR (first).raw IS NOT NULL);
+
+CREATE FUNCTION turnlog.first_role(parts turnlog.part[]) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        EXIT WHEN part.kind <> 'void';
+    END LOOP;
+    RETURN part.role;
+END
+$$;
 
 -- Whether the last of these parts leaves the model something to do.
 CREATE FUNCTION turnlog.awaits_reply(parts turnlog.part[]) RETURNS boolean
@@ -33,11 +38,11 @@ END
 $$;
 
 -- A frame in order, as rows of three kinds:
---   stored     the range from step to until is sent as stored
+--   stored     from step on, all is sent as stored or translated
 --   rendered   one step, as parts with their calls paired. parts is NULL if nothing is left of it
 --   end        the last row
 CREATE FUNCTION turnlog.outline(f turnlog.frame, survey turnlog.survey)
-RETURNS TABLE (kind text, step bigint, until bigint, parts turnlog.part[])
+RETURNS TABLE (kind text, step bigint, parts turnlog.part[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
@@ -48,11 +53,12 @@ DECLARE
     own int8multirange := survey.own;
     up_to int := f.seq;
 BEGIN
-    -- The survey is copied for each step that is read, and these two can be large.
+    -- The survey is copied for each step that is read, and these can be large.
     survey.steps := NULL;
     survey.own := NULL;
+    survey.translated := NULL;
     RETURN QUERY
-    SELECT spans.kind, coalesce(steps.step, lower(spans.span)), upper(spans.span), CASE
+    SELECT spans.kind, coalesce(steps.step, lower(spans.span)), CASE
                WHEN steps.step IS NOT NULL
                    THEN turnlog.pair_calls(turnlog.read_step(f, survey, steps.step, steps.events), rules)
                WHEN lower(spans.span) <@ summary THEN turnlog.summary_parts(task, f.summary_seq) END
@@ -70,15 +76,16 @@ BEGIN
 END
 $$;
 
--- The pieces of a frame that has something to render. Each step is arranged and written by itself, unless it runs on
--- from the one before. ending is that of the last stored step, and stands unless a rendered piece comes after it.
+-- A frame's rendered pieces, and its ending. Each step is arranged and written by itself, unless it runs on from the
+-- one before. ending is that of the last step that is not rendered, and stands unless a rendered piece comes after it.
 CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, ending turnlog.context_end)
 RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     next record;
+    part turnlog.part;
     waiting turnlog.part[];    -- the parts that are still to be written,
-    part turnlog.part;         -- the last of them,
+    last_role text;            -- the role that they end in,
     piece turnlog.piece;       -- and the piece that they will make
     last turnlog.piece;        -- the latest piece written after the last stored step,
     last_parts turnlog.part[]; -- and its parts
@@ -100,7 +107,7 @@ BEGIN
             preamble := array_remove(preamble || turnlog.write_parts(f.format, f.rules, next.parts), NULL);
             CONTINUE;
         ELSIF waiting IS NOT NULL
-              AND (next.parts IS NULL OR NOT turnlog.runs_on(part.role, (next.parts[1]).role, f.rules)) THEN
+              AND (next.parts IS NULL OR NOT turnlog.runs_on(last_role, turnlog.first_role(next.parts), f.rules)) THEN
             waiting := turnlog.arrange(f.format, waiting, f.at_start, next.kind = 'end' AND f.at_end);
             piece.messages := turnlog.write_parts(f.format, f.rules, waiting);
             IF piece.messages IS NOT NULL THEN
@@ -115,14 +122,14 @@ BEGIN
             END IF;
             waiting := NULL;
         END IF;
-        -- Then pass this row on if it is stored, or let its parts wait.
+        -- Then let this row's parts wait.
         IF next.kind = 'stored' THEN
-            RETURN NEXT ROW(next.step, next.until, NULL, NULL, NULL)::turnlog.piece;
             f.at_start := false;
         ELSIF next.kind = 'rendered' THEN
             piece.step := CASE WHEN waiting IS NULL THEN next.step ELSE piece.step END;
             FOREACH part IN ARRAY next.parts LOOP
                 waiting := waiting || part;
+                last_role := CASE WHEN part.kind = 'void' THEN last_role ELSE part.role END;
             END LOOP;
         END IF;
     END LOOP;
@@ -130,6 +137,9 @@ BEGIN
         -- A later read cannot resume at a piece that begins with a message which only the start of a context gets.
         ending := ROW(CASE WHEN (last_parts[1]).message IS NOT NULL THEN last.step END,
                       turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
+    ELSIF ending.resume <@ survey.translated THEN
+        ending.items := (SELECT turnlog.count_items(t.messages)
+                         FROM turnlog.translate(f, int8multirange(turnlog.only_step(ending.resume))) t);
     END IF;
     ending.tools := tools;
     ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
@@ -144,7 +154,8 @@ DECLARE
     survey turnlog.survey := turnlog.survey(f, whole);
     ending turnlog.context_end := turnlog.last_stored(f.task_id, f.shown - survey.steps);
 BEGIN
-    IF isempty(survey.steps) AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
+    IF isempty(survey.steps + survey.translated)
+       AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
         RETURN QUERY -- nothing to render
         SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.context_end FROM unnest(f.shown) AS span
         UNION ALL SELECT NULL, NULL, NULL, NULL, ending;
@@ -152,6 +163,13 @@ BEGIN
     END IF;
     -- No range after the last stored step has anything in it, so what is rendered there is at the end.
     survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(ending.resume + 1, 0)));
-    RETURN QUERY SELECT * FROM turnlog.written_pieces(f, survey, ending);
+    survey.translated := survey.translated - survey.steps;
+    RETURN QUERY
+    SELECT * FROM turnlog.written_pieces(f, survey, ending)
+    UNION ALL SELECT t.step, NULL, t.messages, NULL, NULL FROM turnlog.translate(f, survey.translated) t
+              WHERE NOT isempty(survey.translated)
+    UNION ALL SELECT lower(span), upper(span), NULL, NULL, NULL
+              FROM unnest(f.shown - survey.steps - survey.translated - turnlog.summary_span(f)) AS span
+    ORDER BY step, stored_until NULLS FIRST;
 END
 $$;

@@ -110,29 +110,20 @@ BEGIN
 END
 $$;
 
--- What another format can use of a part. Of a user's message something must be left, if only to say that it was there.
-CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN CASE (part).kind
-    WHEN 'result' THEN true
-    WHEN 'call' THEN coalesce((part).variant, 'custom') = 'custom'
-    WHEN 'media' THEN true
-    ELSE (part).role = 'user' OR (part).kind = 'text' AND (part).text <> '' END IS TRUE;
-
 -- A call under an id and a name that the format accepts. is_taken: the id is not free for it.
 CREATE FUNCTION turnlog.named_call(
     call turnlog.part, rules turnlog.format_traits, is_taken boolean, seq int, part_no int
 ) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    id text := CASE WHEN call.native
+        THEN turnlog.sent_id(call.id, is_taken, rules.id_forbids, rules.max_id, seq, part_no)
+        ELSE turnlog.foreign_id(rules, call.id, is_taken, seq, part_no) END;
+    name text := turnlog.sent_name(rules, call.name);
 BEGIN
-    IF is_taken OR call.id IS NULL AND NOT call.native OR turnlog.breaks_rule(
-        call.id, CASE WHEN call.native THEN rules.id_forbids ELSE rules.foreign_id_forbids END,
-        CASE WHEN call.native THEN rules.max_id ELSE rules.max_foreign_id END) THEN
-        call.id := turnlog.call_alias(call.id, seq, part_no);
-        call.changed := true;
-    END IF;
-    IF turnlog.breaks_rule(call.name, rules.name_forbids, rules.max_name) THEN
-        call.name := turnlog.valid_name(call.name, rules.name_forbids, rules.max_name);
+    IF (id, name) IS DISTINCT FROM (call.id, call.name) THEN
+        call.id := id;
+        call.name := name;
         call.changed := true;
     END IF;
     RETURN call;

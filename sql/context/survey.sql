@@ -1,7 +1,8 @@
--- Which steps of a frame must be rendered, and what rendering them needs to know. All others are sent as stored.
+-- Which steps of a frame must be rendered, and what that needs to know. The others are translated, or sent as stored.
 CREATE TYPE turnlog.survey AS (
     steps  int8multirange, -- all that are rendered
     own    int8multirange, -- those of them that need it themselves, and not just as another's neighbours
+    translated int8multirange,
     hidden int4multirange, -- seqs of the messages, streams and failures that are hidden
     stale  int4multirange, -- seqs of replies whose signed reasoning no longer holds
     hosts  int8multirange  -- steps that have a guest
@@ -28,15 +29,13 @@ SELECT task_id, step, seq, since, reason FROM turnlog.repairs
 UNION ALL
 (SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL ORDER BY task_id, step);
 
--- The steps that this frame cannot send as stored, though another could: they are in another format, have gained a
--- message since the time being read, or have something that gives way. Instructions and turn 0 need their neighbours.
+-- The steps that this frame cannot send as stored, though another could: they have gained a message since the
+-- time being read, or have something that gives way. Instructions and turn 0 need their neighbours.
 CREATE FUNCTION turnlog.steps_to_adapt(
     f turnlog.frame, OUT steps int8multirange, OUT need_neighbours int8multirange
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
-    wanted text := f.format;
-    takes_plain boolean := (f.rules).takes_plain;
     up_to int := f.seq;
     cleared int8multirange := f.cleared;
 BEGIN
@@ -49,8 +48,7 @@ BEGIN
     FROM unnest(f.shown) AS span, LATERAL (
         SELECT l.step, l.seq, l.role, coalesce(l.row_position, l.step) AS row_position,
                lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step,
-               l.seq > up_to OR CASE WHEN l.plain THEN NOT takes_plain ELSE l.format <> wanted END
-                   OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS must_adapt
+               l.seq > up_to OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS must_adapt
         FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
     WHERE must_adapt AND role IS NOT NULL;
 END
@@ -108,7 +106,7 @@ BEGIN
     FROM turnlog.recorded_repairs r
     WHERE r.task_id = task AND r.step >= lower(shown) AND r.step < upper(shown) AND r.step <@ shown
       AND turnlog.repair_applies(r.reason, r.since, f.seq) AND (r.reason <> 'marks' OR f.marks ? r.seq::text);
-    IF f.is_mixed OR f.is_past OR f.cleared && shown THEN
+    IF f.is_past OR f.cleared && shown THEN
         more := turnlog.steps_to_adapt(f);
         needs.own := needs.own + coalesce(more.steps, '{}');
         need_neighbours := need_neighbours + coalesce(more.need_neighbours, '{}');
@@ -124,7 +122,14 @@ BEGIN
         needs.own := needs.own + coalesce(more.steps, '{}');
         needs.stale := more.seqs;
     END IF;
-    IF (f.rules).alternates THEN -- any rendered step may have to join a message of the same side next to it
+    needs.translated := '{}';
+    IF f.is_mixed THEN
+        more := turnlog.foreign_steps(f, needs.own);
+        needs.translated := more.translated;
+        needs.own := needs.own + more.rendered;
+        need_neighbours := need_neighbours + more.need_neighbours;
+    END IF;
+    IF (f.rules).joins_replies THEN -- any rendered step may have to join a message of the same side next to it
         need_neighbours := needs.own + turnlog.summary_span(f);
     END IF;
     needs.steps := needs.own;

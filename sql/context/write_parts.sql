@@ -7,11 +7,13 @@ DECLARE
     part turnlog.part;
     original json;
     first_ord int;   -- where the stored item began, if all of its parts are here
+    is_native boolean;
     intact int := 0; -- how many have come in their stored order, unchanged
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.original IS NOT NULL AND original IS NULL THEN
             original := part.original;
+            is_native := part.native;
             first_ord := CASE WHEN part.siblings = cardinality(parts) THEN part.ord END;
         END IF;
         intact := intact + ((part.ord = first_ord + intact AND part.changed IS NOT TRUE) IS TRUE)::int;
@@ -19,7 +21,7 @@ BEGIN
     IF intact = cardinality(parts) THEN
         RETURN original::text;
     END IF;
-    original := turnlog.readable(original);
+    original := CASE WHEN is_native THEN turnlog.readable(original) END; -- a plain message has no other keys to keep
     RETURN turnlog.write(format, parts, original);
 END
 $$;

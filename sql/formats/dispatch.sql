@@ -23,6 +23,12 @@ BEGIN
             ('arrange', 'parts turnlog.part[], at_start boolean, at_end boolean', 'turnlog.part[]', 'STABLE', 'parts'),
             -- The parts of one message as items joined by commas, or NULL. original is as in turnlog.part.
             ('write', 'parts turnlog.part[], original json', 'text', 'STABLE', 'NULL'),
+            -- Another format's call; its result, whose output is a JSON string; and a whole step, from its words and
+            -- its spelled calls and results, each joined by commas or NULL. These are single expressions, which
+            -- context/translate.sql inlines. write is built on them.
+            ('spell_call', 'id text, name text, arguments text', 'text', 'STABLE', 'NULL'),
+            ('spell_result', 'id text, name text, output text, is_error boolean', 'text', 'STABLE', 'NULL'),
+            ('spell_step', 'role text, words text, calls text, results text', 'text', 'STABLE', 'NULL'),
             -- The value under preamble_key, from the system messages that write has made.
             ('write_preamble', 'messages json[]', 'text', 'STABLE', 'NULL'),
             -- What a whole response says of its cost, and the counts in that report's usage. See usage.sql.

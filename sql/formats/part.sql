@@ -46,6 +46,15 @@ CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.new_part(role, 'void', changed => true);
 
+-- What another format can use of a part. Of a user's message something must be left, if only to say that it was there.
+CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE (part).kind
+    WHEN 'result' THEN true
+    WHEN 'call' THEN coalesce((part).variant, 'custom') = 'custom'
+    WHEN 'media' THEN true
+    ELSE (part).role = 'user' OR (part).kind = 'text' AND (part).text <> '' END IS TRUE;
+
 -- For a format that takes only an object as a call's arguments. Anything else is wrapped in one.
 CREATE FUNCTION turnlog.arguments_object(arguments text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$

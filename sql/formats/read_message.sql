@@ -14,6 +14,8 @@ CREATE TYPE turnlog.reading AS (
     pauses       boolean, -- a tool of the provider's own is still running
     stranded     boolean, -- it ends in reasoning, which needs the output that comes next
     marks        int[],
+    gist         text,    -- see gist.sql. A plain message needs none
+    excerpts     int4range[],
     media        int,     -- images and files
     inline_bytes int,     -- their base64
     attachments  json,
@@ -250,6 +252,9 @@ BEGIN
     END IF;
     IF is_unreadable OR turnlog.is_untidy(said.text) THEN
         said := turnlog.tidied(said, is_unreadable);
+    END IF;
+    IF said.plain IS NULL THEN
+        RETURN turnlog.with_gist(said, coalesce(said.wire, data::text));
     END IF;
     RETURN said;
 END

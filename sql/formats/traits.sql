@@ -8,6 +8,8 @@ CREATE TYPE turnlog.format_traits AS (
     results_may_wait  boolean,
     results_together  boolean,
     alternates        boolean,
+    joins_replies     boolean,
+    minds_last_reply  boolean,
     reuses_ids        boolean,
     id_forbids        text,
     foreign_id_forbids text,
@@ -29,6 +31,8 @@ CREATE FUNCTION turnlog.define_format(
     results_may_wait boolean DEFAULT false,  -- further assistant messages may stand between a call and its result
     results_together boolean DEFAULT false,  -- the results of one reply must be in one message
     alternates boolean DEFAULT false,        -- some models refuse two messages of one side in a row
+    joins_replies boolean DEFAULT false,     -- or only two of the model's, so arrange makes one of them
+    minds_last_reply boolean DEFAULT false,  -- arrange has a rule for any text that ends a context as a reply
     reuses_ids boolean DEFAULT false,        -- accepts a call id that an earlier step used
     id_forbids text DEFAULT '\ufffd',        -- a regular expression. U+FFFD may stand for a NUL, so no id may hold it
     foreign_id_forbids text DEFAULT NULL,    -- for a call from another format, where some models are stricter
@@ -40,18 +44,32 @@ CREATE FUNCTION turnlog.define_format(
 ) RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
 RETURN ROW(list_key, preamble_key, tools_key, is_default, takes_plain, replies_are_items, results_may_wait,
-           results_together, alternates, reuses_ids, id_forbids, coalesce(foreign_id_forbids, id_forbids), max_id,
-           coalesce(max_foreign_id, max_id), name_forbids, max_name, max_cache_marks)::turnlog.format_traits;
+           results_together, alternates, joins_replies OR alternates, minds_last_reply, reuses_ids, id_forbids,
+           coalesce(foreign_id_forbids, id_forbids), max_id, coalesce(max_foreign_id, max_id), name_forbids,
+           max_name, max_cache_marks)::turnlog.format_traits;
 
 -- Whether a call's id, or its tool's name, keeps to a format's rule. A NULL has no rule to break.
 CREATE FUNCTION turnlog.breaks_rule(word text, forbids text, max_length int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (word = '' OR length(word) > max_length OR word COLLATE "C" ~ forbids) IS TRUE;
 
--- A name that keeps to the rule. One that is too long ends in a hash of the whole, so that two stay apart.
-CREATE FUNCTION turnlog.valid_name(name text, forbids text, max_length int) RETURNS text
+-- A tool's name as a format accepts it. One that is too long ends in a hash of the whole, so that two stay apart.
+CREATE FUNCTION turnlog.sent_name(rules turnlog.format_traits, name text) RETURNS text
 LANGUAGE sql STABLE
 RETURN regexp_replace(
-    CASE WHEN length(name) <= max_length THEN name
-         ELSE left(name, max_length - 9) || '_' || left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), 8) END
-    COLLATE "C", forbids, '_', 'g');
+    CASE WHEN length(name) <= (rules).max_name THEN name
+         ELSE left(name, (rules).max_name - 9) || '_' || left(encode(sha256(convert_to(name, 'UTF8')), 'hex'), 8) END
+    COLLATE "C", (rules).name_forbids, '_', 'g');
+
+-- A call's id, or its alias if that breaks the rule or is not free for it.
+CREATE FUNCTION turnlog.sent_id(id text, needs_alias boolean, forbids text, max_length int, seq int, part_no int)
+RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN needs_alias OR turnlog.breaks_rule(id, forbids, max_length)
+            THEN turnlog.call_alias(id, seq, part_no) ELSE id END;
+
+-- A call from another format always gets an id.
+CREATE FUNCTION turnlog.foreign_id(rules turnlog.format_traits, id text, is_taken boolean, seq int, part_no int)
+RETURNS text
+LANGUAGE sql STABLE
+RETURN turnlog.sent_id(id, is_taken OR id IS NULL, (rules).foreign_id_forbids, (rules).max_foreign_id, seq, part_no);

@@ -11,8 +11,8 @@ BEGIN
         part_no := part_no + 1;
         CONTINUE WHEN part.kind <> 'call';
         calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
-            NULL, NULL, said.pauses, e.task_id, left(turnlog.sanitised(part.name), 256),
-            NULL, NULL, NULL)::turnlog.calls;
+            NULL, NULL, said.pauses, cardinality(calls) + 1 = ANY (e.reused), e.task_id, part.id,
+            left(turnlog.sanitised(part.name), 256), part.variant, NULL, NULL, NULL)::turnlog.calls;
     END LOOP;
     RETURN calls;
 END

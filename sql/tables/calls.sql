@@ -1,6 +1,6 @@
 CREATE TABLE turnlog.calls (
     step       bigint NOT NULL,
-    key        bigint NOT NULL, -- a hash of the provider's id, which can be kilobytes long
+    key        bigint NOT NULL, -- a hash of id, which can be kilobytes long
     seq        int NOT NULL,    -- the message that made it
     nth        int NOT NULL,    -- among that message's calls
     part_no    int NOT NULL,    -- among that message's parts
@@ -8,8 +8,11 @@ CREATE TABLE turnlog.calls (
     result_seq int,
     is_error   boolean,
     pauses     boolean,         -- it was made while a tool of the provider's own was running
+    reused     boolean,         -- an earlier call has its id
     task_id    text COLLATE "C" NOT NULL,
+    id         text,            -- the provider's, where the format has one
     name       text NOT NULL,
+    variant    text,            -- the sort of tool, unless a plain function
 
     -- The events that have moved it; see agent/admit_call_move.sql.
     asked_seq      int,

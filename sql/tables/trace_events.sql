@@ -45,6 +45,8 @@ CREATE TABLE turnlog.trace_events (
     signed       boolean,      -- has reasoning that is signed over everything before it
     bytes        int,          -- of its request form, less inline images and files
     media        int,          -- how many images and files it has
+    gist         text,         -- what another format gets of it, if that is simple; see formats/gist.sql
+    excerpts     int4range[],  -- the bytes of its request form that are each call's arguments or result's output
     PRIMARY KEY (task_id, seq)
 );
 
@@ -55,8 +57,13 @@ CREATE INDEX events_by_name ON turnlog.trace_events (task_id, name, seq) WHERE n
 CREATE INDEX events_by_step ON turnlog.trace_events (task_id, step, seq) WHERE step IS NOT NULL;
 CREATE INDEX events_by_target ON turnlog.trace_events (task_id, target_seq, seq) WHERE target_seq IS NOT NULL;
 
--- A tool result of a few kilobytes stays in its row, where reading it costs no TOAST lookup.
-ALTER TABLE turnlog.trace_events ALTER data SET STORAGE MAIN, ALTER wire SET STORAGE MAIN;
+-- A tool result of a few kilobytes stays in its row, where reading it costs no TOAST lookup. The small
+-- values beside it must say the same, or PostgreSQL moves each that has over 24 bytes out of such a row in its place.
+ALTER TABLE turnlog.trace_events
+    ALTER task_id SET STORAGE MAIN, ALTER event_id SET STORAGE MAIN, ALTER turn_id SET STORAGE MAIN,
+    ALTER tenant SET STORAGE MAIN, ALTER meta SET STORAGE MAIN, ALTER answers SET STORAGE MAIN,
+    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN, ALTER excerpts SET STORAGE MAIN,
+    ALTER data SET STORAGE MAIN, ALTER wire SET STORAGE MAIN;
 
 DO $$
 BEGIN

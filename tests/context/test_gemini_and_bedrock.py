@@ -162,3 +162,27 @@ def test_a_held_context_keeps_the_message_that_stands_before_its_first_reply(sto
     held = store.context("t", format)
     store.append("t", user("r"))
     assert store.context("t", format, held=held) == store.context("t", format)
+
+
+@both
+def test_a_call_after_an_unfinished_stream_is_of_one_message_with_it(store, format):
+    store.append("t", user("q"))
+    store.delta("t", "Let me")
+    store.append("t", [*calls(format, "a"), result(format, "a", "found")], format)
+    assert_valid(format, store.context("t", format), strict=True)
+    assert len(items(store.context("t", format))) == 3
+
+
+def test_results_join_the_next_question_though_their_step_ends_in_a_retracted_reply(store):
+    store.append("t", [user("q"), *calls("openai_chat", "a"), assistant("hidden"), user("r")])
+    store.retract("t", 3)
+    assert_valid("bedrock", store.context("t", "bedrock"), strict=True)
+
+
+def test_an_instruction_joins_the_question_once_the_stream_between_them_is_completed(store):
+    store.append("t", user("q"))
+    store.delta("t", "Bon")
+    store.append("t", system("In French."))
+    held = store.context("t", "bedrock")
+    store.append("t", assistant("Bonjour."))
+    assert store.context("t", "bedrock", held=held) == store.context("t", "bedrock")

@@ -23,8 +23,6 @@ $$;
 CREATE FUNCTION turnlog.anthropic_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    words text := coalesce(nullif(part.output::text, '""'),
-                           CASE WHEN part.is_error THEN to_json(turnlog.no_text())::text END);
     blocks text[];
 BEGIN
     IF part.raw IS NOT NULL THEN
@@ -32,11 +30,9 @@ BEGIN
     ELSIF part.media IS NOT NULL THEN
         blocks := array_remove(ARRAY(SELECT turnlog.anthropic_write_media(m) FROM unnest(part.media) m), NULL);
     END IF;
-    RETURN concat('{"type":"tool_result","tool_use_id":', to_json(part.id), ',"content":',
-        CASE WHEN blocks <> '{}'
-            THEN turnlog.as_list(('{"type":"text","text":' || words || '}') || blocks)
-            ELSE coalesce(words, '""') END,
-        CASE WHEN part.is_error THEN ',"is_error":true' END, '}');
+    RETURN turnlog.anthropic_spell_result(part.id, part.name, CASE
+        WHEN blocks <> '{}' THEN turnlog.as_list(turnlog.anthropic_text(nullif(part.output #>> '{}', '')) || blocks)
+        ELSE turnlog.output_of(part) END, part.is_error);
 END
 $$;
 
@@ -49,12 +45,11 @@ BEGIN
     IF part.raw IS NOT NULL AND (part.changed IS NOT TRUE OR part.kind NOT IN ('text', 'call', 'result')) THEN
         RETURN part.raw;
     ELSIF part.kind = 'call' THEN
-        block := concat('{"type":"tool_use","id":', to_json(part.id), ',"name":', to_json(part.name),
-                        ',"input":', turnlog.arguments_object(part.text), '}');
+        block := turnlog.anthropic_spell_call(part.id, part.name, part.text);
     ELSIF part.kind = 'result' THEN
         RETURN turnlog.anthropic_write_result(part);
     ELSIF part.kind = 'text' AND part.text <> '' THEN
-        block := concat('{"type":"text","text":', to_json(part.text), '}');
+        block := turnlog.anthropic_text(part.text);
     ELSE
         RETURN CASE WHEN part.role = 'user' THEN turnlog.anthropic_write_media(part.media[1]) END;
     END IF;
@@ -83,10 +78,10 @@ BEGIN
     IF NOT has_substance AND (part.role <> 'user' OR part.variant = 'moved') THEN
         RETURN NULL;
     END IF;
-    message := concat('{"role":"', CASE part.role WHEN 'tool' THEN 'user' ELSE part.role END, '","content":', CASE
+    message := turnlog.anthropic_spell_message(CASE part.role WHEN 'tool' THEN 'user' ELSE part.role END, CASE
         WHEN NOT has_substance THEN to_json(turnlog.no_text())::text
         WHEN words IS NOT NULL AND cardinality(blocks) = 1 THEN to_json(words)::text
-        ELSE turnlog.as_list(blocks) END, '}');
+        ELSE turnlog.as_list(blocks) END);
     RETURN CASE WHEN original IS NULL THEN message ELSE turnlog.with_keys(original, message) END;
 END
 $$;

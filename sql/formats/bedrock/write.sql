@@ -12,11 +12,8 @@ BEGIN
         blocks := ARRAY(SELECT turnlog.bedrock_write_media(part.media[n], part, n)
                         FROM generate_subscripts(part.media, 1) n);
     END IF;
-    RETURN concat('{"toolResult":{"toolUseId":', to_json(part.id), ',"content":', turnlog.as_list(CASE
-            WHEN ltrim(left(part.output::text, 200), '" \nrt') <> '' OR NOT turnlog.is_blank(part.output #>> '{}')
-                THEN '{"text":' || part.output::text || '}'
-            WHEN part.is_error THEN '{"text":"' || turnlog.no_text() || '"}' END || blocks),
-        CASE WHEN part.is_error THEN ',"status":"error"' END, '}}');
+    RETURN turnlog.bedrock_result(
+        part.id, turnlog.output_of(part), part.is_error, nullif(array_to_string(blocks, ','), ''));
 END
 $$;
 
@@ -27,10 +24,9 @@ BEGIN
     IF part.kind = 'result' THEN
         RETURN turnlog.bedrock_write_result(part);
     ELSIF part.kind = 'call' THEN
-        RETURN concat('{"toolUse":{"toolUseId":', to_json(part.id), ',"name":', to_json(part.name),
-            ',"input":', turnlog.arguments_object(part.text), '}}');
+        RETURN turnlog.bedrock_spell_call(part.id, part.name, part.text);
     ELSIF part.kind = 'text' THEN
-        RETURN CASE WHEN NOT turnlog.is_blank(part.text) THEN '{"text":' || to_json(part.text)::text || '}' END;
+        RETURN CASE WHEN NOT turnlog.is_blank(part.text) THEN turnlog.bedrock_text(part.text) END;
     ELSIF part.kind = 'media' THEN
         RETURN CASE WHEN part.role = 'user' THEN coalesce(
             turnlog.bedrock_renamed(part.raw, part, NULL), turnlog.bedrock_write_media(part.media[1], part, NULL)) END;
@@ -55,7 +51,7 @@ BEGIN
         through := CASE WHEN turnlog.bedrock_key(block) = 'reasoningContent' THEN through ELSE cardinality(kept) END;
     END LOOP;
     RETURN kept[:through] || CASE WHEN 'document' = ANY (keys) AND 'text' <> ALL (keys)
-                                  THEN ARRAY['{"text":"' || turnlog.no_text() || '"}'] END;
+                                  THEN ARRAY[turnlog.bedrock_text(turnlog.no_text())] END;
 END
 $$;
 
@@ -82,9 +78,8 @@ BEGIN
     IF NOT is_simple THEN
         blocks := turnlog.bedrock_sendable(array_remove(blocks, NULL));
     END IF;
-    RETURN '{"role":"' || replace(part.role, 'tool', 'user') || '","content":[' || coalesce(
-        nullif(array_to_string(blocks, ','), ''),
-        CASE WHEN part.role = 'user' THEN '{"text":"' || turnlog.no_text() || '"}' END) || ']}';
+    RETURN turnlog.bedrock_spell_message(part.role, coalesce(nullif(array_to_string(blocks, ','), ''),
+        CASE WHEN part.role = 'user' THEN turnlog.bedrock_text(turnlog.no_text()) END));
 END
 $$;
 

@@ -37,14 +37,13 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE
         WHEN part.kind <> 'text' THEN coalesce(part.raw::text, turnlog.gemini_write_media(part.media[1]))
-        WHEN part.raw IS NOT NULL THEN turnlog.with_keys(part.raw, '{"text":' || to_json(part.text)::text || '}')
-        WHEN part.text <> '' THEN '{"text":' || to_json(part.text)::text || '}'
+        WHEN part.raw IS NOT NULL THEN turnlog.with_keys(part.raw, turnlog.gemini_text(part.text))
+        WHEN part.text <> '' THEN turnlog.gemini_text(part.text)
     END;
 END
 $$;
 
 -- Newer models refuse anything beside results, and older ones media inside them: both follow in a content of their own.
--- Gemini 3 wants a signature on a reply's first call, and documents a stand-in for the calls of other models.
 CREATE FUNCTION turnlog.gemini_write(parts turnlog.part[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -53,18 +52,18 @@ DECLARE
     results text[];
     others text[];
     is_blank boolean := true;
-    signature text := ',"thoughtSignature":"skip_thought_signature_validator"';
+    call text;
+    has_called boolean := false;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'media' AND part.role = 'system' AND part.raw IS NULL; -- a prompt takes only text
         IF part.raw IS NULL AND part.kind = 'call' THEN
-            others := others || concat('{"functionCall":{', '"id":' || to_json(part.id)::text || ',', '"name":',
-                to_json(part.name), ',"args":', turnlog.arguments_object(part.text), '}', signature, '}');
-            signature := NULL;
+            call := turnlog.gemini_spell_call(part.id, part.name, part.text);
+            others := others || CASE WHEN has_called THEN call ELSE turnlog.gemini_signed(call) END;
+            has_called := true;
         ELSIF part.raw IS NULL AND part.kind = 'result' THEN
-            results := results || concat('{"functionResponse":{', '"id":' || to_json(part.id)::text || ',', '"name":',
-                to_json(part.name), ',"response":{"', CASE WHEN part.is_error THEN 'error' ELSE 'output' END, '":',
-                coalesce(part.output, '""'), '}}}');
+            results := results
+                || turnlog.gemini_spell_result(part.id, part.name, turnlog.output_of(part), part.is_error);
             IF part.media IS NOT NULL THEN
                 others := others || ARRAY(SELECT turnlog.gemini_write_media(m) FROM unnest(part.media) m);
             END IF;
@@ -74,7 +73,7 @@ BEGIN
         ELSIF part.kind = 'call' THEN
             others := others || CASE WHEN part.changed
                 THEN turnlog.gemini_mended(part, 'functionCall', 'function_call') ELSE part.raw::text END;
-            signature := NULL;
+            has_called := true;
         ELSIF turnlog.continues_text(previous, part) THEN
             part.text := previous.text || part.text;
             others[cardinality(others)] := turnlog.gemini_write_other(part);
@@ -88,11 +87,9 @@ BEGIN
     IF is_blank THEN
         others := NULL;
     END IF;
-    RETURN nullif(concat_ws(',', '{"role":"user","parts":' || turnlog.as_list(results) || '}',
-        '{"role":"' || CASE part.role WHEN 'assistant' THEN 'model' WHEN 'tool' THEN 'user' ELSE part.role END
-        || '","parts":[' || coalesce(nullif(array_to_string(others, ','), ''),
-            CASE WHEN part.role = 'user' AND results IS NULL THEN '{"text":"' || turnlog.no_text() || '"}' END)
-        || ']}'), '');
+    RETURN nullif(concat_ws(',', turnlog.gemini_spell_message('tool', array_to_string(results, ',')),
+        turnlog.gemini_spell_message(part.role, coalesce(nullif(array_to_string(others, ','), ''),
+            CASE WHEN part.role = 'user' AND results IS NULL THEN turnlog.gemini_text(turnlog.no_text()) END))), '');
 END
 $$;
 

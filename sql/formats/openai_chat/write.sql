@@ -34,20 +34,23 @@ $$;
 CREATE FUNCTION turnlog.openai_chat_write_call(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    call text := concat('{"id":', to_json(part.id),
-        CASE WHEN part.variant = 'custom' THEN ',"type":"custom","custom":' ELSE ',"type":"function","function":' END,
-        '{"name":', to_json(part.name), CASE WHEN part.variant = 'custom' THEN ',"input":' ELSE ',"arguments":' END,
-        to_json(part.text), '}}');
+    call text := CASE WHEN part.variant = 'custom'
+        THEN format('{"id":%s,"type":"custom","custom":{"name":%s,"input":%s}}',
+            to_json(part.id), to_json(part.name), to_json(part.text))
+        ELSE turnlog.openai_chat_spell_call(part.id, part.name, part.text) END;
 BEGIN
     RETURN CASE WHEN part.raw IS NULL THEN call ELSE turnlog.with_keys(part.raw, call) END;
 END
 $$;
 
 CREATE FUNCTION turnlog.openai_chat_write_result(part turnlog.part) RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN (part).raw IS NULL
-    THEN concat('{"role":"tool","tool_call_id":', to_json((part).id), ',"content":', coalesce((part).output, '""'), '}')
-    ELSE turnlog.with_keys((part).raw, concat('{"tool_call_id":', to_json((part).id), '}')) END;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN part.raw IS NULL
+        THEN turnlog.openai_chat_spell_result(part.id, part.name, turnlog.output_of(part), part.is_error)
+        ELSE turnlog.with_keys(part.raw, concat('{"tool_call_id":', to_json(part.id), '}')) END;
+END
+$$;
 
 -- A message's content: a list only if it needs one. NULL if it has nothing to say.
 CREATE FUNCTION turnlog.openai_chat_write_content(parts turnlog.part[]) RETURNS text
@@ -102,8 +105,8 @@ BEGIN
     IF results IS NOT NULL OR content IS NULL AND calls IS NULL THEN
         RETURN array_to_string(results, ',');
     END IF;
-    content := concat('{"role":"', coalesce(original ->> 'role', part.role), '","content":', coalesce(content, 'null'),
-                      ',"tool_calls":' || turnlog.as_list(calls), '}');
+    content := turnlog.openai_chat_spell_message(
+        coalesce(original ->> 'role', part.role), content, array_to_string(calls, ','));
     RETURN CASE WHEN original IS NULL THEN content ELSE turnlog.with_keys(original, content,
         CASE WHEN calls IS NULL THEN '{refusal,audio,tool_calls}' ELSE '{refusal,audio}' END::text[]) END;
 END

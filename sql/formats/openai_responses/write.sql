@@ -20,26 +20,25 @@ $$;
 CREATE FUNCTION turnlog.openai_responses_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    words text := coalesce(part.output, '""');
+    words text := turnlog.output_of(part);
+    output text := words;
     blocks text[];
 BEGIN
     IF part.media IS NOT NULL THEN
         blocks := array_remove(ARRAY(SELECT turnlog.openai_responses_write_media(m) FROM unnest(part.media) m), NULL);
+        output := CASE WHEN blocks = '{}' THEN words
+            ELSE turnlog.as_list(('{"type":"input_text","text":' || nullif(words, '""') || '}') || blocks) END;
     END IF;
-    RETURN format(
-        CASE part.variant
-            WHEN 'custom' THEN '{"type":"custom_tool_call_output","call_id":%s,"output":%s}'
-            WHEN 'apply_patch' THEN '{"type":"apply_patch_call_output","call_id":%s,"status":"failed","output":%3$s}'
-            WHEN 'local_shell' THEN '{"type":"local_shell_call_output","call_id":%s,"output":%3$s}'
-            WHEN 'shell' THEN '{"type":"shell_call_output","call_id":%s,'
-                              '"output":[{"stdout":"","stderr":%3$s,"outcome":{"type":"timeout"}}]}'
-            ELSE '{"type":"function_call_output","call_id":%s,"output":%s}'
-        END,
-        to_json(part.id),
-        CASE WHEN blocks <> '{}'
-            THEN turnlog.as_list(('{"type":"input_text","text":' || nullif(words, '""') || '}') || blocks)
-            ELSE words END,
-        words);
+    RETURN CASE part.variant
+        WHEN 'custom' THEN format('{"type":"custom_tool_call_output","call_id":%s,"output":%s}',
+            to_json(part.id), output)
+        WHEN 'apply_patch' THEN format('{"type":"apply_patch_call_output","call_id":%s,"status":"failed","output":%s}',
+            to_json(part.id), words)
+        WHEN 'local_shell' THEN format('{"type":"local_shell_call_output","call_id":%s,"output":%s}',
+            to_json(part.id), words)
+        WHEN 'shell' THEN format('{"type":"shell_call_output","call_id":%s,'
+            '"output":[{"stdout":"","stderr":%s,"outcome":{"type":"timeout"}}]}', to_json(part.id), words)
+        ELSE turnlog.openai_responses_spell_result(part.id, part.name, output, part.is_error) END;
 END
 $$;
 
@@ -50,17 +49,14 @@ DECLARE
     fields text;
 BEGIN
     IF part.kind = 'result' AND part.raw IS NULL THEN
-        RETURN CASE WHEN part.variant IS NULL AND part.media IS NULL
-            THEN concat('{"type":"function_call_output","call_id":', to_json(part.id), ',"output":',
-                coalesce(part.output, '""'), '}')
-            ELSE turnlog.openai_responses_write_result(part) END;
+        RETURN turnlog.openai_responses_write_result(part);
     END IF;
     fields := CASE
         WHEN part.id IS NULL THEN '{}'
         WHEN part.kind <> 'call' OR part.text IS NULL THEN concat('{"call_id":', to_json(part.id), '}')
-        ELSE concat('{"type":', CASE WHEN part.variant = 'custom' THEN '"custom_tool_call"' ELSE '"function_call"' END,
-            ',"call_id":', to_json(part.id), ',"name":', to_json(part.name),
-            CASE WHEN part.variant = 'custom' THEN ',"input":' ELSE ',"arguments":' END, to_json(part.text), '}') END;
+        WHEN part.variant = 'custom' THEN format('{"type":"custom_tool_call","call_id":%s,"name":%s,"input":%s}',
+            to_json(part.id), to_json(part.name), to_json(part.text))
+        ELSE turnlog.openai_responses_spell_call(part.id, part.name, part.text) END;
     RETURN CASE WHEN part.raw IS NULL THEN fields
         ELSE turnlog.with_keys(part.raw, fields, CASE WHEN part.item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) END;
 END
@@ -96,7 +92,7 @@ BEGIN
             THEN to_json(coalesce(words, ''))::text
     END;
     RETURN CASE WHEN content IS NOT NULL THEN turnlog.with_keys(original,
-        format('{"role":%s,"content":%s}', coalesce(original -> 'role', to_json(part.role)), content),
+        turnlog.openai_responses_spell_message(coalesce(original ->> 'role', part.role), content),
         CASE WHEN (parts[1]).item_id IS NULL THEN '{id}' ELSE '{}' END::text[]) END;
 END
 $$;

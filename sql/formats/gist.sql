@@ -1,0 +1,42 @@
+-- What another format gets of a message is noted while it is read for admission, so that translating it parses nothing.
+-- Its gist is one of these, or NULL if there is more to it, such as an image or a second text:
+--
+--   text       one text, which the transcript has, and after it any calls
+--   exchange   only calls, or only results
+--   nothing    a reply that has only what stays in its own format, such as reasoning
+--
+-- Its excerpts say which bytes of its request form are each call's arguments, or each result's output.
+
+-- Each search goes through the rest of the source, so a message that is both wide and large gets no gist.
+CREATE FUNCTION turnlog.with_gist(said turnlog.reading, request_form text) RETURNS turnlog.reading
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    source bytea := convert_to(request_form, 'UTF8');
+    part turnlog.part;
+    found_at int4range := '[0,1)';
+    excerpts int4range[];
+    gist text;
+BEGIN
+    FOREACH part IN ARRAY said.parts LOOP
+        IF part.kind = (CASE said.role WHEN 'assistant' THEN 'call' ELSE 'result' END)
+           AND part.variant IS NULL AND part.media IS NULL
+           AND (cardinality(said.parts) - 1)::bigint * length(source) < 20000000 THEN
+            found_at := coalesce(
+                turnlog.find_verbatim(source, upper(found_at), coalesce(part.output, to_json(part.text))::text),
+                turnlog.find_otherwise(source, upper(found_at), coalesce(part.output #>> '{}', part.text)));
+            IF found_at IS NULL THEN
+                RETURN said;
+            END IF;
+            excerpts := excerpts || found_at;
+        ELSIF part.kind = 'text' AND part.role = said.role AND said.role IN ('user', 'assistant')
+              AND gist IS NULL AND excerpts IS NULL AND NOT turnlog.is_blank(part.text) THEN
+            gist := 'text';
+        ELSIF said.role <> 'assistant' OR part.kind = 'call' OR turnlog.is_portable(part) THEN
+            RETURN said;
+        END IF;
+    END LOOP;
+    said.gist := coalesce(gist, CASE WHEN excerpts IS NULL THEN 'nothing' ELSE 'exchange' END);
+    said.excerpts := excerpts;
+    RETURN said;
+END
+$$;
