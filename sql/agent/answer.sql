@@ -31,24 +31,22 @@ RETURN json_build_object('call', handle, 'output', output, 'is_error', is_error 
 
 -- A neutral result as a message in its call's format, which a context in that format can send as it is stored.
 -- NULL if that would lose anything.
-CREATE FUNCTION turnlog.in_format_of(reply turnlog.trace_events, call turnlog.calls, neutral json) RETURNS json
+CREATE FUNCTION turnlog.in_format_of(format text, call turnlog.calls, neutral json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    asked turnlog.part;
     result turnlog.part;
     message json;
     read_back turnlog.part[];
 BEGIN
-    IF (turnlog.traits(reply.format)).list_key IS NULL OR turnlog.readable(neutral)::text <> neutral::text THEN
+    IF (turnlog.traits(format)).list_key IS NULL OR call.id IS NULL OR call.variant IS NOT NULL
+       OR turnlog.readable(neutral)::text <> neutral::text THEN
         RETURN NULL;
     END IF;
-    asked := (turnlog.read_message(reply.format, reply.data, NULL)).parts[call.part_no];
-    result := turnlog.answering(asked, (turnlog.neutral_read(neutral))[1]);
-    IF asked.id IS NULL OR asked.variant IS NOT NULL THEN
-        RETURN NULL;
-    END IF;
-    message := turnlog.write(reply.format, ARRAY[result], NULL);
-    read_back := turnlog.read(reply.format, message);
+    result := (turnlog.neutral_read(neutral))[1];
+    result.id := call.id;
+    result.name := call.name;
+    message := turnlog.write(format, ARRAY[result], NULL);
+    read_back := turnlog.read(format, message);
     RETURN CASE WHEN cardinality(read_back) = 1 AND (read_back[1]).output #>> '{}' = result.output #>> '{}'
                      AND ((read_back[1]).is_error IS TRUE) = (result.is_error IS TRUE) THEN message END;
 END
@@ -71,7 +69,7 @@ RETURNS turnlog.receipt
 LANGUAGE plpgsql AS $$
 DECLARE
     reply turnlog.trace_events := turnlog.event_at(made.task_id, made.seq);
-    message json := turnlog.in_format_of(reply, made, neutral);
+    message json := turnlog.in_format_of(reply.format, made, neutral);
     format text := CASE
         WHEN made.result_seq IS NOT NULL THEN (turnlog.event_at(made.task_id, made.result_seq)).format
         WHEN message IS NOT NULL AND turnlog.has_own_id(made) THEN reply.format
