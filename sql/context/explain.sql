@@ -22,7 +22,20 @@ RETURN CASE reason
     WHEN 'gated' THEN 'The model gets the same placeholder as the user.'
     WHEN 'failure' THEN 'The model gets the step and the reason in place of this notice.'
     WHEN 'media_left_out' THEN 'Its images and files gave way to fit max_tokens.'
+    WHEN 'media_not_carried' THEN 'It has an attachment that this format cannot carry. The model gets the rest.'
 END;
+
+-- Whether a message has media of which the format writes no more than of an empty text.
+CREATE FUNCTION turnlog.loses_media(stored_format text, data json, format text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest((turnlog.read_message(stored_format, data, NULL)).parts) p
+        WHERE p.kind = 'media'
+          AND turnlog.write(format, ARRAY[turnlog.new_part(p.role, 'media', media => p.media)], NULL)
+              IS NOT DISTINCT FROM turnlog.write(format, ARRAY[turnlog.new_part(p.role, 'text')], NULL));
+END
+$$;
 
 CREATE FUNCTION turnlog.explain(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
@@ -35,6 +48,7 @@ DECLARE
     head turnlog.task_heads := turnlog.read_head(task_id, tenant);
     f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
+    wanted text := f.format;
     -- With seen_by, the frame has its reply's cut already. A cut with a question is a budget's.
     windowed int8multirange := CASE WHEN (f.cut).question IS NULL THEN f.shown ELSE f.standing END;
 BEGIN
@@ -47,9 +61,11 @@ BEGIN
     FROM (SELECT t.position, t.seq, t.turn_id::text COLLATE "default" AS turn_id, t.role,
                  turnlog.left_out_because(t.seq, e.step, f, windowed) AS because,
                  CASE WHEN t.gated THEN 'gated' WHEN t.status = 'notice' THEN 'failure'
-                      WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out' END AS difference
+                      WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out'
+                      WHEN e.media > 0 AND e.format <> wanted AND turnlog.loses_media(e.format, e.data, wanted)
+                          THEN 'media_not_carried' END AS difference
           FROM turnlog.gated_transcript t, LATERAL (
-              SELECT l.step, l.media FROM turnlog.trace_events l
+              SELECT l.step, l.media, l.format, l.data FROM turnlog.trace_events l
               WHERE l.task_id = task AND l.seq = coalesce(t.message_seq, t.seq) OFFSET 0) e
           WHERE t.task_id = task AND turnlog.is_visible(t.status) AND NOT t.position <@ head.hidden) r
     ORDER BY r.position;

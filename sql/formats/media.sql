@@ -1,7 +1,7 @@
 -- What a piece of media really is. Senders mislabel them, so the bytes are believed first, then the label and the name.
 
 CREATE TYPE turnlog.media AS (
-    type       text,   -- image, file or audio
+    type       text,   -- image, file, audio or video
     url        text,   -- inline bytes are a data: URL, labelled as what they are
     file_id    text,
     provider   text,   -- whose file_id it is
@@ -120,6 +120,12 @@ BEGIN
     RETURN ARRAY[CASE WHEN starts_with(url, 'data:') THEN turnlog.identified(m) ELSE m END];
 END
 $$;
+
+-- Audio as several formats have it: {"data": base64, "format": "wav"}.
+CREATE FUNCTION turnlog.new_audio(audio json) RETURNS turnlog.media[]
+LANGUAGE sql STABLE
+RETURN turnlog.new_media('audio', 'data:audio/' || substring(lower(audio ->> 'format') FROM '^\w{1,20}$') || ';base64,'
+                                  || (audio ->> 'data'), NULL, NULL);
 
 -- image, pdf, text or other.
 CREATE FUNCTION turnlog.media_kind(m turnlog.media) RETURNS text

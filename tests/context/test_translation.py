@@ -217,3 +217,24 @@ def test_a_plain_text_file_reaches_anthropic_as_a_document(store):
     assert valid_context(store, "anthropic")["messages"] == [
         user([{"type": "document", "source": source, "title": "a.txt"}])
     ]
+
+
+@pytest.mark.parametrize("format", ["openai_chat", "openai_responses"])
+def test_openai_s_audio_reaches_gemini_and_costs_a_budget_no_more_than_an_image(store, format):
+    sound = BASE64.rstrip("=") + "A" * 100_001
+    block = {"type": "input_audio", "input_audio": {"data": sound, "format": "wav"}}
+    store.append("t", user([block]), format)
+    assert items(store.context("t", format, max_tokens=5000)) == [user([block])]
+    heard = {"inlineData": {"mimeType": "audio/wav", "data": sound}}
+    assert items(valid_context(store, "gemini")) == [user([heard], "gemini")]
+
+
+@every_medium
+def test_explain_marks_exactly_the_messages_whose_attachment_does_not_cross(store, kind, format):
+    store.append("t", user([MEDIA[kind][format], text_block(format, "q")], format), format)
+    for target in FORMATS:
+        context = store.context_json("t", target)
+        crosses = BASE64 in context or URL in context
+        assert crosses == ((kind, target) != ("linked image", "bedrock"))
+        [row] = store.explain("t", target)
+        assert (row.sent, row.reason) == (True, None if crosses else "media_not_carried")

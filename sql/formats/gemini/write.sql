@@ -7,7 +7,8 @@ BEGIN
     RETURN CASE
         WHEN m.text IS NOT NULL THEN '{"inlineData":{"mimeType":"text/plain","data":"'
             || nullif(turnlog.text_as_base64(m.text), '') || '"}}'
-        WHEN media_type ~ '^(image/(png|jpeg|webp|hei[cf])$|audio/|video/|application/pdf$)'
+        WHEN media_type ~ ('^(image/(png|jpeg|webp|hei[cf])|video/.*|application/pdf'
+                           '|audio/(wav|mp3|mpeg|aiff|aac|ogg|flac|m4a|mp4|opus|webm|l16|alaw|mulaw))$')
             THEN format('{"inlineData":{"mimeType":%s,"data":', to_json(media_type))
                 || to_json(nullif(turnlog.inline_base64(m.url), ''))::text || '}}'
         WHEN m.url ~ '^https?:' OR m.provider = 'gemini' AND m.file_id IS NOT NULL

@@ -11,8 +11,11 @@ DECLARE
                        WHEN block #>> '{source,type}' = 'text' THEN block #>> '{source,data}' END;
     base64 text := coalesce(block ->> 'base64', block ->> 'data', block #>> '{source,data}');
 BEGIN
+    IF type = 'input_audio' THEN
+        RETURN turnlog.new_audio(block -> type);
+    END IF;
     RETURN turnlog.new_media(
-        CASE WHEN type IN ('image', 'image_url') THEN 'image' WHEN type LIKE '%audio' THEN 'audio' ELSE 'file' END,
+        CASE WHEN type IN ('image', 'image_url') THEN 'image' WHEN type = 'audio' THEN 'audio' ELSE 'file' END,
         CASE WHEN words IS NULL THEN coalesce(
             'data:' || label || ';base64,' || base64, block ->> 'url', block #>> '{source,url}',
             block #>> '{image_url,url}', block ->> 'image_url', turnlog.as_url(block #>> '{file,file_data}')) END,

@@ -15,7 +15,7 @@ DECLARE
             coalesce(block #>> '{image_url,url}', block ->> 'image_url'), NULL, NULL)
         WHEN 'file' THEN turnlog.new_media('file', turnlog.as_url(block #>> '{file,file_data}'),
             block #>> '{file,file_id}', 'openai', block #>> '{file,filename}')
-        ELSE turnlog.new_media('audio', NULL, NULL, NULL) END;
+        ELSE turnlog.new_audio(block -> type) END;
     m turnlog.media := media[1];
     unfit boolean := m.relabelled OR m.text IS NOT NULL
         OR type = 'file' AND starts_with(m.url, 'data:') AND NOT starts_with(m.url, 'data:application/pdf;');

@@ -12,7 +12,7 @@ DECLARE
         WHEN 'input_file' THEN turnlog.new_media('file',
             coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
             block ->> 'file_id', 'openai', block ->> 'filename')
-        ELSE turnlog.new_media('audio', NULL, NULL, NULL) END;
+        ELSE turnlog.new_audio(block -> type) END;
     unfit boolean := (media[1]).relabelled OR type = 'input_image' AND (media[1]).text IS NOT NULL;
 BEGIN
     RETURN turnlog.new_part(role, 'media', CASE WHEN NOT unfit THEN block END, media => media, changed => unfit);
