@@ -29,6 +29,20 @@ $$;
 COMMENT ON FUNCTION turnlog.history IS
     'The messages that are not hidden, as appended and in log order: no gate, no repair.';
 
+CREATE FUNCTION turnlog.configured(task_id text, tenant text DEFAULT NULL) RETURNS json
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    e turnlog.trace_events := turnlog.event_at(CASE WHEN NOT head.erased THEN head.task_id END, head.configured_seq);
+    given turnlog.configuration := turnlog.configuration_of(e.data);
+BEGIN
+    RETURN CASE WHEN coalesce(given.prompt, given.tools) IS NOT NULL THEN e.data END;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.configured IS
+    'What configure was last given, as {"format", "system", "tools"}. NULL if nothing is in force.';
+
 -- A reply may have its type from the deltas before it, and those are not exported.
 CREATE FUNCTION turnlog.export(task_id text, tenant text DEFAULT NULL) RETURNS TABLE (format text, data json, meta json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

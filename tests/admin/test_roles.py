@@ -36,7 +36,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
     *("seen", "explain"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
-    *("fail_json", "compact_json", "pop", "clear", "export", "configure"),
+    *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),
     *("regenerate", "switch", "delete", "record_usage", "annotate", "spawn", "attachment"),
 }
 ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}

@@ -6,7 +6,7 @@ import pytest
 
 import turnlog
 from tests.support.command import runner, spawn
-from tests.support.talk import DIALECTS, FORMATS, assistant, calls, items, user
+from tests.support.talk import DIALECTS, FORMATS, assistant, calls, items, tools, user
 from tests.support.wire import without_alias
 
 
@@ -249,3 +249,35 @@ def test_export_is_in_conversation_order_and_one_line_each(cli, store):
         assistant("to the first"),
         user("second"),
     ]
+
+
+def test_an_export_carries_the_instructions_and_tools_in_force(store, cli, elsewhere):
+    thought = {"type": "thinking", "thinking": "Hmm.", "signature": "s"}
+    store.configure("t", "Be long.")
+    store.configure("t", "Be brief.", tools("anthropic", "look_up"), "anthropic")
+    store.append("t", [user("q"), assistant([thought, {"type": "text", "text": "a"}])], "anthropic")
+    exported = cli("export").stdout_bytes
+    runner(elsewhere)("import", "-", input=exported)
+    assert runner(elsewhere)("export").stdout_bytes == exported
+    with turnlog.Store(elsewhere) as copy:
+        for format in FORMATS:
+            assert copy.context_json("t", format) == store.context_json("t", format)
+
+
+def test_an_import_leaves_a_configuration_that_was_changed_or_removed_since(store, load, cli):
+    configured = {"configured": {"system": "Old."}}
+    load(lines(chat("t", user("q")) | configured))
+    assert items(store.context("t"))[0]["content"] == "Old."
+    store.configure("t")
+    load(lines(chat("t", user("q"), assistant("a")) | configured))
+    assert items(store.context("t")) == [user("q"), assistant("a")]
+    assert "configured" not in json.loads(cli("export").stdout)
+
+
+@pytest.mark.parametrize(
+    "configured", ["Be brief.", {"prompt": "x"}, {"tools": [{"x": 1}]}], ids=str
+)
+def test_a_bad_configuration_refuses_its_whole_conversation(store, load, configured):
+    done = load(lines(chat("t", user("q")) | {"configured": configured}), exit_code=1)
+    assert "line 1: " in done.stderr
+    assert store.events("t") == []

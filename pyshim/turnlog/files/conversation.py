@@ -15,7 +15,8 @@ from turnlog.models import Format, StoredFormat
 FORMATS: tuple[Format, ...] = get_args(Format)
 STORED_FORMATS: tuple[StoredFormat, ...] = get_args(StoredFormat)
 
-_KEYS = ("id", "format", "system", "messages", "message_meta")
+_KEYS = ("id", "format", "configured", "system", "messages", "message_meta")
+_CONFIGURED_KEYS = {"format", "system", "tools"}
 # Where a request in another format has its list and its instructions.
 _REQUEST_KEYS = {
     "input": ("openai_responses", "instructions"),
@@ -51,6 +52,8 @@ class Conversation:
 
     id: str | None
     entries: list[Entry]
+    configured: str | None = None
+    """What `configure` was last given, as JSON text."""
     other_keys: tuple[str, ...] = ()
     """What its record had besides, which is not stored."""
 
@@ -208,8 +211,13 @@ def parse(record: Record, default_format: StoredFormat | None) -> Conversation:
         entries.insert(0, Entry(formats[0], f"{_SYSTEM_OPENING}{fields['system']}}}"))
     if not entries:
         raise InvalidInput('"messages" is empty')
+    configured = fields.get("configured")
+    if configured and not (
+        configured.startswith("{") and object_fields(configured).keys() <= _CONFIGURED_KEYS
+    ):
+        raise InvalidInput('"configured" must be an object with "format", "system" and "tools"')
     other_keys = tuple(key for key in fields if key not in _KEYS)
-    return Conversation(_id(fields.get("id")), entries, other_keys)
+    return Conversation(_id(fields.get("id")), entries, configured, other_keys)
 
 
 def _system_prompt(entries: list[Entry]) -> str | None:
@@ -227,6 +235,8 @@ def as_line(conversation: Conversation) -> str:
     """The one line of JSON that `parse` reads back."""
     entries = conversation.entries
     fields = {"id": json.dumps(conversation.id), "format": json.dumps(entries[0].format)}
+    if conversation.configured:
+        fields["configured"] = conversation.configured
     if (prompt := _system_prompt(entries)) is not None:
         fields["system"], entries = prompt, entries[1:]
     if len({entry.format for entry in entries}) > 1:

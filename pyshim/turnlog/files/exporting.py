@@ -13,15 +13,18 @@ from turnlog.files.conversation import Conversation, Entry
 
 # Meta goes with each message, because it is what gates or hides one.
 _ENTRIES = "SELECT format, data::text, coalesce(meta::text, 'null') FROM turnlog.export(%s, %s)"
+_CONFIGURED = "SELECT turnlog.configured(%s, %s)::text"
 _TASKS = "SELECT task_id FROM turnlog.list_tasks(tenant => %s) ORDER BY created_at, task_id"
 
 
 def stored_conversation(
     connection: psycopg.Connection[Any], task_id: str, tenant: str | None
 ) -> Conversation:
-    """A task's messages that nothing has hidden, as they were appended."""
+    """A task's messages that nothing has hidden, as they were appended, and its configuration."""
     rows = connection.execute(_ENTRIES, [task_id, tenant])
-    return Conversation(task_id, [Entry(*row) for row in rows])
+    entries = [Entry(*row) for row in rows]
+    [(configured,)] = connection.execute(_CONFIGURED, [task_id, tenant])
+    return Conversation(task_id, entries, configured)
 
 
 def tenant_tasks(connection: psycopg.Connection[Any], tenant: str | None) -> Iterator[str]:

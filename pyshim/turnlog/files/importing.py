@@ -64,7 +64,7 @@ class Importer:
         task_id = self._derived_id(entries) if conversation.id is None else conversation.id
         while True:
             try:
-                return self._extend(task_id, entries)
+                return self._extend(task_id, entries, conversation.configured)
             except SeqMismatch:
                 continue  # Someone wrote to the task after it was compared.
 
@@ -79,7 +79,7 @@ class Importer:
         ).fetchone()
         return f"import-{digest}" if times == 1 else f"import-{digest}-{times}"
 
-    def _extend(self, task_id: str, entries: list[Entry]) -> Outcome:
+    def _extend(self, task_id: str, entries: list[Entry], configured: str | None) -> Outcome:
         log = self._store.events(task_id)
         stored = [event for event in log if event.event_type == "message"]
         if differing := _first_difference(entries, log, stored):
@@ -88,8 +88,10 @@ class Importer:
             raise KeyConflict(
                 f"task {task_id} is already stored, and its message {differing} is another"
             )
+        if any(event.event_type == "configured" for event in log):
+            configured = None  # An older file must not undo a deploy, or a redaction.
         if new := entries[len(stored) :]:
-            self._append(task_id, new, log[-1].seq if log else 0)
+            self._append(task_id, new, configured, log[-1].seq if log else 0)
         pairs = zip(entries, stored, strict=False)
         other = next((event.format for entry, event in pairs if event.format != entry.format), None)
         return Outcome(task_id, not stored, len(new), other)
@@ -99,13 +101,17 @@ class Importer:
         exported = stored_conversation(self._connection, task_id, self._store.tenant).entries
         return list(map(_value, exported[: len(entries)])) == list(map(_value, entries))
 
-    def _append(self, task_id: str, entries: list[Entry], seq: int) -> None:
+    def _append(self, task_id: str, entries: list[Entry], configured: str | None, seq: int) -> None:
         batches = [
             list(run)
             for start in range(0, len(entries), _MESSAGES_PER_CALL)
             for _, run in groupby(entries[start : start + _MESSAGES_PER_CALL], lambda e: e.format)
         ]
-        with self._connection.transaction() if len(batches) > 1 else nullcontext():
+        with self._connection.transaction() if len(batches) > 1 or configured else nullcontext():
+            if configured:  # First, because a change drops the signed thinking before it.
+                seq = self._store.append_event(
+                    task_id, "configured", configured, expected_seq=seq
+                ).seq
             for batch in batches:
                 metas = [entry.meta for entry in batch]
                 seq = self._store.append(
