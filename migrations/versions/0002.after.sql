@@ -133,7 +133,6 @@ BEGIN
                             THEN turnlog.message_bytes(e.data, said.wire, said.inline_bytes) END;
             e.media := said.media;
             e.gist := said.gist;
-            e.excerpts := said.excerpts;
             e.step := turnlog.position_of(e.turn_no, e.seq);
             IF e.answers IS NOT NULL OR e.reused IS NOT NULL OR said.has_item_ids OR said.signed THEN
                 SELECT o.* INTO old FROM turnlog.old_stamps o WHERE o.task_id = task AND o.seq = e.seq;
@@ -175,10 +174,10 @@ BEGIN
         e.due_at := turnlog.upgrade_time(e.due_at);
         UPDATE turnlog.trace_events l
         SET (created_at, message_type, answers, reused, row_position, row_status, due_at, target_seq, last_turn, digest,
-             step, continues, reused_items, covers, seen, wire, plain, signed, bytes, media, gist, excerpts) =
+             step, continues, reused_items, covers, seen, wire, plain, signed, bytes, media, gist) =
             (e.created_at, e.message_type, e.answers, e.reused, e.row_position, e.row_status, e.due_at, e.target_seq,
              e.last_turn, e.digest, e.step, e.continues, e.reused_items, e.covers, e.seen, e.wire, e.plain, e.signed,
-             e.bytes, e.media, e.gist, e.excerpts)
+             e.bytes, e.media, e.gist)
         WHERE l.task_id = task AND l.seq = e.seq;
         IF e.message_type IS NOT NULL THEN
             head.message_types := turnlog.with_new(head.message_types, e.message_type);

@@ -85,11 +85,11 @@ ALTER TABLE turnlog.trace_events
     DROP opener_seq, DROP shape, DROP items, DROP marks, DROP text_hash, DROP clashes, DROP block_hash, DROP exposed;
 ALTER TABLE turnlog.trace_events
     ADD step bigint, ADD continues boolean, ADD reused_items int[], ADD covers int8multirange, ADD seen json,
-    ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int, ADD gist text, ADD excerpts int4range[];
+    ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int, ADD gist text;
 ALTER TABLE turnlog.trace_events
     ALTER task_id SET STORAGE MAIN, ALTER event_id SET STORAGE MAIN, ALTER turn_id SET STORAGE MAIN,
     ALTER tenant SET STORAGE MAIN, ALTER meta SET STORAGE MAIN, ALTER answers SET STORAGE MAIN,
-    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN, ALTER excerpts SET STORAGE MAIN;
+    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN;
 DROP INDEX turnlog.events_streamed;
 DROP INDEX turnlog.events_hiding;
 DROP INDEX turnlog.events_by_name;

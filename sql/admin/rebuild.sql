@@ -58,8 +58,8 @@ BEGIN
     FOR outdated IN SELECT * FROM turnlog.outdated_readings(task) LOOP
         kept := outdated.current;
         UPDATE turnlog.trace_events e
-        SET (wire, plain, signed, bytes, media, gist, excerpts) =
-            (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media, kept.gist, kept.excerpts)
+        SET (wire, plain, signed, bytes, media, gist) =
+            (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media, kept.gist)
         WHERE e.task_id = task AND e.seq = outdated.seq;
     END LOOP;
     PERFORM turnlog.add_turn(t) FROM turnlog.replayed_turns(task) t;

@@ -111,7 +111,7 @@ BEGIN
         said.parts := coalesce(said.parts, '{}');
         seq := e.seq;
         calls := turnlog.calls_of(e, said);
-        answers := turnlog.answers_of(e.answers, said.parts);
+        answers := turnlog.answers_of(e.answers, said);
         items := turnlog.ids_of(e, said.parts);
         repairs := turnlog.repairs_of(e, said);
         mends := turnlog.mended_by(e);
@@ -143,7 +143,7 @@ BEGIN
     ), standing AS (
         SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog.hides(a.reason))
     )
-    SELECT turnlog.replayed_call(c.call, a.seq, (a.answer).is_error, m.asked_seq, m.approved_seq, m.dispatched_seq),
+    SELECT turnlog.replayed_call(c.call, a.seq, a.answer, m.asked_seq, m.approved_seq, m.dispatched_seq),
            NULL::turnlog.wire_ids, NULL::turnlog.repairs
     FROM (SELECT unnest(s.calls) AS call FROM standing s) c
     LEFT JOIN (SELECT s.seq, unnest(s.answers) AS answer FROM standing s) a
@@ -158,12 +158,13 @@ END
 $$;
 
 CREATE FUNCTION turnlog.replayed_call(
-    call turnlog.calls, result_seq int, is_error boolean, asked_seq int, approved_seq int, dispatched_seq int
+    call turnlog.calls, result_seq int, answer turnlog.answer, asked_seq int, approved_seq int, dispatched_seq int
 ) RETURNS turnlog.calls
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     call.result_seq := result_seq;
-    call.is_error := is_error;
+    call.is_error := answer.is_error;
+    call.output := answer.output;
     call.asked_seq := asked_seq;
     call.approved_seq := approved_seq;
     call.dispatched_seq := dispatched_seq;

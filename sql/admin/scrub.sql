@@ -17,7 +17,6 @@ BEGIN
     e.wire := NULL;
     e.bytes := NULL;
     e.gist := NULL;
-    e.excerpts := NULL;
     e.scrubbed := true;
     RETURN e;
 END
@@ -37,8 +36,8 @@ BEGIN
         removed := removed + (e.scrubbed IS NULL)::int;
         e := turnlog.scrubbed(e, keep_digest);
         UPDATE turnlog.trace_events l
-        SET (data, meta, wire, bytes, gist, excerpts, digest, row_position, scrubbed) =
-            (e.data, e.meta, e.wire, e.bytes, e.gist, e.excerpts, e.digest, e.row_position, true)
+        SET (data, meta, wire, bytes, gist, digest, row_position, scrubbed) =
+            (e.data, e.meta, e.wire, e.bytes, e.gist, e.digest, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
     END LOOP;
     RETURN removed;

@@ -11,9 +11,7 @@ END
 $$;
 
 -- The columns of the log that a message's reader fills.
-CREATE TYPE turnlog.kept_reading AS (
-    wire text, plain boolean, signed boolean, bytes int, media int, gist text, excerpts int4range[]
-);
+CREATE TYPE turnlog.kept_reading AS (wire text, plain boolean, signed boolean, bytes int, media int, gist text);
 
 -- Those columns as the log has them and as they would be now, where the two differ.
 CREATE FUNCTION turnlog.outdated_readings(task text)
@@ -27,9 +25,9 @@ BEGIN
     LOOP
         said := turnlog.reading_of(e);
         seq := e.seq;
-        stored := ROW(e.wire, e.plain, e.signed, e.bytes, e.media, e.gist, e.excerpts);
+        stored := ROW(e.wire, e.plain, e.signed, e.bytes, e.media, e.gist);
         current := ROW(said.wire, said.plain, said.signed, turnlog.message_bytes(e.data, said.wire, said.inline_bytes),
-                       said.media, said.gist, said.excerpts);
+                       said.media, said.gist);
         IF stored IS DISTINCT FROM current THEN
             RETURN NEXT;
         END IF;

@@ -125,7 +125,7 @@ BEGIN
     END IF;
     IF is_awaited THEN
         RETURN turnlog.requeued_if_settled(
-            e, ARRAY(SELECT ref FROM unnest(turnlog.answers_of(answers, said.parts))), hidden);
+            e, ARRAY(SELECT ref FROM unnest(turnlog.answers_of(answers, said))), hidden);
     END IF;
     RETURN e;
 END

@@ -1,15 +1,6 @@
 -- A context is made of pieces: runs of steps that are sent as stored, and between them those that were translated or
 -- rendered.
 
--- One of three things. The fields of the other two are NULL.
-CREATE TYPE turnlog.piece AS (
-    step         bigint, -- where it begins
-    stored_until bigint, -- stored: the position after its last
-    messages     text,   -- translated or rendered: its items, joined by commas,
-    media_bytes  bigint, -- and what a budget adds to their length for media
-    ending       turnlog.context_end -- the last piece has only this
-);
-
 -- Turn 0's instructions stand outside the list, in a format that has a place for them.
 CREATE FUNCTION turnlog.is_preamble(first turnlog.part, rules turnlog.format_traits) RETURNS boolean
 LANGUAGE sql IMMUTABLE
@@ -138,7 +129,7 @@ BEGIN
         ending := ROW(CASE WHEN (last_parts[1]).message IS NOT NULL THEN last.step END,
                       turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
     ELSIF ending.resume <@ survey.translated THEN
-        ending.items := (SELECT turnlog.count_items(t.messages)
+        ending.items := (SELECT coalesce(turnlog.count_items(t.messages), ending.items)
                          FROM turnlog.translate(f, int8multirange(turnlog.only_step(ending.resume))) t);
     END IF;
     ending.tools := tools;
@@ -161,13 +152,17 @@ BEGIN
         UNION ALL SELECT NULL, NULL, NULL, NULL, ending;
         RETURN;
     END IF;
+    IF ending.resume <@ survey.translated AND NOT ending.awaits_reply
+       AND turnlog.reply_ends_in_whitespace(f.task_id, ending.resume) THEN
+        survey.steps := survey.steps + int8multirange(turnlog.only_step(ending.resume));
+        ending := turnlog.last_stored(f.task_id, f.shown - survey.steps);
+    END IF;
     -- No range after the last stored step has anything in it, so what is rendered there is at the end.
     survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(ending.resume + 1, 0)));
     survey.translated := survey.translated - survey.steps;
     RETURN QUERY
     SELECT * FROM turnlog.written_pieces(f, survey, ending)
-    UNION ALL SELECT t.step, NULL, t.messages, NULL, NULL FROM turnlog.translate(f, survey.translated) t
-              WHERE NOT isempty(survey.translated)
+    UNION ALL SELECT * FROM turnlog.translate(f, survey.translated) WHERE NOT isempty(survey.translated)
     UNION ALL SELECT lower(span), upper(span), NULL, NULL, NULL
               FROM unnest(f.shown - survey.steps - survey.translated - turnlog.summary_span(f)) AS span
     ORDER BY step, stored_until NULLS FIRST;

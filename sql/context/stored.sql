@@ -13,25 +13,32 @@ CREATE TYPE turnlog.context_end AS (
     tools        text
 );
 
+-- A piece of a context (pieces.sql) is one of three things. The fields of the other two are NULL.
+CREATE TYPE turnlog.piece AS (
+    step         bigint, -- where it begins
+    stored_until bigint, -- stored: the position after its last
+    messages     text,   -- translated or rendered: its items, joined by commas,
+    media_bytes  bigint, -- and what a budget adds to their length for media
+    ending       turnlog.context_end -- the last piece has only this
+);
+
 CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN json_array_length(('[' || messages || ']')::json);
 
 -- The first step with a message among these positions. It leaps from range to range, and reads nothing in between.
-CREATE FUNCTION turnlog.first_stored(task text, within int8multirange) RETURNS bigint
+CREATE FUNCTION turnlog.first_stored(task text, within int8multirange, OUT step bigint, OUT role text)
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    step bigint;
 BEGIN
     WHILE NOT isempty(within) LOOP
-        SELECT m.step INTO step FROM turnlog.stored_messages m
-        WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within) ORDER BY m.step LIMIT 1;
+        SELECT m.step, m.role INTO step, role FROM turnlog.stored_messages m
+        WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within) ORDER BY m.step, m.seq LIMIT 1;
         IF step IS NULL OR step <@ within THEN
-            RETURN step;
+            RETURN;
         END IF;
         within := within - turnlog.positions(0, step);
     END LOOP;
-    RETURN NULL;
+    step := NULL;
 END
 $$;
 

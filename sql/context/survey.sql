@@ -46,11 +46,11 @@ BEGIN
            range_agg(turnlog.only_step(step)) FILTER (WHERE role = 'system' OR step < turnlog.position_of(1))
     INTO steps, need_neighbours
     FROM unnest(f.shown) AS span, LATERAL (
-        SELECT l.step, l.seq, l.role, coalesce(l.row_position, l.step) AS row_position,
+        SELECT l.step, l.seq, l.role, l.event_type, coalesce(l.row_position, l.step) AS row_position,
                lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step,
                l.seq > up_to OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS must_adapt
         FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
-    WHERE must_adapt AND role IS NOT NULL;
+    WHERE must_adapt AND (role IS NOT NULL OR event_type = 'retracted'); -- that took what translating needs
 END
 $$;
 
@@ -73,17 +73,26 @@ END
 $$;
 
 -- These steps with the one before and the one after each run of them, for the rules that look across steps.
--- Neighbours are chosen among the candidates, and all in between comes too.
-CREATE FUNCTION turnlog.with_neighbours(task text, steps int8multirange, candidates int8multirange)
-RETURNS int8multirange
+-- Neighbours are chosen among the candidates, and all in between comes too. only_replies: a neighbour itself comes
+-- only if it has a reply on that side.
+CREATE FUNCTION turnlog.with_neighbours(
+    task text, steps int8multirange, candidates int8multirange, only_replies boolean
+) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    run int8range;
+    before turnlog.context_end;
+    after record;
+    reach int8range[];
 BEGIN
-    -- Where there is no neighbour, the bound is NULL, and the range is open on that side.
-    RETURN (
-        SELECT range_agg(int8range(
-            (turnlog.last_stored(task, candidates * turnlog.positions(0, lower(run)))).resume,
-            turnlog.first_stored(task, candidates - turnlog.positions(0, upper(run))), '[]'))
-        FROM unnest(steps) AS run);
+    FOR run IN SELECT unnest(steps) LOOP
+        before := turnlog.last_stored(task, candidates * turnlog.positions(0, lower(run)));
+        after := turnlog.first_stored(task, candidates - turnlog.positions(0, upper(run)));
+        -- Where there is no neighbour, the bound is NULL, and the range is open on that side.
+        reach := reach || int8range(before.resume + (only_replies AND before.awaits_reply)::int,
+                                    after.step + (NOT only_replies OR after.role = 'assistant')::int);
+    END LOOP;
+    RETURN (SELECT range_agg(span) FROM unnest(reach) AS span);
 END
 $$;
 
@@ -123,20 +132,24 @@ BEGIN
         needs.stale := more.seqs;
     END IF;
     needs.translated := '{}';
+    needs.steps := '{}';
     IF f.is_mixed THEN
-        more := turnlog.foreign_steps(f, needs.own);
-        needs.translated := more.translated;
-        needs.own := needs.own + more.rendered;
+        more := turnlog.foreign_steps(f);
+        needs.own := needs.own + more.own;
         need_neighbours := need_neighbours + more.need_neighbours;
+        needs.steps := more.others;
+        needs.translated := more.translated;
     END IF;
-    IF (f.rules).joins_replies THEN -- any rendered step may have to join a message of the same side next to it
+    needs.steps := needs.steps + needs.own;
+    IF (f.rules).alternates THEN -- any of them may have to join a message of the same side next to it
         need_neighbours := needs.own + turnlog.summary_span(f);
+    ELSIF (f.rules).joins_replies AND NOT isempty(needs.own) THEN
+        needs.steps := needs.steps + shown * turnlog.with_neighbours(task, needs.own, shown, only_replies => true);
     END IF;
-    needs.steps := needs.own;
     IF NOT isempty(need_neighbours) THEN
         -- A rendered step may come to nothing, so it is no neighbour, unless it gets neighbours of its own.
-        needs.steps := needs.own
-            + shown * turnlog.with_neighbours(task, need_neighbours, shown - (needs.own - need_neighbours));
+        needs.steps := needs.steps + shown * turnlog.with_neighbours(
+            task, need_neighbours, shown - (needs.own - need_neighbours), only_replies => false);
     END IF;
     RETURN needs;
 END

@@ -6,14 +6,20 @@ LANGUAGE sql STABLE
 RETURN convert_from(substr(source, lower(bytes), upper(bytes) - lower(bytes)), 'UTF8');
 
 CREATE FUNCTION turnlog.unquoted(excerpt text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN ascii(excerpt) = ascii('"') THEN excerpt::json #>> '{}' ELSE excerpt END;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE WHEN ascii(excerpt) = ascii('"') THEN excerpt::json #>> '{}' ELSE excerpt END;
+END
+$$;
 
 -- As a JSON string. Whether its sender wrote é or \u00e9 makes no difference to it.
 CREATE FUNCTION turnlog.quoted(excerpt text) RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN ascii(excerpt) = ascii('"') AND strpos(excerpt, '\u') = 0 THEN excerpt
-            ELSE to_json(turnlog.unquoted(excerpt))::text END;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN ascii(excerpt) = ascii('"') AND NOT turnlog.has_escapes(excerpt) THEN excerpt
+                ELSE to_json(turnlog.unquoted(excerpt))::text END;
+END
+$$;
 
 -- A result's output, just as its excerpt would give it.
 CREATE FUNCTION turnlog.output_of(result turnlog.part) RETURNS text
@@ -31,7 +37,7 @@ BEGIN
             SELECT piece, n, start + sum(octet_length(piece) + 1) OVER (ORDER BY n)::int AS after
             FROM string_to_table(rest, '"') WITH ORDINALITY AS pieces (piece, n)) AS measured,
             int4range(after - octet_length(piece) - 2, after) AS bytes
-        WHERE CASE WHEN n % 2 = 0 AND strpos(piece, '\u') > 0 -- every second piece is inside a string
+        WHERE CASE WHEN n % 2 = 0 AND turnlog.has_escapes(piece) -- every second piece is inside a string
                    THEN turnlog.unquoted(turnlog.excerpt(source, bytes)) = words END
         LIMIT 1);
 END

@@ -1,11 +1,13 @@
 -- What another format gets of a message is noted while it is read for admission, so that translating it parses nothing.
 -- Its gist is one of these, or NULL if there is more to it, such as an image or a second text:
 --
---   text       one text, which the transcript has, and after it any calls
---   exchange   only calls, or only results
---   nothing    a reply that has only what stays in its own format, such as reasoning
+--   text             one text, which the transcript has
+--   text and calls   that, and then calls
+--   exchange         only calls, or only results
+--   nothing          a reply that has only what stays in its own format, such as reasoning
 --
 -- Its excerpts say which bytes of its request form are each call's arguments, or each result's output.
+-- turnlog.calls keeps them.
 
 -- Each search goes through the rest of the source, so a message that is both wide and large gets no gist.
 CREATE FUNCTION turnlog.with_gist(said turnlog.reading, request_form text) RETURNS turnlog.reading
@@ -15,7 +17,7 @@ DECLARE
     part turnlog.part;
     found_at int4range := '[0,1)';
     excerpts int4range[];
-    gist text;
+    has_text boolean := false;
 BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         IF part.kind = (CASE said.role WHEN 'assistant' THEN 'call' ELSE 'result' END)
@@ -29,13 +31,14 @@ BEGIN
             END IF;
             excerpts := excerpts || found_at;
         ELSIF part.kind = 'text' AND part.role = said.role AND said.role IN ('user', 'assistant')
-              AND gist IS NULL AND excerpts IS NULL AND NOT turnlog.is_blank(part.text) THEN
-            gist := 'text';
+              AND NOT has_text AND excerpts IS NULL AND NOT turnlog.is_blank(part.text) THEN
+            has_text := true;
         ELSIF said.role <> 'assistant' OR part.kind = 'call' OR turnlog.is_portable(part) THEN
             RETURN said;
         END IF;
     END LOOP;
-    said.gist := coalesce(gist, CASE WHEN excerpts IS NULL THEN 'nothing' ELSE 'exchange' END);
+    said.gist := CASE WHEN excerpts IS NULL THEN CASE WHEN has_text THEN 'text' ELSE 'nothing' END
+                      WHEN has_text THEN 'text and calls' ELSE 'exchange' END;
     said.excerpts := excerpts;
     RETURN said;
 END

@@ -61,8 +61,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF turnlog.is_blank(arguments) THEN
         RETURN '{}';
-    ELSIF NOT turnlog.nests_too_deep(arguments) AND turnlog.is_json_object(arguments) THEN
-        RETURN turnlog.readable(arguments::json)::text;
+    ELSIF (length(arguments) < 400 OR NOT turnlog.nests_too_deep(arguments)) AND turnlog.is_json_object(arguments) THEN
+        RETURN CASE WHEN turnlog.has_escapes(arguments) THEN turnlog.readable(arguments::json)::text ELSE arguments END;
     END IF;
     RETURN format('{"input":%s}', to_json(arguments));
 END

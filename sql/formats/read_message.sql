@@ -242,7 +242,7 @@ DECLARE
     is_unreadable boolean;
     said turnlog.reading;
 BEGIN
-    IF turnlog.has_escapes(data) THEN
+    IF turnlog.has_escapes(data::text) THEN
         is_unreadable := turnlog.readable(data)::text <> data::text;
         data := turnlog.readable(data);
     END IF;

@@ -9,7 +9,6 @@ CREATE TYPE turnlog.format_traits AS (
     results_together  boolean,
     alternates        boolean,
     joins_replies     boolean,
-    minds_last_reply  boolean,
     reuses_ids        boolean,
     id_forbids        text,
     foreign_id_forbids text,
@@ -32,7 +31,6 @@ CREATE FUNCTION turnlog.define_format(
     results_together boolean DEFAULT false,  -- the results of one reply must be in one message
     alternates boolean DEFAULT false,        -- some models refuse two messages of one side in a row
     joins_replies boolean DEFAULT false,     -- or only two of the model's, so arrange makes one of them
-    minds_last_reply boolean DEFAULT false,  -- arrange has a rule for any text that ends a context as a reply
     reuses_ids boolean DEFAULT false,        -- accepts a call id that an earlier step used
     id_forbids text DEFAULT '\ufffd',        -- a regular expression. U+FFFD may stand for a NUL, so no id may hold it
     foreign_id_forbids text DEFAULT NULL,    -- for a call from another format, where some models are stricter
@@ -44,7 +42,7 @@ CREATE FUNCTION turnlog.define_format(
 ) RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
 RETURN ROW(list_key, preamble_key, tools_key, is_default, takes_plain, replies_are_items, results_may_wait,
-           results_together, alternates, joins_replies OR alternates, minds_last_reply, reuses_ids, id_forbids,
+           results_together, alternates, joins_replies OR alternates, reuses_ids, id_forbids,
            coalesce(foreign_id_forbids, id_forbids), max_id, coalesce(max_foreign_id, max_id), name_forbids,
            max_name, max_cache_marks)::turnlog.format_traits;
 

@@ -12,27 +12,28 @@ BEGIN
         CONTINUE WHEN part.kind <> 'call';
         calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
             NULL, NULL, said.pauses, cardinality(calls) + 1 = ANY (e.reused), e.task_id, part.id,
-            left(turnlog.sanitised(part.name), 256), part.variant, NULL, NULL, NULL)::turnlog.calls;
+            left(turnlog.sanitised(part.name), 256), part.variant, said.excerpts[cardinality(calls) + 1], NULL,
+            NULL, NULL, NULL)::turnlog.calls;
     END LOOP;
     RETURN calls;
 END
 $$;
 
-CREATE TYPE turnlog.answer AS (ref bigint, is_error boolean);
+CREATE TYPE turnlog.answer AS (ref bigint, is_error boolean, output int4range);
 
 -- The calls that a message closes.
-CREATE FUNCTION turnlog.answers_of(answers bigint[], parts turnlog.part[]) RETURNS turnlog.answer[]
+CREATE FUNCTION turnlog.answers_of(answers bigint[], said turnlog.reading) RETURNS turnlog.answer[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
     nth int := 0;
     closed turnlog.answer[] := '{}';
 BEGIN
-    FOREACH part IN ARRAY parts LOOP
+    FOREACH part IN ARRAY said.parts LOOP
         CONTINUE WHEN part.kind <> 'result';
         nth := nth + 1;
         IF answers[nth] IS NOT NULL AND part.pending IS NOT TRUE THEN
-            closed := closed || ROW(answers[nth], part.is_error)::turnlog.answer;
+            closed := closed || ROW(answers[nth], part.is_error, said.excerpts[nth])::turnlog.answer;
         END IF;
     END LOOP;
     RETURN closed;
@@ -67,8 +68,8 @@ BEGIN
         END LOOP;
     END IF;
     IF e.answers IS NOT NULL THEN
-        FOREACH answer IN ARRAY turnlog.answers_of(e.answers, said.parts) LOOP
-            UPDATE turnlog.calls c SET result_seq = e.seq, is_error = answer.is_error
+        FOREACH answer IN ARRAY turnlog.answers_of(e.answers, said) LOOP
+            UPDATE turnlog.calls c SET result_seq = e.seq, is_error = answer.is_error, output = answer.output
             WHERE c.task_id = e.task_id AND c.seq = turnlog.ref_seq(answer.ref) AND c.nth = turnlog.ref_nth(answer.ref);
         END LOOP;
     END IF;
@@ -118,7 +119,7 @@ DECLARE
 BEGIN
     DELETE FROM turnlog.calls c WHERE c.task_id = hidden.task_id AND c.seq = hidden.seq;
     FOREACH one IN ARRAY coalesce(hidden.answers, '{}') LOOP
-        UPDATE turnlog.calls c SET result_seq = NULL, is_error = NULL
+        UPDATE turnlog.calls c SET result_seq = NULL, is_error = NULL, output = NULL
         WHERE c.task_id = hidden.task_id AND c.seq = turnlog.ref_seq(one) AND c.nth = turnlog.ref_nth(one)
           AND c.result_seq = hidden.seq;
     END LOOP;

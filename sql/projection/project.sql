@@ -29,7 +29,6 @@ BEGIN
         e.signed := said.signed;
         e.media := said.media;
         e.gist := said.gist;
-        e.excerpts := said.excerpts;
         done := e.row_status IS DISTINCT FROM 'retracted' AND turnlog.project_calls(e, said);
     END IF;
     IF e.row_status IS NOT NULL THEN

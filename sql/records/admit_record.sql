@@ -34,7 +34,7 @@ $$;
 CREATE FUNCTION turnlog.one_spelling(source json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN turnlog.has_escapes(source) THEN turnlog.readable(source)::jsonb::text ELSE source::text END;
+    RETURN CASE WHEN turnlog.has_escapes(source::text) THEN turnlog.readable(source)::jsonb::text ELSE source::text END;
 EXCEPTION WHEN numeric_value_out_of_range THEN
     RETURN source::text;
 END

@@ -39,7 +39,7 @@ BEGIN
     IF json_typeof(events) IS DISTINCT FROM 'array' THEN
         PERFORM turnlog.refuse('invalid_input', 'events must be a JSON list of objects');
     END IF;
-    escaped := turnlog.has_escapes(events);
+    escaped := turnlog.has_escapes(events::text);
     IF escaped THEN
         events := turnlog.escapes_hidden(events);
     END IF;

@@ -13,6 +13,8 @@ CREATE TABLE turnlog.calls (
     id         text,            -- the provider's, where the format has one
     name       text NOT NULL,
     variant    text,            -- the sort of tool, unless a plain function
+    arguments  int4range,       -- an excerpt of its message, if that has a gist; see formats/gist.sql
+    output     int4range,       -- the same, of its result
 
     -- The events that have moved it; see agent/admit_call_move.sql.
     asked_seq      int,

@@ -46,7 +46,6 @@ CREATE TABLE turnlog.trace_events (
     bytes        int,          -- of its request form, less inline images and files
     media        int,          -- how many images and files it has
     gist         text,         -- what another format gets of it, if that is simple; see formats/gist.sql
-    excerpts     int4range[],  -- the bytes of its request form that are each call's arguments or result's output
     PRIMARY KEY (task_id, seq)
 );
 
@@ -62,7 +61,7 @@ CREATE INDEX events_by_target ON turnlog.trace_events (task_id, target_seq, seq)
 ALTER TABLE turnlog.trace_events
     ALTER task_id SET STORAGE MAIN, ALTER event_id SET STORAGE MAIN, ALTER turn_id SET STORAGE MAIN,
     ALTER tenant SET STORAGE MAIN, ALTER meta SET STORAGE MAIN, ALTER answers SET STORAGE MAIN,
-    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN, ALTER excerpts SET STORAGE MAIN,
+    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN,
     ALTER data SET STORAGE MAIN, ALTER wire SET STORAGE MAIN;
 
 DO $$

@@ -63,8 +63,9 @@ def test_rebuild_renews_gists_and_verify_notices_a_wrong_one(admin, db):
     made, told = exchange("gemini", ["found"])
     admin.append("t", [user("q", "gemini"), *made, assistant("a", "gemini")], "gemini")
     before = db.execute(GISTS).fetchall()
-    db.execute("UPDATE turnlog.trace_events SET gist = NULL, excerpts = '{\"[1,5)\"}'")
-    assert len(admin.verify("t")) == 4
+    db.execute("UPDATE turnlog.trace_events SET gist = NULL")
+    db.execute("UPDATE turnlog.calls SET output = '[1,5)'")
+    assert len(admin.verify("t")) == 5
     admin.rebuild("t")
     assert sorted(db.execute(GISTS).fetchall()) == sorted(before)
     assert_story(admin, [("user", "q"), *told, ("assistant", "a")])

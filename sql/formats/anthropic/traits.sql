@@ -2,7 +2,7 @@ CREATE FUNCTION turnlog.anthropic_traits() RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.define_format(
     list_key => 'messages', preamble_key => 'system', takes_plain => true, results_may_wait => true,
-    minds_last_reply => true, id_forbids => '[^a-zA-Z0-9_-]', max_name => 200, max_cache_marks => 4);
+    id_forbids => '[^a-zA-Z0-9_-]', max_name => 200, max_cache_marks => 4);
 
 CREATE FUNCTION turnlog.anthropic_recognises(source json) RETURNS boolean
 LANGUAGE sql IMMUTABLE

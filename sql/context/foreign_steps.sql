@@ -1,0 +1,77 @@
+-- The survey of a task that has messages in other formats: which of their steps must be rendered, and not translated.
+
+-- Whether a step must be arranged together with the one before it, going by the roles that meet there.
+CREATE FUNCTION turnlog.runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN 'system' IN (last_role, next_role) THEN (rules).preamble_key IS NOT NULL
+    WHEN last_role = 'assistant' THEN next_role = 'assistant'
+    ELSE (rules).alternates AND next_role <> 'assistant' END;
+
+-- How a format takes a message: 'stored' if it is its own, 'plain' if it takes that as stored too, else by its gist,
+-- or 'rendered' if there is none.
+CREATE FUNCTION turnlog.taken_as(format text, plain boolean, gist text, wanted text, takes_plain boolean) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN plain AND NOT takes_plain THEN 'text'
+    WHEN format = wanted THEN 'stored'
+    WHEN plain THEN 'plain'
+    ELSE coalesce(gist, 'rendered') END;
+
+-- Whether two neighbouring messages of a step can be sent without rendering it. One that is translated has nothing of
+-- the format's own, and makes a single message, which begins with its text.
+CREATE FUNCTION turnlog.go_together(taken_as text, is_first boolean, next_taken_as text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN taken_as = 'stored' THEN next_taken_as = 'stored'
+    WHEN next_taken_as IN ('text', 'text and calls') THEN taken_as = 'nothing' AND is_first
+    ELSE next_taken_as IN ('exchange', 'nothing') END;
+
+-- What a frame's messages in other formats need:
+--   own              these steps are rendered, which may leave anything of them, or nothing
+--   need_neighbours  instructions and turn 0, among those
+--   others           these are rendered too, but keep their sides: a user's, and two that make one message
+--   translated       a range that holds all the rest
+CREATE FUNCTION turnlog.foreign_steps(
+    f turnlog.frame, OUT own int8multirange, OUT need_neighbours int8multirange, OUT others int8multirange,
+    OUT translated int8multirange
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    wanted text := f.format;
+    rules turnlog.format_traits := f.rules;
+    takes_plain boolean := rules.takes_plain;
+    joins_replies boolean := rules.joins_replies;
+    up_to int := f.seq;
+BEGIN
+    SELECT coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need IN ('own', 'neighbours')), '{}'),
+           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'neighbours'), '{}'),
+           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'rendering'), '{}')
+               + coalesce(range_agg(int8range(step, next_step, '[]')) FILTER (WHERE joins_next), '{}') * f.shown,
+           turnlog.positions(coalesce(min(step) FILTER (WHERE need IS NULL), 0),
+                             coalesce(max(step) FILTER (WHERE need IS NULL) + 1, 0)) * f.shown
+    INTO own, need_neighbours, others, translated
+    FROM (
+        SELECT step, next_step, is_foreign, CASE
+                   WHEN is_foreign AND (role = 'system' OR step < turnlog.position_of(1)) THEN 'neighbours'
+                   WHEN taken_as = 'rendered' THEN CASE WHEN role = 'user' THEN 'rendering' ELSE 'own' END
+                   WHEN next_step = step THEN CASE
+                       WHEN NOT turnlog.go_together(taken_as, turnlog.slot_of(step) = seq, next_taken_as) THEN 'own' END
+                   WHEN taken_as = 'nothing' THEN 'own' END AS need,
+               joins_replies AND next_step > step AND turnlog.runs_on(role, next_role, rules)
+                   AND (is_foreign OR next_taken_as <> 'stored') AS joins_next
+        FROM (
+            -- A lateral join is a nested loop, so the window has the messages in order.
+            SELECT e.*, taken_as NOT IN ('stored', 'plain') AS is_foreign, lead(step) OVER () AS next_step,
+                   lead(role) OVER () AS next_role, lead(taken_as) OVER () AS next_taken_as
+            FROM unnest(f.shown) AS span, LATERAL (
+                SELECT l.step, l.seq, l.role,
+                       turnlog.taken_as(l.format, l.plain, l.gist, wanted, takes_plain) AS taken_as
+                FROM turnlog.trace_events l
+                WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span) AND l.role IS NOT NULL
+                  AND turnlog.was_there(l.seq, up_to)
+                ORDER BY l.step, l.seq) e) AS messages
+        OFFSET 0) AS judged
+    WHERE is_foreign OR need IS NOT NULL OR joins_next;
+END
+$$;
