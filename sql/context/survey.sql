@@ -1,11 +1,11 @@
 -- Which steps of a frame must be rendered, and what that needs to know. The others are translated, or sent as stored.
 CREATE TYPE turnlog.survey AS (
-    steps  int8multirange, -- all that are rendered
-    own    int8multirange, -- those of them that need it themselves, and not just as another's neighbours
-    translated int8multirange,
-    hidden int4multirange, -- seqs of the messages, streams and failures that are hidden
-    stale  int4multirange, -- seqs of replies whose signed reasoning no longer holds
-    hosts  int8multirange  -- steps that have a guest
+    steps      int8multirange, -- all that are rendered
+    own        int8multirange, -- those of them that need it themselves, and not just as another's neighbours
+    translated int8multirange, -- the others in this range go through translate
+    hidden     int4multirange, -- seqs of the messages, streams and failures that are hidden
+    stale      int4multirange, -- seqs of replies whose signed reasoning no longer holds
+    hosts      int8multirange  -- steps that have a guest
 );
 
 -- Whether a repair counts in a read up to some event. What was redacted is hidden in a read of the past too.

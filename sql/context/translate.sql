@@ -22,7 +22,7 @@ BEGIN
 END
 $$;
 
--- A piece for each step in these ranges, none of which needs rendering. One that needs no translating is left as stored.
+-- A piece for each step in these ranges, none of which needs rendering. One that the format takes is left as stored.
 CREATE FUNCTION turnlog.translate(f turnlog.frame, spans int8multirange) RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
