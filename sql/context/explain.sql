@@ -62,8 +62,8 @@ BEGIN
                  turnlog.left_out_because(t.seq, e.step, f, windowed) AS because,
                  CASE WHEN t.gated THEN 'gated' WHEN t.status = 'notice' THEN 'failure'
                       WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out'
-                      WHEN e.media > 0 AND e.format <> wanted AND turnlog.loses_media(e.format, e.data, wanted)
-                          THEN 'media_not_carried' END AS difference
+                      WHEN e.media IS NULL OR e.format = wanted THEN NULL
+                      WHEN turnlog.loses_media(e.format, e.data, wanted) THEN 'media_not_carried' END AS difference
           FROM turnlog.gated_transcript t, LATERAL (
               SELECT l.step, l.media, l.format, l.data FROM turnlog.trace_events l
               WHERE l.task_id = task AND l.seq = coalesce(t.message_seq, t.seq) OFFSET 0) e

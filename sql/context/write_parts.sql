@@ -21,7 +21,8 @@ BEGIN
     IF intact = cardinality(parts) THEN
         RETURN original::text;
     END IF;
-    original := CASE WHEN is_native THEN turnlog.readable(original) END; -- a plain message has no other keys to keep
+    -- A plain message that other parts have joined is written anew, as translate writes it.
+    original := CASE WHEN is_native OR first_ord IS NOT NULL THEN turnlog.readable(original) END;
     RETURN turnlog.write(format, parts, original);
 END
 $$;

@@ -5,11 +5,19 @@ CREATE FUNCTION turnlog.is_base64(encoded json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (left(encoded::text, 24) COLLATE "C" ~ '^"[-\w+/\\][-\w+/\\=]*"?$') IS TRUE;
 
--- A data: URL from base64 in either alphabet, padded or not.
 CREATE FUNCTION turnlog.data_url(media_type text, base64 text) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN 'data:' || coalesce(media_type, 'application/octet-stream') || ';base64,'
-    || replace(replace(base64, '-', '+'), '_', '/') || repeat('=', (4 - octet_length(base64) % 4) % 4);
+RETURN 'data:' || coalesce(media_type, 'application/octet-stream') || ';base64,' || turnlog.standard_base64(base64);
+
+-- A data: URL's bytes as such a format takes them. NULL if it has none, or they were cut off within a byte.
+CREATE FUNCTION turnlog.bare_base64(url text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    base64 text := turnlog.standard_base64(turnlog.inline_base64(url));
+BEGIN
+    RETURN CASE WHEN base64 <> '' AND base64 NOT LIKE '%===' THEN base64 END;
+END
+$$;
 
 CREATE FUNCTION turnlog.as_base64(bytes bytea) RETURNS text
 LANGUAGE sql IMMUTABLE

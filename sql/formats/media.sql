@@ -55,13 +55,23 @@ CREATE FUNCTION turnlog.is_inline(url text, words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN coalesce(starts_with(url, 'data:'), words IS NOT NULL);
 
--- The bytes of a data: URL. NULL if its base64 is broken. Either alphabet will do, with or without padding.
+-- Base64 in the standard alphabet, padded and on one line. Its length and its beginning tell whether it is so already.
+CREATE FUNCTION turnlog.standard_base64(base64 text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF octet_length(base64) % 4 = 0 AND left(base64, 2000) COLLATE "C" !~ '[-_\s]' THEN
+        RETURN base64;
+    END IF;
+    base64 := rtrim(translate(base64, E'-_ \t\r\n', '+/'), '=');
+    RETURN base64 || repeat('=', -octet_length(base64) & 3);
+END
+$$;
+
+-- The bytes of a data: URL. NULL if its base64 is broken.
 CREATE FUNCTION turnlog.inline_content(url text) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    base64 text := translate(turnlog.inline_base64(url), E'-_ \t\r\n', '+/');
 BEGIN
-    RETURN coalesce(decode(base64 || repeat('=', -octet_length(base64) & 3), 'base64'), (
+    RETURN coalesce(decode(turnlog.standard_base64(turnlog.inline_base64(url)), 'base64'), (
         SELECT string_agg(coalesce(decode(piece[1], 'hex'), convert_to(piece[2], 'UTF8')), '')
         FROM regexp_matches(substr(url, strpos(url, ',') + 1), '%([0-9a-fA-F]{2})|([^%]+|%)', 'g') AS piece));
 EXCEPTION WHEN data_exception THEN

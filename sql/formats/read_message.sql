@@ -75,13 +75,16 @@ BEGIN
 END
 $$;
 
--- The length of the base64 in these media. Given a text, only of those that it holds.
+-- The length of the base64 in these media. Given a text, only of those that it holds, in either alphabet.
 CREATE FUNCTION turnlog.inline_bytes(media turnlog.media[], within text) RETURNS int
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0)
-            FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma
-            WHERE starts_with(m.url, 'data:') AND (strpos(within, substr(m.url, comma + 1, 200)) = 0) IS NOT TRUE);
+            FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma,
+                 substr(m.url, comma + 1, 60) AS beginning -- less than a line
+            WHERE starts_with(m.url, 'data:')
+              AND (within IS NULL OR strpos(within, beginning) > 0
+                   OR strpos(within, turnlog.standard_base64(beginning)) > 0));
 END
 $$;
 

@@ -81,6 +81,7 @@ def test_every_table_and_view_serves_one_tenant(db, dsn_as, store, role, owner, 
 def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argument):
     arguments = sample_arguments("t", fill(acme, "t", "text"))
     acme.submit("unclaimed", user("Hi"))
+    acme.configure("t", "Be brief.")
     acme.spawn("t", arguments["call"], "spawned", user("Hi"), queued=False)
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     acme.append("t", user([image]))

@@ -1,5 +1,6 @@
 """Any format from any other, and conversations that mix them."""
 
+import base64
 import itertools
 
 import pytest
@@ -238,3 +239,19 @@ def test_explain_marks_exactly_the_messages_whose_attachment_does_not_cross(stor
         assert crosses == ((kind, target) != ("linked image", "bedrock"))
         [row] = store.explain("t", target)
         assert (row.sent, row.reason) == (True, None if crosses else "media_not_carried")
+
+
+PICTURE = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 20
+
+
+@pytest.mark.parametrize("target", ["anthropic", "gemini", "bedrock"])
+@pytest.mark.parametrize(
+    "spelling",
+    [base64.encodebytes(PICTURE), base64.urlsafe_b64encode(PICTURE).rstrip(b"=")],
+    ids=["in lines", "URL-safe and unpadded"],
+)
+def test_base64_however_it_was_written_crosses_as_standard_base64(store, spelling, target):
+    url = f"data:image/png;base64,{spelling.decode()}"
+    store.append("t", user([{"type": "image_url", "image_url": {"url": url}}]))
+    valid_context(store, target, max_tokens=2000)
+    assert f'"{base64.b64encode(PICTURE).decode()}"' in store.context_json("t", target)

@@ -9,7 +9,7 @@ DECLARE
         WHEN media_type IS NULL THEN '{"type":"url","url":' || to_json(m.url)::text || '}'
         WHEN turnlog.is_common_image(media_type) OR media_type = 'application/pdf'
             THEN '{"type":"base64","media_type":"' || media_type || '","data":'
-                || to_json(turnlog.inline_base64(m.url))::text || '}'
+                || to_json(turnlog.bare_base64(m.url))::text || '}'
     END;
 BEGIN
     RETURN CASE

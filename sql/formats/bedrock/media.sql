@@ -65,7 +65,7 @@ $$;
 CREATE FUNCTION turnlog.bedrock_write_media(m turnlog.media, part turnlog.part, nth bigint) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    bytes text := nullif(coalesce(turnlog.text_as_base64(m.text), turnlog.inline_base64(m.url)), '');
+    bytes text := nullif(coalesce(turnlog.text_as_base64(m.text), turnlog.bare_base64(m.url)), '');
     known record;
 BEGIN
     SELECT f.kind, f.format INTO known FROM turnlog.bedrock_formats() f

@@ -6,7 +6,7 @@ CREATE TYPE turnlog.bedrock_block AS (
 );
 
 -- A toolUse or a toolResult.
-CREATE TYPE turnlog.bedrock_exchange AS ("toolUseId" json, name text, input json, content json, status text, type text);
+CREATE TYPE turnlog.bedrock_exchange AS ("toolUseId" json, name json, input json, content json, status text, type text);
 
 -- The name of the one document in a block, which a request may hold only once. NULL if it must get another anyway.
 CREATE FUNCTION turnlog.bedrock_item_id(media turnlog.media[]) RETURNS text
@@ -88,9 +88,9 @@ DECLARE
     words json;
     result turnlog.part;
 BEGIN
-    IF call IS NOT NULL AND role = 'assistant' AND x.name <> '' THEN
+    IF call IS NOT NULL AND role = 'assistant' AND x.name::text LIKE '"_%"' THEN
         RETURN turnlog.new_part(role, CASE WHEN x.type = 'server_tool_use' THEN 'opaque' ELSE 'call' END, block,
-            coalesce(x.input #>> '{}', '{}'), id => id, name => x.name,
+            coalesce(x.input #>> '{}', '{}'), id => id, name => x.name #>> '{}',
             changed => lacks_id OR json_typeof(x.input) IS DISTINCT FROM 'object');
     ELSIF call IS NOT NULL THEN
         RETURN CASE WHEN role = 'assistant' THEN turnlog.nameless_call(call -> 'name')

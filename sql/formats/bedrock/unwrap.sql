@@ -12,7 +12,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     message json := CASE WHEN turnlog.mentions(payload, ARRAY['%"output"%']) THEN payload #> '{output,message}' END;
 BEGIN
-    IF message IS NULL THEN
+    IF json_typeof(message) IS DISTINCT FROM 'object' THEN
         RETURN NULL;
     ELSIF turnlog.mentions(message, ARRAY['%"tool_use"%', '%"SDK_UNKNOWN_MEMBER"%']) THEN
         RETURN ARRAY['{"role":"assistant","content":' || turnlog.as_list(ARRAY(

@@ -8,7 +8,7 @@ CREATE TYPE turnlog.gemini_part AS (
 
 -- A functionCall or a functionResponse.
 CREATE TYPE turnlog.gemini_exchange AS (
-    id json, name text, args json, response json, parts json, "partialArgs" json, partial_args json
+    id json, name json, args json, response json, parts json, "partialArgs" json, partial_args json
 );
 
 -- Only Gemini can fetch from its Files API, from Cloud Storage and from YouTube.
@@ -52,7 +52,7 @@ BEGIN
         key := CASE WHEN x.response ->> 'error' NOT IN ('false', '') THEN 'error' END;
         output := to_json(x.response::text);
     END IF;
-    result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''), name => x.name,
+    result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''), name => x.name #>> '{}',
         is_error => nullif(key = 'error', false), changed => raw IS NULL OR json_typeof(x.id) <> 'string');
     IF x.parts IS NOT NULL THEN
         SELECT array_agg(m.media[1]), min(m.problem), bool_or(m.changed)
@@ -70,9 +70,9 @@ DECLARE
     x turnlog.gemini_exchange := json_populate_record(
         NULL::turnlog.gemini_exchange, CASE WHEN json_typeof(body) = 'object' THEN body END);
 BEGIN
-    IF call IS NOT NULL AND role = 'assistant' AND coalesce(x.name, '') = '' THEN
+    IF call IS NOT NULL AND role = 'assistant' AND (x.name::text LIKE '"_%"') IS NOT TRUE THEN
         RETURN turnlog.nameless_call(call -> 'name');
-    ELSIF (x.name <> '' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
+    ELSIF (x.name::text LIKE '"_%"' AND role = CASE WHEN call IS NULL THEN 'user' ELSE 'assistant' END) IS NOT TRUE THEN
         RETURN turnlog.problem_part(role, CASE
             WHEN call IS NULL THEN 'a functionResponse needs a "name", and belongs in a user content'
             ELSE 'a functionCall belongs in a model content' END);
@@ -82,7 +82,7 @@ BEGIN
         RETURN turnlog.problem_part(role, 'a functionCall has "partialArgs": join them into "args" first');
     END IF;
     RETURN turnlog.new_part(role, 'call', raw, coalesce(x.args #>> '{}', '{}'), id => nullif(x.id #>> '{}', ''),
-        name => x.name, changed => json_typeof(x.args) <> 'object' OR json_typeof(x.id) <> 'string');
+        name => x.name #>> '{}', changed => json_typeof(x.args) <> 'object' OR json_typeof(x.id) <> 'string');
 END
 $$;
 

@@ -10,7 +10,7 @@ BEGIN
         WHEN media_type ~ ('^(image/(png|jpeg|webp|hei[cf])|video/.*|application/pdf'
                            '|audio/(wav|mp3|mpeg|aiff|aac|ogg|flac|m4a|mp4|opus|webm|l16|alaw|mulaw))$')
             THEN format('{"inlineData":{"mimeType":%s,"data":', to_json(media_type))
-                || to_json(nullif(turnlog.inline_base64(m.url), ''))::text || '}}'
+                || to_json(turnlog.bare_base64(m.url))::text || '}}'
         WHEN m.url ~ '^https?:' OR m.provider = 'gemini' AND m.file_id IS NOT NULL
             THEN format('{"fileData":{"mimeType":%s,"fileUri":%s}}', to_json(coalesce(
                 turnlog.type_by_name(m.name), turnlog.type_by_name(split_part(coalesce(m.url, m.file_id), '?', 1)),
