@@ -55,7 +55,7 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
-        -- It is hidden already, but a stream may have gone on since.
+        -- It is hidden already, but under revision 0001 a stream could go on, and be stored.
         copies := ARRAY(SELECT d.seq FROM turnlog.trace_events d
                         WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
                         ORDER BY d.target_seq, d.seq);

@@ -127,6 +127,9 @@ BEGIN
             e.row_status := status;
         END IF;
     END IF;
+    IF previous.scrubbed AND (NOT of_text OR status = 'retracted') THEN -- it goes on from what was redacted
+        RETURN turnlog.scrubbed(e, keep_digest => false);
+    END IF;
     RETURN e;
 END
 $$;

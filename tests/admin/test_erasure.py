@@ -230,12 +230,13 @@ def test_every_event_but_a_claim_can_be_redacted_in_turn(store, admin, dump):
     assert_derivable(admin, store, "t")
 
 
-def test_redacting_a_stream_again_removes_what_it_has_said_since(store, admin, dump):
+@pytest.mark.parametrize("kind", ["text", "reasoning"])
+def test_what_a_redacted_stream_goes_on_to_say_is_not_stored(store, admin, dump, kind):
     store.append("t", user("Hi"))
-    seq = store.append_event("t", "delta", {"text": "alpha "}).seq
-    admin.redact("t", seq)
-    store.append_event("t", "delta", {"text": "omega"})
-    assert [admin.redact("t", seq), admin.redact("t", seq)] == [1, 0]
+    admin.redact("t", store.delta("t", "alpha ", kind=kind).seq)
+    for offset in (6, 11):
+        first = store.delta("t", "omega", kind=kind, offset=offset, event_id=str(offset))
+    assert store.delta("t", "omega", kind=kind, offset=11, event_id="11") == first
     assert [word for word in ("alpha", "omega") if word in dump()] == []
     assert said(store.context("t")) == shown(store, "t") == [("user", "Hi")]
     assert_derivable(admin, store, "t")
