@@ -1,10 +1,15 @@
 -- Payloads are json, never jsonb, so that they come back as sent. These work on that text.
 
+-- Whether it has a \u. For so short a string, a search in bytes is about four times as fast as strpos.
+CREATE FUNCTION turnlog.has_escapes(source text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN position('\x5c75'::bytea IN convert_to(source, 'UTF8')) > 0;
+
 -- chr(1) and chr(2) cannot occur in JSON text. They stand in for an escaped backslash and for each \u of a whole pair.
 CREATE FUNCTION turnlog.without_lone_surrogates(source text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF strpos(source, '\ud') = 0 AND strpos(source, '\uD') = 0 THEN
+    IF NOT turnlog.has_escapes(source) OR strpos(source, '\ud') = 0 AND strpos(source, '\uD') = 0 THEN
         RETURN source;
     END IF;
     source := replace(source, '\\', chr(1));
@@ -13,11 +18,6 @@ BEGIN
     RETURN replace(replace(source, chr(2), '\u'), chr(1), '\\');
 END
 $$;
-
--- Whether it has a \u. For so short a string, a search in bytes is about four times as fast as strpos.
-CREATE FUNCTION turnlog.has_escapes(source text) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN position('\x5c75'::bytea IN convert_to(source, 'UTF8')) > 0;
 
 -- One NUL or lone surrogate anywhere makes every json operator fail, so all parsing is of this copy.
 CREATE FUNCTION turnlog.readable(source json) RETURNS json

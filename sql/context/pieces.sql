@@ -8,7 +8,7 @@ RETURN (first).role = 'system' AND (rules).preamble_key IS NOT NULL
     AND ((first).kind = 'text' OR (first).raw IS NOT NULL);
 
 CREATE FUNCTION turnlog.first_role(parts turnlog.part[]) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 DECLARE
     part turnlog.part;
 BEGIN
@@ -74,6 +74,7 @@ RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     next record;
+    next_role text;
     part turnlog.part;
     waiting turnlog.part[];    -- the parts that are still to be written,
     last_role text;            -- the role that they end in,
@@ -93,12 +94,12 @@ BEGIN
         END IF;
     END IF;
     FOR next IN SELECT * FROM turnlog.outline(f, survey) o WHERE o.parts IS NOT NULL OR o.kind <> 'rendered' LOOP
+        next_role := turnlog.first_role(next.parts);
         -- First, write what is waiting, unless this row belongs outside the list or runs on from it.
         IF next.step < turnlog.summary_step() AND turnlog.is_preamble(next.parts[1], f.rules) THEN
             preamble := array_remove(preamble || turnlog.write_parts(f.format, f.rules, next.parts), NULL);
             CONTINUE;
-        ELSIF waiting IS NOT NULL
-              AND (next.parts IS NULL OR NOT turnlog.runs_on(last_role, turnlog.first_role(next.parts), f.rules)) THEN
+        ELSIF waiting IS NOT NULL AND (next.parts IS NULL OR NOT turnlog.runs_on(last_role, next_role, f.rules)) THEN
             waiting := turnlog.arrange(f.format, waiting, f.at_start, next.kind = 'end' AND f.at_end);
             piece.messages := turnlog.write_parts(f.format, f.rules, waiting);
             IF piece.messages IS NOT NULL THEN

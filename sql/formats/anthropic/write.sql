@@ -23,16 +23,17 @@ $$;
 CREATE FUNCTION turnlog.anthropic_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    output text := turnlog.output_of(part);
     blocks text[];
 BEGIN
     IF part.raw IS NOT NULL THEN
         RETURN turnlog.with_keys(part.raw, format('{"tool_use_id":%s}', to_json(part.id)));
     ELSIF part.media IS NOT NULL THEN
         blocks := array_remove(ARRAY(SELECT turnlog.anthropic_write_media(m) FROM unnest(part.media) m), NULL);
+        output := CASE WHEN blocks = '{}' THEN output
+            ELSE turnlog.as_list(turnlog.anthropic_text(nullif(part.output #>> '{}', '')) || blocks) END;
     END IF;
-    RETURN turnlog.anthropic_spell_result(part.id, part.name, CASE
-        WHEN blocks <> '{}' THEN turnlog.as_list(turnlog.anthropic_text(nullif(part.output #>> '{}', '')) || blocks)
-        ELSE turnlog.output_of(part) END, part.is_error);
+    RETURN turnlog.anthropic_spell_result(part.id, part.name, output, part.is_error);
 END
 $$;
 

@@ -1,6 +1,7 @@
 CREATE FUNCTION turnlog.bedrock_write_result(part turnlog.part) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    output text := turnlog.output_of(part);
     blocks text[];
 BEGIN
     IF part.raw IS NOT NULL THEN
@@ -12,8 +13,7 @@ BEGIN
         blocks := ARRAY(SELECT turnlog.bedrock_write_media(part.media[n], part, n)
                         FROM generate_subscripts(part.media, 1) n);
     END IF;
-    RETURN turnlog.bedrock_result(
-        part.id, turnlog.output_of(part), part.is_error, nullif(array_to_string(blocks, ','), ''));
+    RETURN turnlog.bedrock_result(part.id, output, part.is_error, nullif(array_to_string(blocks, ','), ''));
 END
 $$;
 
