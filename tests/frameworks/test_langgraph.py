@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import gc
 import itertools
 import json
 import operator
@@ -36,6 +37,7 @@ from tests.support.checks import FORMATS, PLACEHOLDER, valid_context
 from tests.support.every_event import tables_holding
 from tests.support.graphs import Scripted, look_up, looks_up_then_answers
 from turnlog.langgraph import TurnlogSaver
+from turnlog.langgraph.thread import Thread
 
 T = {"configurable": {"thread_id": "t"}}
 
@@ -217,16 +219,38 @@ def test_redaction_reaches_state_that_repeats_the_text(saver, admin, db, wrap):
     assert ask(graph, 2)["count"] == 2
 
 
-def test_a_run_that_is_under_way_does_not_store_redacted_text_again(saver, admin, db):
+@pytest.mark.parametrize("other_threads", [0, 3])
+def test_a_run_that_is_under_way_does_not_store_redacted_text_again(
+    store, admin, db, other_threads
+):
+    saver = TurnlogSaver(store, threads_held=2)
+
     def redact(state):
         if len(state["messages"]) == 3:
             admin.redact("t", seq_of(admin, "Ask 1"))
+            for number in range(other_threads):
+                saver.get_tuple({"configurable": {"thread_id": number}})
         return {"messages": state["messages"]}
 
     graph = graph_on(saver, redact, echo)
     ask(graph, 1, 2)
     assert not tables_holding(db, "Ask 1")
     assert texts(graph.get_state(T).values) == shown(admin) == exchanges(1, 2)[1:]
+
+
+def test_a_saver_lets_go_of_the_threads_that_nobody_has_messages_of(store):
+    def threads_in_memory():
+        gc.collect()
+        gc.collect()  # the first may only have freed the messages that kept a thread
+        return {each.task_id for each in gc.get_objects() if type(each) is Thread}
+
+    graph = graph_on(TurnlogSaver(store, threads_held=1), echo)
+    states = {
+        name: graph.invoke({"messages": "Hi"}, {"configurable": {"thread_id": name}})
+        for name in ("kept", "dropped", "last")
+    }
+    del states["dropped"]
+    assert threads_in_memory() & {"kept", "dropped", "last"} == {"kept", "last"}
 
 
 def test_the_gate_reaches_what_the_framework_loads(saver, db):

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from typing import Any, Self, TypeVar, cast
+from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -65,7 +66,8 @@ def _listed(
 class TurnlogSaver(BaseCheckpointSaver[int]):
     """Keeps each thread as the task of the same id, whose conversation is its `messages`.
 
-    It holds the messages of the last `threads_held` threads, and checks them at each load.
+    It holds the messages of the last `threads_held` threads, and of those that a run still has.
+    It checks them at each load.
     """
 
     def __init__(
@@ -89,19 +91,20 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
             raise TypeError(
                 f"TurnlogSaver takes a store or its source, not {type(source).__name__}"
             )
-        self._held: Callable[..., tuple[Thread, Any]] = lru_cache(threads_held)(self._hold)
+        self._alive: WeakValueDictionary[tuple[Any, ...], Thread] = WeakValueDictionary()
+        self._held: Callable[..., Thread] = lru_cache(threads_held)(self._hold)
         self._holding = threading.Lock()
 
-    @staticmethod
-    def _hold(task_id: str, serde: Any, loop: Any) -> tuple[Thread, Any]:
-        return Thread(task_id, serde), asyncio.Lock() if loop else threading.Lock()
+    def _hold(self, task_id: str, serde: Any, loop: Any) -> Thread:
+        lock = asyncio.Lock() if loop else threading.Lock()
+        return self._alive.setdefault((task_id, serde, loop), Thread(task_id, serde, lock))
 
     def _run(self, thread_id: Any, job: Job[T]) -> T:
         if Store not in self._stores:
             raise TypeError("this TurnlogSaver has an async source: use ainvoke, or give it a DSN")
         with self._holding:
-            thread, lock = self._held(str(thread_id), self.serde, None)
-        with lock, closing(job(thread)) as steps:
+            thread = self._held(str(thread_id), self.serde, None)
+        with thread.lock, closing(job(thread)) as steps:
             try:
                 call = next(steps)
                 while True:
@@ -117,8 +120,8 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
     async def _arun(self, thread_id: Any, job: Job[T]) -> T:
         if AsyncStore not in self._stores:
             return await asyncio.to_thread(self._run, thread_id, job)
-        thread, lock = self._held(str(thread_id), self.serde, asyncio.get_running_loop())
-        async with lock:
+        thread = self._held(str(thread_id), self.serde, asyncio.get_running_loop())
+        async with thread.lock:
             with closing(job(thread)) as steps:
                 try:
                     call = next(steps)

@@ -3,6 +3,7 @@
 A checkpoint and its pending writes share a key, so one read gets them all.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -28,6 +29,9 @@ MESSAGES, INPUT = "messages", "__start__"
 _FLEETING = (INPUT, "__pregel_tasks")  # channels whose value lasts for one step
 _LAST = "\U0010ffff"
 _STRUCTURE = ("source", "step", "parents")  # the metadata that must outlive a redaction
+
+_kept_alive: dict[int, "Thread"] = {}
+"""By the id of a live message. One that a graph reuses for every thread thus keeps only one."""
 
 
 def _key(namespace: str, checkpoint_id: str = "") -> str:
@@ -86,14 +90,22 @@ def _kept_at(node: Any) -> int | None:
 
 
 class Thread:
-    def __init__(self, task_id: str, serde: SerializerProtocol) -> None:
-        self.task_id = task_id
+    def __init__(self, task_id: str, serde: SerializerProtocol, lock: Any) -> None:
+        self.task_id, self.lock = task_id, lock
         self.mirror = Mirror(task_id, Codec(serde))
         self._line: Line | None = None
         """Of the root graph's latest checkpoint, or None if the log must be read first."""
         self._tip: str | None = None
         self._recent: dict[str, dict[str, Any]] = {}
         """By key, the meta of the checkpoints that the next ones will follow."""
+
+    def _outlive(self, values: dict[str, Any]) -> None:
+        """Stay alive while a run has these messages. Only the mirror knows one that is redacted."""
+        if (messages := values.get(MESSAGES)) and are_messages(messages):
+            last = id(messages[-1])
+            if last not in _kept_alive:
+                weakref.finalize(messages[-1], _kept_alive.pop, last, None)
+            _kept_alive[last] = self
 
     def find(
         self, namespace: str | None, wanted: str | None, before: str | None, count: int | None
@@ -121,8 +133,9 @@ class Thread:
     def get(self, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
         found = yield from self.find(namespace, wanted, None, 1)
         loaded = (yield from self.load(found[0])) if found else None
-        if found:
+        if loaded:
             self._recent[_key(namespace, found[0].id)] = found[0].record.meta
+            self._outlive(loaded.checkpoint["channel_values"])
         if not namespace and not wanted:
             self._tip, self._line = (
                 (found[0].id, self._line_of(found[0])) if found else (None, Line())
@@ -176,6 +189,7 @@ class Thread:
     ) -> Steps[None]:
         key = _key(namespace, checkpoint["id"])
         values = checkpoint["channel_values"]
+        self._outlive(values)
         meta: dict[str, Any] = {"ns": namespace, "parent": parent}
 
         def build(batch: Batch) -> None:
