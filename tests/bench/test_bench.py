@@ -14,6 +14,7 @@ from tests.support.needs import CHECKOUT
 @pytest.mark.not_on_citus("starts servers of its own")
 def test_the_benchmark_gives_a_ratio_for_each_measure():
     sections = ["held-short", "append", "response", "step", "large", "translated", "streamed"]
+    sections += ["rendered"]
     sections += ["scaling", "followers", "follower-bytes", "cancelled", "search", "tasks"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]
     done = subprocess.run(

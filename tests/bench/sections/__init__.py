@@ -40,6 +40,7 @@ SECTIONS = {
     "recorded": interfaces.on_recorded,
     "formats": shapes.formats,
     "translated": shapes.translated,
+    "rendered": shapes.rendered,
     "citus": shapes.on_citus,
     "streamed": shapes.streamed,
     "followers": live.followers,

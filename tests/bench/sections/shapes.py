@@ -10,7 +10,7 @@ from tests.bench.report import print_table
 from tests.bench.text import MESSAGES_A_TURN, flatten
 from tests.bench.timing import expect, medians, timed
 from tests.support.cluster import CITUS_DSN, citus_cluster
-from tests.support.talk import FORMATS, items, said
+from tests.support.talk import FORMATS, items, said, text_block, user
 
 DELTA_CHARACTERS = 20
 
@@ -41,6 +41,26 @@ async def translated(lab, where=""):
     for stored, to in itertools.permutations(FORMATS, 2):
         what = f"{len(turns)} turns of {stored} as {to}{where}"
         lab.report.compare(what, reads[stored, to], f"stored as {to}", reads[to, to])
+
+
+async def rendered(lab):
+    """Questions that no gist can stand for, so that each is parsed for a translation."""
+    turns = lab.author.turns(lab.size(100))
+    with lab.database() as database, turnlog.Store(database.service) as store:
+        for format in ("anthropic", "openai_chat"):
+            for turn in turns:
+                question = user([text_block(format, text) for text in ("Today.", turn.question)])
+                store.append(format, [question, *turn.messages(format)[1:]], format)
+        database.settle()
+
+        async def sample(task, _):
+            elapsed, context = await timed(store.context, task, "openai_chat")
+            expect(f"messages of {task}", len(items(context)), len(turns) * MESSAGES_A_TURN)
+            return elapsed
+
+        reads = await medians(["anthropic", "openai_chat"], lab.rounds(20), sample)
+    what = f"{len(turns)} turns of anthropic with two texts in each question, as openai_chat"
+    lab.report.compare(what, reads["anthropic"], "stored as openai_chat", reads["openai_chat"])
 
 
 async def on_citus(lab):
