@@ -31,7 +31,7 @@ BEGIN
         turn := turnlog.turn_named(task, coalesce(turnlog.readable(data) ->> 'turn_id', turn_id));
         first := turnlog.last_flip(task, turn.turn_no);
         IF first.seq IS NULL OR event_type = 'switched' AND first.turn_id <> turn.turn_id THEN
-            RETURN turnlog.event_at(task, turn.seq);
+            RETURN turnlog.event_at(task, greatest(turn.seq, 1)); -- no event opens turn 0
         END IF;
         RETURN first;
     END IF;

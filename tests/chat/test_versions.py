@@ -238,3 +238,9 @@ def test_redacting_a_question_reaches_its_other_versions(admin, db):
     again = admin.regenerate("t", "1")
     admin.redact("t", again.seq)
     assert tables_holding(db, "secret") == []
+
+
+def test_a_switch_to_turn_zero_changes_nothing(store):
+    store.append("t", [assistant("Hello."), user("q")])
+    assert store.switch("t", "~0").seq == 1
+    assert shown(store, "t") == [("assistant", "Hello."), ("user", "q")]
