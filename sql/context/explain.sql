@@ -25,15 +25,24 @@ RETURN CASE reason
     WHEN 'media_not_carried' THEN 'It has an attachment that this format cannot carry. The model gets the rest.'
 END;
 
--- Whether a message has media of which the format writes no more than of an empty text.
+-- Whether a message has an attachment of which the format writes no more than of one that has no source.
 CREATE FUNCTION turnlog.loses_media(stored_format text, data json, format text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    media turnlog.media;
+    role text;
 BEGIN
-    RETURN EXISTS (
-        SELECT FROM unnest((turnlog.read_message(stored_format, data, NULL)).parts) p
-        WHERE p.kind = 'media'
-          AND turnlog.write(format, ARRAY[turnlog.new_part(p.role, 'media', media => p.media)], NULL)
-              IS NOT DISTINCT FROM turnlog.write(format, ARRAY[turnlog.new_part(p.role, 'text')], NULL));
+    FOREACH part IN ARRAY (turnlog.read_message(stored_format, data, NULL)).parts LOOP
+        role := CASE part.role WHEN 'assistant' THEN 'assistant' ELSE 'user' END;
+        FOREACH media IN ARRAY coalesce(part.media, '{}') LOOP
+            IF turnlog.write(format, ARRAY[turnlog.new_part(role, 'media', media => ARRAY[media])], NULL)
+               IS NOT DISTINCT FROM turnlog.write(format, ARRAY[turnlog.new_part(role, 'media')], NULL) THEN
+                RETURN true;
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN false;
 END
 $$;
 

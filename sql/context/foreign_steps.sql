@@ -9,17 +9,17 @@ RETURN CASE
     ELSE (rules).alternates AND next_role <> 'assistant' END;
 
 -- How a format takes a message: 'stored' if it is its own, 'plain' if it takes that as stored too, else by its gist,
--- or 'rendered' if there is none.
+-- or 'parsed' if it has none. The gist of a plain message is 'text'.
 CREATE FUNCTION turnlog.taken_as(format text, plain boolean, gist text, wanted text, takes_plain boolean) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN plain AND NOT takes_plain THEN 'text'
     WHEN format = wanted THEN 'stored'
     WHEN plain THEN 'plain'
-    ELSE coalesce(gist, 'rendered') END;
+    ELSE coalesce(gist, 'parsed') END;
 
--- Whether two neighbouring messages of a step can be sent without rendering it. One that is translated has nothing of
--- the format's own, and makes a single message, which begins with its text.
+-- Whether two neighbouring messages of a step can be sent without rendering it. Either all of its messages are stored
+-- ones, or none is. And a translated reply is written as one text and then its calls, so no text may come later.
 CREATE FUNCTION turnlog.go_together(taken_as text, is_first boolean, next_taken_as text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE
@@ -28,12 +28,13 @@ RETURN CASE
     ELSE next_taken_as IN ('exchange', 'nothing') END;
 
 -- What a frame's messages in other formats need:
---   own              these steps are rendered, which may leave anything of them, or nothing
---   need_neighbours  instructions and turn 0, among those
---   others           these are rendered too, but keep their sides: a user's, and two that make one message
+--   own              steps to render, which may then end in another role, or come to nothing
+--   need_neighbours  the instructions and the steps of turn 0 among those
+--   also             steps to render whose roles are certain, so that they need no neighbours for that reason:
+--                    a user's message, and two steps that must be written as one message
 --   translated       a range that holds all the rest
 CREATE FUNCTION turnlog.foreign_steps(
-    f turnlog.frame, OUT own int8multirange, OUT need_neighbours int8multirange, OUT others int8multirange,
+    f turnlog.frame, OUT own int8multirange, OUT need_neighbours int8multirange, OUT also int8multirange,
     OUT translated int8multirange
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -42,24 +43,26 @@ DECLARE
     rules turnlog.format_traits := f.rules;
     takes_plain boolean := rules.takes_plain;
     joins_replies boolean := rules.joins_replies;
+    alternates boolean := rules.alternates;
     up_to int := f.seq;
 BEGIN
-    SELECT coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need IN ('own', 'neighbours')), '{}'),
-           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'neighbours'), '{}'),
-           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'rendering'), '{}')
+    SELECT coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need IN ('own', 'need_neighbours')), '{}'),
+           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'need_neighbours'), '{}'),
+           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'also'), '{}')
                + coalesce(range_agg(int8range(step, next_step, '[]')) FILTER (WHERE joins_next), '{}') * f.shown,
            turnlog.positions(coalesce(min(step) FILTER (WHERE need IS NULL), 0),
                              coalesce(max(step) FILTER (WHERE need IS NULL) + 1, 0)) * f.shown
-    INTO own, need_neighbours, others, translated
+    INTO own, need_neighbours, also, translated
     FROM (
         SELECT step, next_step, is_foreign, CASE
-                   WHEN is_foreign AND (role = 'system' OR step < turnlog.position_of(1)) THEN 'neighbours'
-                   WHEN taken_as = 'rendered' THEN CASE WHEN role = 'user' THEN 'rendering' ELSE 'own' END
+                   WHEN is_foreign AND (role = 'system' OR step < turnlog.position_of(1)) THEN 'need_neighbours'
+                   WHEN taken_as = 'parsed' THEN CASE WHEN role = 'user' THEN 'also' ELSE 'own' END
                    WHEN next_step = step THEN CASE
                        WHEN NOT turnlog.go_together(taken_as, turnlog.slot_of(step) = seq, next_taken_as) THEN 'own' END
                    WHEN taken_as = 'nothing' THEN 'own' END AS need,
-               joins_replies AND next_step > step AND turnlog.runs_on(role, next_role, rules)
-                   AND (is_foreign OR next_taken_as <> 'stored') AS joins_next
+               joins_replies AND next_step > step AND (is_foreign OR next_taken_as <> 'stored')
+                   AND CASE WHEN alternates THEN turnlog.runs_on(role, next_role, rules)
+                            ELSE role = 'assistant' AND next_role = 'assistant' END AS joins_next
         FROM (
             -- A lateral join is a nested loop, so the window has the messages in order.
             SELECT e.*, taken_as NOT IN ('stored', 'plain') AS is_foreign, lead(step) OVER () AS next_step,

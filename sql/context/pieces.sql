@@ -158,7 +158,7 @@ BEGIN
         survey.steps := survey.steps + int8multirange(turnlog.only_step(ending.resume));
         ending := turnlog.last_stored(f.task_id, f.shown - survey.steps);
     END IF;
-    -- No range after the last stored step has anything in it, so what is rendered there is at the end.
+    -- All that follows the last unrendered step is rendered or empty. As one range, it shows which piece is the last.
     survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(ending.resume + 1, 0)));
     survey.translated := survey.translated - survey.steps;
     RETURN QUERY

@@ -50,7 +50,8 @@ BEGIN
                lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step,
                l.seq > up_to OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS must_adapt
         FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
-    WHERE must_adapt AND (role IS NOT NULL OR event_type = 'retracted'); -- that took what translating needs
+    -- A later retraction has removed the line and the calls that translating would read.
+    WHERE must_adapt AND (role IS NOT NULL OR event_type = 'retracted');
 END
 $$;
 
@@ -137,7 +138,7 @@ BEGIN
         more := turnlog.foreign_steps(f);
         needs.own := needs.own + more.own;
         need_neighbours := need_neighbours + more.need_neighbours;
-        needs.steps := more.others;
+        needs.steps := more.also;
         needs.translated := more.translated;
     END IF;
     needs.steps := needs.steps + needs.own;

@@ -1,9 +1,10 @@
 -- Steps in another format that need no repair. Their text is in the transcript, and turnlog.calls has their calls, with
 -- the excerpts that are their arguments and outputs. So one statement spells them all, and parses no message.
 -- Such a step is rendered instead when a neighbour needs that, so the two must give the same bytes.
+-- Nothing here looks at the gate, at what is hidden or at the time being read: the survey renders all such steps.
 
 -- What translating needs of a message. line is where the transcript has its text, if it has one.
-CREATE VIEW turnlog.gists AS
+CREATE VIEW turnlog.translatable_messages AS
 SELECT e.task_id, e.step, e.seq, e.role, e.format, e.plain, e.gist IN ('exchange', 'text and calls') AS has_excerpts,
        coalesce(e.wire, e.data::text) AS request_form,
        CASE WHEN e.plain OR e.gist IN ('text', 'text and calls')
@@ -16,7 +17,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT turnlog.ends_in_whitespace(t.content) FROM turnlog.transcript t
             WHERE t.task_id = task AND t.position = (
-                SELECT m.line FROM turnlog.gists m
+                SELECT m.line FROM turnlog.translatable_messages m
                 WHERE m.task_id = task AND m.step BETWEEN of_step AND of_step AND m.line IS NOT NULL
                 ORDER BY m.step, m.seq LIMIT 1));
 END
@@ -41,7 +42,8 @@ BEGIN
                    array_agg(m.seq) FILTER (WHERE m.has_excerpts AND m.format <> wanted) AS seqs,
                    array_agg(convert_to(m.request_form, 'UTF8'))
                        FILTER (WHERE m.has_excerpts AND m.format <> wanted) AS sources
-            FROM turnlog.gists m WHERE m.task_id = task AND m.step >= lower(span) AND m.step < upper(span)
+            FROM turnlog.translatable_messages m
+            WHERE m.task_id = task AND m.step >= lower(span) AND m.step < upper(span)
             GROUP BY m.step ORDER BY m.step) AS grouped
     ), worded AS (
         SELECT s.*, CASE WHEN s.last_reply IS NULL THEN 'user' ELSE 'assistant' END AS role,
@@ -61,8 +63,9 @@ BEGIN
                            AS arguments,
                        turnlog.quoted(turnlog.excerpt(s.sources[array_position(s.seqs, c.result_seq)], c.output))
                            AS output,
+                       -- Results go in the order of their calls, or else as stored: by message, and then within it.
                        CASE WHEN in_call_order THEN turnlog.call_ref(c.seq, c.nth)
-                            ELSE (c.result_seq::bigint << 32) + lower(c.output) END AS place -- of its result
+                            ELSE (c.result_seq::bigint << 32) + lower(c.output) END AS place
                 FROM turnlog.calls c
                 WHERE c.task_id = task AND c.seq BETWEEN turnlog.slot_of(s.step) AND s.last_reply AND c.step = s.step
                 ORDER BY c.seq, c.nth OFFSET 0

@@ -43,7 +43,8 @@ BEGIN
 END
 $$;
 
--- Only the beginning of a value is searched for, which takes linear time whatever the source repeats.
+-- Any range with the value's bytes will do. Only the first place where its beginning stands is tried, which takes
+-- linear time whatever the source repeats. NULL if that is not the value, or if there is no such place.
 CREATE FUNCTION turnlog.find_verbatim(source bytea, start int, value text) RETURNS int4range
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

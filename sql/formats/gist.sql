@@ -6,10 +6,15 @@
 --   exchange         only calls, or only results
 --   nothing          a reply that has only what stays in its own format, such as reasoning
 --
--- Its excerpts say which bytes of its request form are each call's arguments, or each result's output.
+-- Its excerpts say where its request form spells each call's arguments, or each result's output.
 -- turnlog.calls keeps them.
 
--- Each search goes through the rest of the source, so a message that is both wide and large gets no gist.
+-- Each search goes through the rest of the message, so one that is both wide and large gets no gist.
+CREATE FUNCTION turnlog.is_cheap_to_search(parts int, bytes int) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (parts - 1)::bigint * bytes < 20000000;
+
+-- The reading with its gist and its excerpts, or unchanged if any part does not fit a gist.
 CREATE FUNCTION turnlog.with_gist(said turnlog.reading, request_form text) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -22,7 +27,7 @@ BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         IF part.kind = (CASE said.role WHEN 'assistant' THEN 'call' ELSE 'result' END)
            AND part.variant IS NULL AND part.media IS NULL
-           AND (cardinality(said.parts) - 1)::bigint * length(source) < 20000000 THEN
+           AND turnlog.is_cheap_to_search(cardinality(said.parts), length(source)) THEN
             found_at := coalesce(
                 turnlog.find_verbatim(source, upper(found_at), coalesce(part.output, to_json(part.text))::text),
                 turnlog.find_otherwise(source, upper(found_at), coalesce(part.output #>> '{}', part.text)));

@@ -55,14 +55,16 @@ CREATE FUNCTION turnlog.is_inline(url text, words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN coalesce(starts_with(url, 'data:'), words IS NOT NULL);
 
--- Base64 in the standard alphabet, padded and on one line. Its length and its beginning tell whether it is so already.
+-- Base64 in the standard alphabet, padded and on one line.
 CREATE FUNCTION turnlog.standard_base64(base64 text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    space text;
 BEGIN
-    IF octet_length(base64) % 4 = 0 AND left(base64, 2000) COLLATE "C" !~ '[-_\s]' THEN
-        RETURN base64;
-    END IF;
-    base64 := rtrim(translate(base64, E'-_ \t\r\n', '+/'), '=');
+    FOREACH space IN ARRAY ARRAY[E'\n', E'\r', E'\t', ' '] LOOP -- replace copies nothing unless it finds one
+        base64 := replace(base64, space, '');
+    END LOOP;
+    base64 := replace(replace(base64, '-', '+'), '_', '/');
     RETURN base64 || repeat('=', -octet_length(base64) & 3);
 END
 $$;

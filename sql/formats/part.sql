@@ -46,7 +46,7 @@ CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.new_part(role, 'void', changed => true);
 
--- What another format can use of a part. Of a user's message something must be left, if only to say that it was there.
+-- Whether another format can use a part. Of a user's message something must be left, if only to say that it was there.
 CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE (part).kind

@@ -171,8 +171,10 @@ CREATE FUNCTION turnlog.with_meta(said turnlog.reading, meta json) RETURNS turnl
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF meta ->> 'audience' = 'model' THEN
+        -- A reply may be what a context begins with.
+        said.flawed := nullif(
+            said.flawed OR said.role = 'assistant' OR said.plain AND turnlog.is_untidy(said.text), false);
         said.role := CASE WHEN said.role = 'tool' THEN 'tool' ELSE 'system' END;
-        said.flawed := said.flawed OR said.plain AND turnlog.is_untidy(said.text);
         said.text := NULL;
     ELSIF said.text IS NOT NULL THEN
         said.attachments := coalesce(

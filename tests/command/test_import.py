@@ -264,8 +264,9 @@ def test_an_export_carries_the_instructions_and_tools_in_force(store, cli, elsew
             assert copy.context_json("t", format) == store.context_json("t", format)
 
 
-def test_an_import_leaves_a_configuration_that_was_changed_or_removed_since(store, load, cli):
+def test_an_import_configures_only_a_task_that_never_was(store, load, cli):
     configured = {"configured": {"system": "Old."}}
+    load(lines(chat("t", user("q"))))
     load(lines(chat("t", user("q")) | configured))
     assert items(store.context("t"))[0]["content"] == "Old."
     store.configure("t")

@@ -189,3 +189,14 @@ def test_an_instruction_joins_the_question_once_the_stream_between_them_is_compl
     held = store.context("t", "bedrock")
     store.append("t", assistant("Bonjour."))
     assert store.context("t", "bedrock", held=held) == store.context("t", "bedrock")
+
+
+@both
+def test_a_held_context_joins_a_stream_and_a_hidden_call_as_a_cold_one_does(store, format):
+    store.append("t", user("q"))
+    store.delta("t", "partial")
+    held = store.context("t", format)
+    store.append("t", calls(format, "a"), format, meta={"audience": "model"})
+    held = store.context("t", format, held=held)
+    store.append("t", result(format, "a", "found"), format)
+    assert store.context("t", format, held=held) == store.context("t", format)

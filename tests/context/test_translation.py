@@ -154,7 +154,10 @@ def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
     [
         ("openai_chat", {"type": "file", "file": {"file_id": "file-1"}}, "anthropic"),
         ("openai_responses", {"type": "input_image", "file_id": "file-1"}, "anthropic"),
-        ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "openai_chat"),
+        *(
+            ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "f"}}, target)
+            for target in ("openai_chat", "openai_responses")
+        ),
         (
             "openai_chat",
             {"type": "input_audio", "input_audio": {"data": BASE64, "format": "wav"}},
@@ -169,6 +172,8 @@ def test_what_only_one_provider_understands_is_left_out_and_the_text_stays(
         "t", [user([block, text_block(format, "q")]), assistant("a"), user([block])], format
     )
     assert items(valid_context(store, target)) == [user("q"), assistant("a"), user("(no text)")]
+    lost = "media_not_carried"
+    assert [row.reason for row in store.explain("t", target)] == [lost, None, lost]
 
 
 def test_an_uploaded_file_is_shared_by_both_openai_formats(store):
@@ -241,17 +246,39 @@ def test_explain_marks_exactly_the_messages_whose_attachment_does_not_cross(stor
         assert (row.sent, row.reason) == (True, None if crosses else "media_not_carried")
 
 
-PICTURE = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 20
+PICTURE = b"\x89PNG\r\n\x1a\n" + bytes(5000) + bytes(range(256))
 
 
 @pytest.mark.parametrize("target", ["anthropic", "gemini", "bedrock"])
 @pytest.mark.parametrize(
     "spelling",
-    [base64.encodebytes(PICTURE), base64.urlsafe_b64encode(PICTURE).rstrip(b"=")],
-    ids=["in lines", "URL-safe and unpadded"],
+    [
+        base64.encodebytes(PICTURE),
+        base64.urlsafe_b64encode(PICTURE).rstrip(b"="),
+        base64.urlsafe_b64encode(PICTURE),
+    ],
+    ids=["in lines", "URL-safe and unpadded", "URL-safe"],
 )
 def test_base64_however_it_was_written_crosses_as_standard_base64(store, spelling, target):
     url = f"data:image/png;base64,{spelling.decode()}"
     store.append("t", user([{"type": "image_url", "image_url": {"url": url}}]))
     valid_context(store, target, max_tokens=2000)
     assert f'"{base64.b64encode(PICTURE).decode()}"' in store.context_json("t", target)
+
+
+def test_explain_marks_an_attachment_in_a_result_that_does_not_cross(store):
+    answer = result("anthropic", "a", [MEDIA["linked image"]["anthropic"]])
+    answer["content"].append(text_block("anthropic", "Here."))
+    store.append("t", [user("q"), *calls("anthropic", "a"), answer], "anthropic")
+    reasons = {format: store.explain("t", format)[-1].reason for format in FORMATS}
+    assert reasons == dict.fromkeys(FORMATS) | {"bedrock": "media_not_carried"}
+
+
+@pytest.mark.parametrize("target", ["anthropic", "gemini", "bedrock"])
+def test_an_example_reply_for_the_model_alone_does_not_begin_a_translated_context(store, target):
+    store.append("t", assistant("Like this."), meta={"audience": "model"})
+    store.append("t", user("q"))
+    assert said(store.context("t", target))[:2] == [
+        ("user", "(no text)"),
+        ("assistant", "Like this."),
+    ]

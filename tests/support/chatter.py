@@ -44,7 +44,8 @@ class Chatter:
 
     def append(self, *messages):
         as_json = json.dumps(messages, ensure_ascii=self.sometimes())
-        self.store.append(self.task, as_json, self.format)
+        meta = {"audience": "model"} if self.chance.random() < 0.03 else None
+        self.store.append(self.task, as_json, self.format, meta=meta)
 
     def ask(self):
         blocks = [talk.text_block(self.format, self.text()) for _ in range(1 + self.sometimes())]

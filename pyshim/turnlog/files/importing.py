@@ -90,7 +90,8 @@ class Importer:
             )
         if any(event.event_type == "configured" for event in log):
             configured = None  # An older file must not undo a deploy, or a redaction.
-        if new := entries[len(stored) :]:
+        new = entries[len(stored) :]
+        if new or configured:
             self._append(task_id, new, configured, log[-1].seq if log else 0)
         pairs = zip(entries, stored, strict=False)
         other = next((event.format for entry, event in pairs if event.format != entry.format), None)
