@@ -1,4 +1,4 @@
--- The messages of the log in their request form, the first and last steps that have one, and the types of a read's rows.
+-- The messages of the log in their request form, the first and last steps that have one, and a read's row types.
 
 CREATE VIEW turnlog.stored_messages AS
 SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text

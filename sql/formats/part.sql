@@ -56,6 +56,7 @@ RETURN CASE (part).kind
     ELSE (part).role = 'user' OR (part).kind = 'text' AND (part).text <> '' END IS TRUE;
 
 -- For a format that takes only an object as a call's arguments. Anything else is wrapped in one.
+-- The cheap tests only spare a call: 400 characters are too few to nest too deeply.
 CREATE FUNCTION turnlog.arguments_object(arguments text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -52,8 +52,9 @@ BEGIN
         key := CASE WHEN x.response ->> 'error' NOT IN ('false', '') THEN 'error' END;
         output := to_json(x.response::text);
     END IF;
-    result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''), name => x.name #>> '{}',
-        is_error => nullif(key = 'error', false), changed => raw IS NULL OR json_typeof(x.id) <> 'string');
+    result := turnlog.new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''),
+        name => x.name #>> '{}', is_error => nullif(key = 'error', false),
+        changed => raw IS NULL OR json_typeof(x.id) <> 'string');
     IF x.parts IS NOT NULL THEN
         SELECT array_agg(m.media[1]), min(m.problem), bool_or(m.changed)
         INTO result.media, result.problem, result.doubtful
