@@ -145,6 +145,8 @@ class Codec:
         kind = type(value)
         if kind in _ATOMS and (kind is not float or math.isfinite(value)):
             return value
+        if isinstance(value, str) and type(same := self._round_trip(value)) is str:
+            return same  # such as a message's `text`, which must stay readable in a block
         if self.point and (pointer := self._pointer(value, self.point)):
             return pointer
         if kind is list or kind is tuple:
@@ -159,6 +161,9 @@ class Codec:
             shell = _with_fields(value, {name: [] for name in held})
             return {"$": "object", "shell": self._packed(shell), "fields": self.dump(held)}
         return self._packed(value)
+
+    def _round_trip(self, value: Any) -> Any:
+        return self.serde.loads_typed(self.serde.dumps_typed(value))
 
     def _pointer(self, value: Any, point: Callable[[Sequence[BaseMessage]], Spans]) -> Any:
         if are_messages(value) and value:
