@@ -227,6 +227,8 @@ DECLARE
     redaction turnlog.trace_events;
     target turnlog.trace_events;
     copy turnlog.trace_events;
+    copies int[];
+    digests int[];
     at_seq int;
     ends_summary boolean;
 BEGIN
@@ -235,8 +237,11 @@ BEGIN
     LOOP
         target := turnlog.event_at(task, coalesce((redaction.data ->> 'seq')::int, redaction.target_seq));
         CONTINUE WHEN target.scrubbed IS NULL; -- a fork has the redaction of a trace, and not the trace
-        ends_summary := false;
-        FOREACH at_seq IN ARRAY turnlog.copies_of(target) LOOP
+        SELECT * INTO copies, digests FROM turnlog.copies_of(target);
+        digests := ARRAY(SELECT seq FROM unnest(digests) AS seq WHERE seq < redaction.seq);
+        PERFORM turnlog.cut_digests(task, digests);
+        ends_summary := digests <> '{}';
+        FOREACH at_seq IN ARRAY copies LOOP
             copy := turnlog.event_at(task, at_seq);
             CONTINUE WHEN redaction.seq < least(at_seq, CASE WHEN copy.event_type = 'compacted'
                 THEN turnlog.whole_number(turnlog.readable(copy.data), 'through_seq') END);

@@ -62,6 +62,7 @@ BEGIN
         ORDER BY l.seq
     LOOP
         CONTINUE WHEN e.answers IS NOT NULL AND unseen IS NOT NULL AND turnlog.answers_only_hidden(e, unseen);
+        e.data := CASE WHEN unseen IS NULL THEN e.data ELSE turnlog.sound_data(e) END;
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
         CONTINUE WHEN e.seq IS NULL OR NOT CASE e.event_type
             WHEN 'task_described' THEN true

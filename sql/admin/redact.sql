@@ -1,7 +1,8 @@
 -- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
 -- is made of. Any message's: in an adopted turn's source rows, in a trace or record that quotes it, in its
 -- annotations, and in every summary and snapshot that was saved after the first of these.
-CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events) RETURNS int[]
+-- digests are the messages that have a provider's own summary from that time on.
+CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events, OUT copies int[], OUT digests int[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := target.task_id;
@@ -13,7 +14,9 @@ DECLARE
         SELECT t.position FROM turnlog.transcript t
         WHERE t.task_id = task AND t.position <@ turnlog.whole_turns(target.turn_no, target.turn_no)
           AND t.message_seq IS NULL AND turnlog.is_visible(t.status) AND t.position IS DISTINCT FROM line.position);
-    copies int[] := ARRAY[target.seq, message.seq] || ARRAY(
+    since int;
+BEGIN
+    copies := ARRAY[target.seq, message.seq] || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND CASE
             WHEN e.event_type = 'delta'
@@ -22,17 +25,37 @@ DECLARE
             WHEN e.event_type LIKE 'trace.%' AND coalesce(message.step, line.position) IS NOT NULL
                 THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = target.turn_id
                      OR strpos(e.data::text, quoted) > 0 END);
-    since int := (SELECT min(e.seq) FROM turnlog.trace_events e
-                  WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
-BEGIN
+    digests := '{}';
     IF coalesce(message.step, line.position) IS NULL AND target.event_type NOT IN ('compacted', 'configured') THEN
-        RETURN copies; -- no context has held it
+        RETURN; -- no context has held it
     END IF;
+    since := (SELECT min(e.seq) FROM turnlog.trace_events e
+              WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
+    digests := ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq > since AND e.seq <> ALL (copies) AND e.role IS NOT NULL
+          AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
     copies := copies || turnlog.records_quoting(message); -- by itself, or Citus would run it on a worker
-    RETURN copies || ARRAY(
+    copies := copies || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq > since AND (e.event_type IN ('snapshot', 'compacted')
             OR e.event_type = 'record' AND turnlog.readable(e.meta) ->> 'summary' = 'true'));
+END
+$$;
+
+-- Cuts a provider's summaries out of these messages, and keeps the rest. The caller must then rebuild the task.
+CREATE FUNCTION turnlog.cut_digests(task text, seqs int[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    at_seq int;
+    e turnlog.trace_events;
+    rest json;
+BEGIN
+    FOREACH at_seq IN ARRAY seqs LOOP
+        e := turnlog.event_at(task, at_seq);
+        rest := turnlog.without_digests(e.format, e.data);
+        UPDATE turnlog.trace_events l SET data = rest WHERE l.task_id = task AND l.seq = at_seq;
+    END LOOP;
 END
 $$;
 
@@ -43,6 +66,7 @@ DECLARE
     head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog.event_at(task_id, seq);
     copies int[];
+    digests int[];
     ends_summary boolean;
     repeats int[];
     scrubbed int;
@@ -66,15 +90,19 @@ BEGIN
         SELECT s.superseded_by FROM turnlog.reasoning_sources s
         WHERE s.task_id = task_id AND s.from_seq = target.target_seq AND s.seq = target.target_seq
           AND s.superseded_by IS NOT NULL);
-    copies := turnlog.copies_of(target);
-    ends_summary := EXISTS (SELECT FROM turnlog.trace_events e
-                            WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
+    SELECT * INTO copies, digests FROM turnlog.copies_of(target);
+    ends_summary := digests <> '{}' OR EXISTS (
+        SELECT FROM turnlog.trace_events e
+        WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
     -- covers tells next_head, in a replay too, that the summaries changed here.
     INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
     VALUES (task_id, 'redacted', json_build_object('seq', seq), seq,
             CASE WHEN ends_summary THEN turnlog.every_position() END, head.tenant);
     scrubbed := turnlog.scrub(task_id, copies, keep_digest => false);
-    IF ends_summary OR target.event_type = 'task_described' THEN
+    IF digests <> '{}' THEN
+        PERFORM turnlog.cut_digests(task_id, digests);
+        PERFORM turnlog.rebuild(task_id);
+    ELSIF ends_summary OR target.event_type = 'task_described' THEN
         PERFORM turnlog.rebuild_head(task_id);
     END IF;
     RETURN scrubbed + (SELECT coalesce(sum(turnlog.redact(task_id, again)), 0) FROM unnest(repeats) AS again);

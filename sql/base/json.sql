@@ -166,3 +166,18 @@ BEGIN
     RETURN (source ->> key)::int;
 END
 $$;
+
+-- A message without those blocks of one list that have this value at this path. NULL if it has none. The rest keeps
+-- its text. PostgreSQL cannot parse every \u escape, so they are all spelled \/u meanwhile, and \/ is spelled \//.
+CREATE FUNCTION turnlog.without_blocks(message json, list_path text[], path text[], value text) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    shielded text := replace(replace(message::text, '\/', '\//'), '\u', '\/u');
+    list json := shielded::json #> list_path;
+    blocks json[] := turnlog.elements(list);
+    kept text[] := ARRAY(SELECT block::text FROM unnest(blocks) AS block WHERE block #>> path IS DISTINCT FROM value);
+BEGIN
+    RETURN CASE WHEN cardinality(kept) < cardinality(blocks)
+        THEN replace(replace(replace(shielded, list::text, turnlog.as_list(kept)), '\/u', '\u'), '\//', '\/') END;
+END
+$$;

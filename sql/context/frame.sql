@@ -1,3 +1,6 @@
+-- A message whose digest no longer holds, and the event that made it so.
+CREATE TYPE turnlog.outdated_digest AS (step bigint, seq int, since int);
+
 -- What one request reads.
 CREATE TYPE turnlog.frame AS (
     task_id      text,           -- NULL for a task that is erased or not there, which finds nothing
@@ -20,7 +23,8 @@ CREATE TYPE turnlog.frame AS (
     marks        jsonb,          -- by seq, the lifetimes of the cache marks that a message keeps
     gates        bigint[],       -- see gate_states
     is_mixed     boolean,        -- the task has messages that this format cannot take as stored
-    has_signed   boolean,        -- the task has signed reasoning; see signed_reasoning.sql
+    has_signed   boolean,        -- the task has signed reasoning or a digest; see signed_reasoning.sql
+    outdated     turnlog.outdated_digest[], -- see digests.sql
     at_start     boolean,        -- nothing comes before shown: not in what the caller holds, nor in what is measured
     at_end       boolean         -- nothing comes after it
 );

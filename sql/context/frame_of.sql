@@ -15,7 +15,7 @@ BEGIN
     END IF;
     f := turnlog.whole_frame(head, coalesce(format, seen.format), coalesce(seen.seq, at_seq));
     IF f.has_signed THEN
-        f := turnlog.from_restart(f);
+        f := turnlog.with_digests(f);
     END IF;
     IF (f.rules).max_cache_marks IS NOT NULL THEN
         f.marks := turnlog.kept_marks(f);

@@ -13,6 +13,18 @@ SELECT e.task_id, e.step, e.seq, e.role IS NOT NULL AS is_message,
            e.row_position, e.ending, e.answers, e.reused, e.reused_items, e.event_type)::turnlog.step_event AS event
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.event_type NOT IN ('retracted', 'redacted');
 
+-- The event, less any digest that is outdated in this frame.
+CREATE FUNCTION turnlog.sound_event(f turnlog.frame, e turnlog.step_event) RETURNS turnlog.step_event
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF e.seq IN (SELECT d.seq FROM unnest(f.outdated) d) THEN
+        e.data := turnlog.without_digests(e.format, e.data);
+        e.wire := (turnlog.read_message(e.format, e.data, NULL)).wire;
+    END IF;
+    RETURN e;
+END
+$$;
+
 -- What no message holds: text that was streamed, or the model's line in place of a failure's notice.
 CREATE FUNCTION turnlog.bare_parts(f turnlog.frame, e turnlog.step_event) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
@@ -226,6 +238,8 @@ BEGIN
         IF e.role IS NULL AND e.answers IS NOT NULL THEN -- an event that moves calls
             parts := turnlog.with_stand_ins(parts, e.answers, e.event_type);
             CONTINUE;
+        ELSIF f.outdated IS NOT NULL THEN
+            e := turnlog.sound_event(f, e);
         END IF;
         FOREACH part IN ARRAY CASE
             WHEN e.seq <@ survey.hidden THEN ARRAY[turnlog.void_part(coalesce(e.role, 'assistant'))]

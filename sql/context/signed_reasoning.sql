@@ -36,21 +36,24 @@ BEGIN
                   WHERE s.task_id = task AND s.step >= lower(f.shown) AND s.step < upper(f.shown) AND s.signed
                   ORDER BY s.step) AS replies);
     END IF;
+    WITH changes AS (
+        SELECT events.* FROM unnest(f.shown) AS span, LATERAL (
+            (SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
+             FROM turnlog.trace_events e
+             WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
+               AND (e.seq <= f.seq OR e.event_type = 'redacted') ORDER BY e.step)
+            UNION ALL -- a guest's results change their call's step
+            SELECT r.step, r.since, NULL FROM turnlog.repairs r
+            WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span) AND r.since <= f.seq
+              AND (r.reason = 'guest' OR r.reason = 'stream'
+                   AND (SELECT true FROM turnlog.unfinished_streams u WHERE u.task_id = task AND u.step = r.step))
+        ) AS events
+        UNION ALL -- an outdated digest came before the reasoning of its own step too
+        SELECT d.step - 1, d.since, NULL FROM unnest(f.outdated) d WHERE d.step <@ whole
+    )
     SELECT range_agg(turnlog.only_step(step)), range_agg(int4range(seq, seq + 1)) INTO steps, seqs
-    FROM (SELECT step, seq, seen,
-                 max(seq) OVER (ORDER BY step RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
-          FROM unnest(f.shown) AS span, LATERAL (
-              (SELECT e.step, e.seq, CASE WHEN e.signed AND e.format = f.format THEN e.seen END AS seen
-              FROM turnlog.trace_events e
-              WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span) AND e.event_type <> 'delta'
-                AND (e.seq <= f.seq OR e.event_type = 'redacted') ORDER BY e.step)
-              UNION ALL -- a guest's results change their call's step
-              SELECT r.step, r.since, NULL FROM turnlog.repairs r
-              WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span)
-                AND r.since <= f.seq
-                AND (r.reason = 'guest' OR r.reason = 'stream'
-                     AND (SELECT true FROM turnlog.unfinished_streams u WHERE u.task_id = task AND u.step = r.step))
-          ) AS events) AS placed
+    FROM (SELECT *, max(seq) OVER (ORDER BY step RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
+          FROM changes) AS placed
     WHERE seen IS NOT NULL AND NOT turnlog.saw_the_same(
         json_populate_record(NULL::turnlog.cursor, seen), step, greatest(latest, earlier, f.changed_seq, 0),
         f.format, f.cut, f.holds_from, f.gates);

@@ -37,6 +37,8 @@ BEGIN
             -- Tool definitions as a request has them, and back. original is what was read, if it can be sent as it is.
             ('read_tools', 'tools json', 'turnlog.tool[]', 'STABLE', 'NULL'),
             ('write_tools', 'tools turnlog.tool[], original json', 'text', 'STABLE', 'NULL'),
+            -- The payload without the provider's own summaries, or NULL if it has none. See context/digests.sql.
+            ('without_digests', 'payload json', 'json', 'STABLE', 'NULL'),
             -- The lifetime in seconds of each cache mark in an item, or NULL.
             ('marks', 'item json', 'int[]', 'STABLE', 'NULL'),
             -- The item with its nth cache mark at the nth lifetime, and without it where that is NULL.

@@ -9,7 +9,7 @@ CREATE TYPE turnlog.part AS (
                       -- Of a call: what stands in for its result, if more is known than that it has none
     id       text,    -- of the call. NULL where the format has none, and a result is then paired by name
     name     text,    -- of the tool
-    variant  text,    -- the sort of tool, unless a plain function. Of an opaque part, see context/restarts.sql
+    variant  text,    -- the sort of tool, unless a plain function. Of an opaque part, see context/digests.sql
     media    turnlog.media[],
     is_error boolean,
     item_id  text,    -- what a request may hold only once

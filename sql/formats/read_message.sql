@@ -21,7 +21,7 @@ CREATE TYPE turnlog.reading AS (
     attachments  json,
     interactions json,
     problem      text,    -- the first that any part has
-    digest       text     -- of a provider's own summary: 'digest' or 'restart'. See context/restarts.sql
+    digest       text     -- of a provider's own summary: 'digest' or 'restart'. See context/digests.sql
 );
 
 -- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
@@ -115,7 +115,7 @@ BEGIN
             said.problem := coalesce(said.problem, part.problem);
             IF part.variant IN ('digest', 'restart') THEN
                 said.digest := greatest(said.digest, part.variant);
-                said.signed := said.signed OR nullif(part.variant = 'restart', false);
+                said.signed := true;
             END IF;
         END IF;
         IF part.item_id IS NOT NULL THEN

@@ -7,7 +7,7 @@
 --   stream     streamed text, until a message completes it
 --   failure    the model gets a line in place of the user's notice
 --   marks      a message with cache marks, which only the newest few keep
---   digest, restart   a provider's own summary of all before it; see context/restarts.sql
+--   digest, restart   a provider's own summary of all before it; see context/digests.sql
 --   retracted, redacted, discarded   the message, stream or notice is hidden
 
 CREATE FUNCTION turnlog.hides(reason text) RETURNS boolean

@@ -50,7 +50,10 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     RETURN QUERY
-    SELECT e.format, e.data, CASE
+    SELECT e.format,
+           CASE WHEN turnlog.without_digests(e.format, e.data) IS NULL THEN e.data
+                ELSE turnlog.sound_data(turnlog.event_at(task_id, e.seq)) END,
+           CASE
                WHEN e.message_type IS NULL OR turnlog.readable(e.meta) ->> 'message_type' IS NOT NULL THEN e.meta
                ELSE turnlog.with_keys(turnlog.readable(e.meta),
                                       json_build_object('message_type', e.message_type)::text)::json

@@ -13,7 +13,7 @@ DECLARE
     at_seq int := e.seq;
     place bigint;
     loaded turnlog.stored := ROW(e.seq, e.turn_id::text, e.event_type, e.name::text, e.format,
-        CASE WHEN e.scrubbed IS NULL THEN e.data END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
+        CASE WHEN e.scrubbed IS NULL THEN turnlog.sound_data(e) END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
         NULL::json, NULL::text);
 BEGIN
     IF e.role IS NOT NULL THEN

@@ -42,7 +42,7 @@ CREATE TABLE turnlog.trace_events (
 
     -- What a message's reader made of it, kept here so that a read needs no join. rebuild renews it.
     plain        boolean,      -- only a role and a string, which several formats take as it is
-    signed       boolean,      -- has reasoning that is signed over everything before it
+    signed       boolean,      -- has signed reasoning or a digest, which rest on everything before it
     bytes        int,          -- of its request form, less inline images and files
     media        int,          -- how many images and files it has
     gist         text,         -- what another format gets of it, if that is simple; see formats/gist.sql

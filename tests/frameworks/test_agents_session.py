@@ -347,6 +347,15 @@ async def test_a_redaction_takes_the_text_and_any_summary_of_it(session, admin, 
     assert copies(db, "secret") == copies(db, "opaque") == 0
 
 
+@pytest.mark.parametrize("hide", ["redact", "retract"])
+async def test_a_compaction_item_goes_with_a_message_before_it(session, admin, hide):
+    item = {"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"}
+    await session.add_items([user("a"), assistant("secret"), user("b"), item, assistant("c")])
+    assert item in await session.get_items()
+    getattr(admin, hide)("t", 2)
+    assert await session.get_items() == [user("a"), user("b"), assistant("c")]
+
+
 async def test_a_gated_reply_is_loaded_as_its_placeholder(session, store, db):
     store.append("t", [user("a"), assistant("secret")], meta=[None, {"message_type": "draft"}])
     assert (await session.get_items())[1] == assistant("This message is not available.")

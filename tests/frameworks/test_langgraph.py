@@ -171,6 +171,32 @@ def test_redacting_what_was_summarised_removes_the_summary(saver, admin, db):
     assert not tables_holding(db, "The gist")
 
 
+def test_a_block_made_of_a_messages_text_is_shown_and_sent(saver, store):
+    def repeat(state):
+        return {"messages": [AIMessage([{"type": "text", "text": state["messages"][-1].text}])]}
+
+    ask(graph_on(saver, repeat), 1)
+    assert shown(store) == ["Ask 1", "Ask 1"] and sent(store).count("Ask 1") == 2
+
+
+COMPACTION = {"type": "compaction", "content": "The gist"}
+
+
+@pytest.mark.parametrize("block", [COMPACTION, {"type": "non_standard", "value": COMPACTION}])
+def test_a_redaction_removes_a_providers_own_summary(saver, admin, db, block):
+    def answer(state):
+        (message,) = echo(state)["messages"]
+        blocks = [block] if message.text == "Answer 2" else []
+        return {"messages": [AIMessage([*blocks, {"type": "text", "text": message.text}])]}
+
+    graph = graph_on(saver, answer)
+    assert "The gist" in str(ask(graph, 1, 2))
+    admin.redact("t", seq_of(admin, "Ask 1"))
+    state = ask(graph, 3)
+    assert texts(state) == exchanges(1, 2, 3)[1:] and "The gist" not in str(state)
+    assert not tables_holding(db, "The gist")
+
+
 def test_trimming_changes_only_what_the_model_gets(saver, store):
     def trim(state):
         return {"messages": [RemoveMessage(id=m.id) for m in state["messages"][:-2]]}

@@ -168,13 +168,15 @@ async def test_the_user_keeps_what_is_trimmed_or_summarised(summary, ours, store
     assert copies(db, "In short") == 0
 
 
-async def test_redacted_text_is_gone_from_what_is_loaded(ours, admin, db):
+@pytest.mark.parametrize(("hide", "left"), [("redact", 0), ("retract", 2)])
+async def test_hidden_text_is_gone_from_what_is_loaded(ours, admin, db, hide, left):
     summed_up = ModelResponse([CompactionPart("They have a Secret"), TextPart("Fine")])
     messages = [ask("My Secret"), say("Noted"), ask("And?"), summed_up]
     await ours.save(Conversation(conversation_id="t", messages=messages))
     assert (await ours.load("t")).messages == messages
-    admin.redact("t", 1)
+    getattr(admin, hide)("t", 1)
     assert words(await ours.load("t")) == ["Noted", "And?", "Fine"]
+    assert copies(db, "Secret") == left
 
 
 async def test_redacting_a_deferred_call_takes_its_arguments(ours, admin, db):

@@ -57,6 +57,12 @@ def leaks(task):
     t.redact(secret)
     t.thoughtful_turn("Over the summary")
 
+    t = task("digested")
+    secret = t.append(user(SECRET))
+    t.append(assistant([{"type": "compaction", "content": SECRET}, text("Noted")]), ANTHROPIC)
+    t.redact(secret)
+    t.append([user("On"), assistant([{"type": "compaction", "content": "Later"}])], ANTHROPIC)
+
     t = task("summarised later")
     t.redact(t.append([user("Hi"), assistant("Hello"), user(SECRET)]))
     t.compact("Greetings", "~1")
@@ -120,7 +126,7 @@ def upgraded(cluster):
     with old_database(cluster) as name, connect(cluster.dsn(name, OWNER)) as db:
         for write in (leaks, odd_rows):
             write(lambda task: Old(db, task))
-        assert holders(db) == ["adopted", "fork", "summarised", "two attempts"]
+        assert holders(db) == ["adopted", "digested", "fork", "summarised", "two attempts"]
         before = {n: Old(db, "thinking").context(ANTHROPIC, last_turns=n) for n in (None, 3)}
         migrate.upgrade(cluster.dsn(name, OWNER))
         with connect(cluster.dsn(name, OWNER)) as after:
@@ -159,6 +165,7 @@ def test_only_a_pruned_event_keeps_a_digest(db):
 def test_what_was_saved_after_a_redaction_stays(store):
     assert said(store.context("summarised later"))[0][1].endswith("Greetings")
     assert store.load_snapshot("summarised later", "clean").events_behind == 0
+    assert all(word in store.context_json("digested") for word in ("Noted", "Later"))
 
 
 def test_a_fork_keeps_the_payload_of_what_it_hid_itself(store):

@@ -52,6 +52,11 @@ def _item(message: Stored) -> Item:
     return Item(data, message.seq, problem)
 
 
+def _has_item(message: Stored) -> bool:
+    """A response with no output is what is left of an outdated compaction item."""
+    return stands(message) and message.data != {"object": "response", "output": []}
+
+
 def _as_blocks(content: Any) -> Any:
     return [{"text": content, "type": "input_text"}] if isinstance(content, str) else content
 
@@ -106,7 +111,7 @@ class Items:
         return KEY, KEY
 
     def extended(self, messages: list[Stored], records: list[Stored]) -> Self:
-        new = {message.seq: _item(message) for message in messages if stands(message)}
+        new = {message.seq: _item(message) for message in messages if _has_item(message)}
         standing = self.messages | new
         record = records[-1] if records else None
         if record is None or record.data is None:

@@ -163,7 +163,6 @@ class Save:
             "entries": self.seqs,
             "reply": reply and reply.id,
             "last_shown": self.last_shown,
-            "redactions": self.tree.redactions,
             "summary": bool(self.unlogged),
             "revision": record.revision,
             "updated_at": record.updated_at.isoformat(),

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
-from pydantic_ai.messages import CompactionPart, ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from turnlog import Stored
 from turnlog.held import copier, stands
@@ -35,18 +35,12 @@ class Entry:
     parent_id: str | None
     source: Stored | None
     data: dict[str, Any] | None = None
-    outdated: bool = False
-    """Something before it was redacted after it was saved, so a summary in it no longer holds."""
 
     @cached_property
     def message(self) -> ModelMessage:
         if self.source is None:
             return codec.load_message(self.data or {})
-        message = codec.stored_message(self.source)
-        if self.outdated:
-            parts: Any = [part for part in message.parts if not isinstance(part, CompactionPart)]
-            message = replace(message, parts=parts)
-        return message
+        return codec.stored_message(self.source)
 
     @cached_property
     def copy(self) -> Callable[[], ConversationEntry]:
@@ -101,7 +95,6 @@ class Tree:
     shown: list[Stored] = field(default_factory=list)
     gone: frozenset[int] = frozenset()
     """The seqs of the messages that someone has redacted or retracted."""
-    redactions: int = 0
     entries: dict[str, Entry] = field(default_factory=dict)
     save: Stored | None = None
     details: Stored | None = None
@@ -117,21 +110,19 @@ class Tree:
             for m in messages
             if m.retraction and "branched" not in m.retraction
         ]
-        redactions = self.redactions + len(redacted)
         entries, save, details = dict(self.entries), self.save, self.details
         for record in reversed(records):
             if record.key == DETAILS_KEY:
                 details = record
                 continue
             save, parent_id = record, record.meta.get("after")
-            outdated = redactions > record.meta.get("redactions", 0)
             for id, seq in record.meta.get("entries", {}).items():
                 data = (record.data or {}).get("messages", {}).get(id)
-                entries[id] = Entry(id, parent_id, by_seq.get(seq), data, outdated)
+                entries[id] = Entry(id, parent_id, by_seq.get(seq), data)
                 parent_id = id
         shown = self.shown + [message for message in messages if stands(message)]
         gone = self.gone.union(redacted, retracted)
-        return type(self)(by_seq, shown, gone, redactions, entries, save, details)
+        return type(self)(by_seq, shown, gone, entries, save, details)
 
     def path(self, head_id: str | None) -> list[Entry]:
         """The entries up to one, less those whose message is gone."""

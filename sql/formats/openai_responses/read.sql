@@ -146,6 +146,8 @@ BEGIN
             item, id => m.call_id #>> '{}', item_id => m.id, doubtful => true)
         WHEN m.type = 'compaction_trigger' THEN turnlog.new_part('assistant', 'opaque', item,
             variant => 'trigger', item_id => m.id, pending => true, doubtful => true)
+        WHEN m.type = 'compaction' THEN turnlog.new_part('assistant', 'opaque', item,
+            variant => 'digest', item_id => m.id, doubtful => true)
         WHEN m.type = 'item_reference' THEN turnlog.new_part('assistant', 'opaque', item, variant => 'reference',
             item_id => m.id)
         WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')

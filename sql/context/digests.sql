@@ -1,0 +1,67 @@
+-- A digest is a provider's own summary of all that came before it, which only its format can read. One that must be
+-- the first thing in a request is a restart. A reader gives such a part the variant "digest" or "restart".
+--
+-- A digest is outdated once something that it may hold is retracted or redacted. It is then sent to nobody, and the
+-- rest of its message stays. A redaction also cuts it out of the log; see admin/redact.sql.
+
+-- The event that outdated any digest in this message, in a read up to some event. NULL if there is none.
+CREATE FUNCTION turnlog.outdated_since(e turnlog.trace_events, up_to int) RETURNS int
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := e.task_id;
+    made_at int := coalesce((e.seen ->> 'seq')::int, e.seq);
+BEGIN
+    RETURN (SELECT min(r.since) FROM turnlog.repairs r
+            WHERE r.task_id = task AND r.step <= e.step AND r.seq < e.seq AND r.since > made_at
+              AND r.reason IN ('retracted', 'redacted') AND turnlog.repair_applies(r.reason, r.since, up_to));
+END
+$$;
+
+-- An event's data, less any outdated digest: for whoever takes messages as stored, and may send them to a model.
+CREATE FUNCTION turnlog.sound_data(e turnlog.trace_events) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    rest json := CASE WHEN e.role IS NOT NULL THEN turnlog.without_digests(e.format, e.data) END;
+BEGIN
+    RETURN CASE WHEN rest IS NULL THEN e.data
+                WHEN turnlog.outdated_since(e, turnlog.last_seq(e.task_id)) IS NULL THEN e.data ELSE rest END;
+END
+$$;
+
+-- Notes which of a frame's digests are outdated. If the others include a restart, the frame begins at the latest of
+-- them, of either sort. Turn 0's instructions stay. The format's arrange leaves out what comes earlier within that step.
+CREATE FUNCTION turnlog.with_digests(f turnlog.frame) RETURNS turnlog.frame
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    digest turnlog.repairs;
+    message turnlog.trace_events;
+    since int;
+    latest turnlog.repairs;
+BEGIN
+    FOR digest IN
+        SELECT r.* FROM turnlog.repairs r
+        WHERE r.task_id = task AND r.reason IN ('digest', 'restart') AND r.step <@ f.shown AND r.seq <= f.seq
+        ORDER BY r.step DESC, r.seq DESC
+    LOOP
+        message := turnlog.event_at(task, digest.seq);
+        CONTINUE WHEN message.format <> f.format OR turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
+        since := turnlog.outdated_since(message, f.seq);
+        IF since IS NOT NULL THEN
+            f.outdated := f.outdated || ROW(digest.step, digest.seq, since)::turnlog.outdated_digest;
+            CONTINUE;
+        END IF;
+        latest := coalesce(latest, digest);
+        CONTINUE WHEN digest.reason = 'digest';
+        f.shown := f.standing - turnlog.positions(0, latest.step) + coalesce((
+            SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest.step, turnlog.position_of(1))
+              AND e.role = 'system'), '{}');
+        f.summarised := f.standing - f.shown;
+        f.summary_seq := NULL;
+        f.changed_seq := greatest(f.changed_seq, latest.seq);
+        EXIT;
+    END LOOP;
+    RETURN f;
+END
+$$;

@@ -1,0 +1,17 @@
+-- A provider's block is in the content as it came or, among LangChain's standard blocks, as the value of one.
+CREATE FUNCTION turnlog.langchain_without_digests(payload json) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    content text[];
+    rest json;
+BEGIN
+    IF turnlog.mentions(payload, ARRAY['%"compaction"%']) THEN
+        content := CASE WHEN turnlog.readable(payload) -> 'content' IS NOT NULL THEN '{content}'
+                        WHEN turnlog.readable(payload) -> 'data' IS NOT NULL THEN '{data,content}'
+                        ELSE '{kwargs,content}' END;
+        rest := turnlog.without_blocks(payload, content, '{type}', 'compaction');
+        rest := coalesce(turnlog.without_blocks(coalesce(rest, payload), content, '{value,type}', 'compaction'), rest);
+    END IF;
+    RETURN rest;
+END
+$$;
