@@ -34,15 +34,20 @@ CREATE FUNCTION turnlog.with_digests(f turnlog.frame) RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
-    digest turnlog.repairs;
+    digest record;
     message turnlog.trace_events;
     since int;
-    latest turnlog.repairs;
+    latest_step bigint;
+    latest_seq int;
 BEGIN
     FOR digest IN
-        SELECT r.* FROM turnlog.repairs r
-        WHERE r.task_id = task AND r.reason IN ('digest', 'restart') AND r.step <@ f.shown AND r.seq <= f.seq
-        ORDER BY r.step DESC, r.seq DESC
+        SELECT d.* FROM (
+            -- A digest with no restart and nothing hidden before it changes nothing, and most are such.
+            SELECT r.step, r.seq, r.reason, bool_or(r.reason <> 'digest') OVER (ORDER BY r.step) AS matters
+            FROM turnlog.repairs r
+            WHERE r.task_id = task AND r.reason IN ('digest', 'restart', 'retracted', 'redacted')) d
+        WHERE d.matters AND NOT turnlog.hides(d.reason) AND d.step <@ f.shown AND d.seq <= f.seq
+        ORDER BY d.step DESC, d.seq DESC
     LOOP
         message := turnlog.event_at(task, digest.seq);
         CONTINUE WHEN message.format <> f.format OR turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
@@ -51,15 +56,16 @@ BEGIN
             f.outdated := f.outdated || ROW(digest.step, digest.seq, since)::turnlog.outdated_digest;
             CONTINUE;
         END IF;
-        latest := coalesce(latest, digest);
+        latest_step := coalesce(latest_step, digest.step);
+        latest_seq := coalesce(latest_seq, digest.seq);
         CONTINUE WHEN digest.reason = 'digest';
-        f.shown := f.standing - turnlog.positions(0, latest.step) + coalesce((
+        f.shown := f.standing - turnlog.positions(0, latest_step) + coalesce((
             SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
-            WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest.step, turnlog.position_of(1))
+            WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest_step, turnlog.position_of(1))
               AND e.role = 'system'), '{}');
         f.summarised := f.standing - f.shown;
         f.summary_seq := NULL;
-        f.changed_seq := greatest(f.changed_seq, latest.seq);
+        f.changed_seq := greatest(f.changed_seq, latest_seq);
         EXIT;
     END LOOP;
     RETURN f;
