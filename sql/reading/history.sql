@@ -47,19 +47,24 @@ COMMENT ON FUNCTION turnlog.configured IS
 CREATE FUNCTION turnlog.export(task_id text, tenant text DEFAULT NULL) RETURNS TABLE (format text, data json, meta json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
+DECLARE
+    seq int;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    RETURN QUERY
-    SELECT e.format,
-           CASE WHEN turnlog.without_digests(e.format, e.data) IS NULL THEN e.data
-                ELSE turnlog.sound_data(turnlog.event_at(task_id, e.seq)) END,
-           CASE
-               WHEN e.message_type IS NULL OR turnlog.readable(e.meta) ->> 'message_type' IS NOT NULL THEN e.meta
-               ELSE turnlog.with_keys(turnlog.readable(e.meta),
-                                      json_build_object('message_type', e.message_type)::text)::json
-           END
-    FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.tenant = tenant AND e.role IS NOT NULL
-    ORDER BY e.turn_no, e.seq;
+    FOR seq, format, data, meta IN
+        SELECT e.seq, e.format, e.data, CASE
+                   WHEN e.message_type IS NULL OR turnlog.readable(e.meta) ->> 'message_type' IS NOT NULL THEN e.meta
+                   ELSE turnlog.with_keys(turnlog.readable(e.meta),
+                                          json_build_object('message_type', e.message_type)::text)::json
+               END
+        FROM turnlog.standing_events e WHERE e.task_id = task_id AND e.tenant = tenant AND e.role IS NOT NULL
+        ORDER BY e.turn_no, e.seq
+    LOOP
+        IF turnlog.without_digests(format, data) IS NOT NULL THEN -- the others need no second lookup
+            data := turnlog.sound_data(turnlog.event_at(task_id, seq));
+        END IF;
+        RETURN NEXT;
+    END LOOP;
 END
 $$;
 
