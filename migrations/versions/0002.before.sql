@@ -86,10 +86,17 @@ ALTER TABLE turnlog.trace_events
 ALTER TABLE turnlog.trace_events
     ADD step bigint, ADD continues boolean, ADD reused_items int[], ADD covers int8multirange, ADD seen json,
     ADD plain boolean, ADD signed boolean, ADD bytes int, ADD media int, ADD gist text;
-ALTER TABLE turnlog.trace_events
-    ALTER task_id SET STORAGE MAIN, ALTER event_id SET STORAGE MAIN, ALTER turn_id SET STORAGE MAIN,
-    ALTER tenant SET STORAGE MAIN, ALTER meta SET STORAGE MAIN, ALTER answers SET STORAGE MAIN,
-    ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN;
+-- Citus cannot change a distributed column's storage. This bears only on speed.
+DO $$
+BEGIN
+    IF NOT current_setting('turnlog_upgrade.distributed')::boolean THEN
+        ALTER TABLE turnlog.trace_events
+            ALTER task_id SET STORAGE MAIN, ALTER event_id SET STORAGE MAIN, ALTER turn_id SET STORAGE MAIN,
+            ALTER tenant SET STORAGE MAIN, ALTER meta SET STORAGE MAIN, ALTER answers SET STORAGE MAIN,
+            ALTER reused SET STORAGE MAIN, ALTER seen SET STORAGE MAIN;
+    END IF;
+END
+$$;
 DROP INDEX turnlog.events_streamed;
 DROP INDEX turnlog.events_hiding;
 DROP INDEX turnlog.events_by_name;
