@@ -54,6 +54,7 @@ DECLARE
     summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.last_turn <= copy_events.through);
     unseen int4multirange := turnlog.unseen_events(task);
     e turnlog.trace_events;
+    is_copied boolean;
 BEGIN
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
@@ -64,11 +65,18 @@ BEGIN
         CONTINUE WHEN e.answers IS NOT NULL AND unseen IS NOT NULL AND turnlog.answers_only_hidden(e, unseen);
         e.data := CASE WHEN unseen IS NULL THEN e.data ELSE turnlog.sound_data(e) END;
         e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
-        CONTINUE WHEN e.seq IS NULL OR NOT CASE e.event_type
+        is_copied := CASE e.event_type
             WHEN 'task_described' THEN true
             WHEN 'configured' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
             ELSE e.turn_no <= through AND NOT turnlog.is_rewound(e.turn_no, source.hidden) END;
+        IF NOT is_copied AND e.event_type = 'redacted' AND e.covers IS NOT NULL THEN
+            -- Its turn is not copied, but the thinking over a summary that it removed is stale in the fork too.
+            SELECT 0, '~0', NULL, NULL, NULL, NULL
+            INTO e.turn_no, e.turn_id, e.step, e.row_position, e.row_status, e.ending;
+            is_copied := true;
+        END IF;
+        CONTINUE WHEN is_copied IS NOT TRUE;
         INSERT INTO turnlog.trace_events (
             task_id, seq, turn_id, event_type, format, data, meta, created_at, tenant, turn_no, nonce, role,
             message_type, answers, reused, row_position, row_status, ending, target_seq, text_range, last_turn,

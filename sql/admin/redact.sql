@@ -1,7 +1,7 @@
 -- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
 -- is made of. Any message's: in an adopted turn's source rows, in a trace or record that quotes it, in its
 -- annotations, and in every summary and snapshot that was saved after the first of these.
--- digests are the messages that have a provider's own summary from that time on.
+-- digests are the messages that have a provider's own summary from the time when it was first shown.
 CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events, OUT copies int[], OUT digests int[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -33,7 +33,8 @@ BEGIN
               WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
     digests := ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq > since AND e.seq <> ALL (copies) AND e.role IS NOT NULL
+        WHERE e.task_id = task AND e.seq > least(line.seq, target.seq) AND e.seq <> ALL (copies)
+          AND e.role IS NOT NULL
           AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
     copies := copies || turnlog.records_quoting(message); -- by itself, or Citus would run it on a worker
     copies := copies || ARRAY(
@@ -49,12 +50,10 @@ LANGUAGE plpgsql AS $$
 DECLARE
     at_seq int;
     e turnlog.trace_events;
-    rest json;
 BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
-        e := turnlog.event_at(task, at_seq);
-        rest := turnlog.without_digests(e.format, e.data);
-        UPDATE turnlog.trace_events l SET data = rest WHERE l.task_id = task AND l.seq = at_seq;
+        e := turnlog.with_digests_cut(turnlog.event_at(task, at_seq));
+        UPDATE turnlog.trace_events l SET (data, digest) = (e.data, e.digest) WHERE l.task_id = task AND l.seq = at_seq;
     END LOOP;
 END
 $$;

@@ -136,8 +136,9 @@ BEGIN
             e.answers := turnlog.own_answers(e.seq, said.parts);
         END IF;
     END IF;
-    IF e.seen IS NOT NULL AND e.role <> 'assistant' THEN
-        e.seen := NULL;
+    IF e.role <> 'assistant' AND (e.seen IS NOT NULL OR said.signed) THEN -- a reply for the model alone is signed too
+        e.seen := CASE WHEN said.signed THEN turnlog.what_was_seen(
+            e, head, greatest(coalesce((turnlog.last_message(e.task_id, e.turn_no)).seq, last.seq), e.attempt)) END;
     END IF;
     RETURN e;
 END

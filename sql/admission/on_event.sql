@@ -49,6 +49,12 @@ BEGIN
         END IF;
     ELSE
         e := turnlog.admit_message(e, said, head, last);
+        IF said.digest IS NOT NULL THEN
+            IF turnlog.missed_redaction(e) THEN
+                e := turnlog.with_digests_cut(e);
+                said := turnlog.read_message(e.format, e.data, e.meta);
+            END IF;
+        END IF;
     END IF;
     IF e.expected_seq <> e.seq - 1 THEN
         PERFORM turnlog.refuse('seq_mismatch',

@@ -14,16 +14,15 @@ END
 $$;
 
 -- Whether a stored event has this content. Of a redacted one nothing is left to compare, so any content will do.
--- The redaction of an earlier one may have cut a provider's summary out of it.
 CREATE FUNCTION turnlog.has_content(e turnlog.trace_events, event_type text, format text, data json, meta json)
 RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (e).event_type = event_type AND CASE
     WHEN (e).scrubbed THEN coalesce((e).digest = turnlog.digest(event_type, format, data, meta), true)
     WHEN ((e).format, (e).data::text, (e).meta::text) IS NOT DISTINCT FROM (format, data::text, meta::text) THEN true
-    ELSE turnlog.digest(event_type, (e).format, (e).data, (e).meta) IN (
-        turnlog.digest(event_type, format, data, meta),
-        turnlog.digest(event_type, format, turnlog.without_digests(format, data), meta))
+    WHEN (e).digest IS NOT NULL -- a redaction has cut a provider's summary out of it
+        THEN (e).digest = turnlog.digest(event_type, format, turnlog.without_digests(format, data), meta)
+    ELSE turnlog.digest(event_type, (e).format, (e).data, (e).meta) = turnlog.digest(event_type, format, data, meta)
 END;
 
 -- The stored event that holds a retry key: the event_id if that is taken, else the opener of the turn.

@@ -1,10 +1,32 @@
 -- A digest is a provider's own summary of all that came before it, which only its format can read. One that must be
 -- the first thing in a request is a restart. A reader gives such a part the variant "digest" or "restart".
 --
--- A digest is outdated once something that it may hold is retracted or redacted. It is then sent to nobody, and the
--- rest of its message stays. A redaction also cuts it out of the log; see admin/redact.sql.
+-- When something that a digest may hold is taken back, the digest goes, and the rest of its message stays. A redaction
+-- cuts it out of the log. After a retraction it is outdated: it stays in the log, and is sent to nobody.
 
--- The event that outdated any digest in this message, in a read up to some event. NULL if there is none.
+-- A message as the log keeps it after a redaction. Its hash is of what is left, so that a retry can still be known.
+CREATE FUNCTION turnlog.with_digests_cut(e turnlog.trace_events) RETURNS turnlog.trace_events
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    e.data := turnlog.without_digests(e.format, e.data);
+    e.digest := turnlog.digest(e.event_type, e.format, e.data, e.meta);
+    RETURN e;
+END
+$$;
+
+-- Whether something was redacted while this reply was on its way.
+CREATE FUNCTION turnlog.missed_redaction(e turnlog.trace_events) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := e.task_id;
+    made_at int := e.seen ->> 'seq';
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog.trace_events r
+                   WHERE r.task_id = task AND r.seq > made_at AND r.event_type = 'redacted' AND r.target_seq <= made_at);
+END
+$$;
+
+-- The retraction that outdated any digest in this message, in a read up to some event. NULL if there is none.
 CREATE FUNCTION turnlog.outdated_since(e turnlog.trace_events, up_to int) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -12,8 +34,8 @@ DECLARE
     made_at int := coalesce((e.seen ->> 'seq')::int, e.seq);
 BEGIN
     RETURN (SELECT min(r.since) FROM turnlog.repairs r
-            WHERE r.task_id = task AND r.step <= e.step AND r.seq < e.seq AND r.since > made_at
-              AND r.reason IN ('retracted', 'redacted') AND turnlog.repair_applies(r.reason, r.since, up_to));
+            WHERE r.task_id = task AND r.reason = 'retracted' AND r.since > made_at AND r.since <= up_to
+              AND r.seq < e.seq AND (r.step <= e.step OR r.seq <= made_at));
 END
 $$;
 
@@ -42,27 +64,28 @@ DECLARE
 BEGIN
     FOR digest IN
         SELECT d.* FROM (
-            -- A digest with no restart and nothing hidden before it changes nothing, and most are such.
-            SELECT r.step, r.seq, r.reason, bool_or(r.reason <> 'digest') OVER (ORDER BY r.step) AS matters
+            -- With no restart and no retraction, digests change nothing, however many they are.
+            SELECT r.step, r.seq, r.reason, bool_or(r.reason <> 'digest') OVER () AS matters
             FROM turnlog.repairs r
-            WHERE r.task_id = task AND r.reason IN ('digest', 'restart', 'retracted', 'redacted')) d
-        WHERE d.matters AND NOT turnlog.hides(d.reason) AND d.step <@ f.shown AND d.seq <= f.seq
+            WHERE r.task_id = task AND r.reason IN ('digest', 'restart', 'retracted')) d
+        WHERE d.matters AND d.reason <> 'retracted' AND d.step <@ f.shown AND d.seq <= f.seq
         ORDER BY d.step DESC, d.seq DESC
     LOOP
+        CONTINUE WHEN turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
         message := turnlog.event_at(task, digest.seq);
-        CONTINUE WHEN message.format <> f.format OR turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
         since := turnlog.outdated_since(message, f.seq);
         IF since IS NOT NULL THEN
             f.outdated := f.outdated || ROW(digest.step, digest.seq, since)::turnlog.outdated_digest;
-            CONTINUE;
         END IF;
+        CONTINUE WHEN since IS NOT NULL OR message.format <> f.format;
         latest_step := coalesce(latest_step, digest.step);
         latest_seq := coalesce(latest_seq, digest.seq);
         CONTINUE WHEN digest.reason = 'digest';
         f.shown := f.standing - turnlog.positions(0, latest_step) + coalesce((
             SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest_step, turnlog.position_of(1))
-              AND e.role = 'system'), '{}');
+              AND e.role = 'system' AND (e.meta IS NULL -- else it may be anyone's message, for the model alone
+                  OR (turnlog.read_message(e.format, e.data, NULL)).role = 'system')), '{}');
         f.summarised := f.standing - f.shown;
         f.summary_seq := NULL;
         f.changed_seq := greatest(f.changed_seq, latest_seq);

@@ -59,3 +59,29 @@ BEGIN
         f.format, f.cut, f.holds_from, f.gates);
 END
 $$;
+
+-- The same within these steps. Replies in a row share one, as when a model goes on after a pause or a crash.
+CREATE FUNCTION turnlog.stale_within(f turnlog.frame, steps int8multirange) RETURNS int4multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    RETURN (
+        SELECT range_agg(int4range(stale.seq, stale.seq + 1)) FROM unnest(steps) AS span, LATERAL (
+            SELECT r.step, r.seq, (r.seen ->> 'seq')::int AS made_at, r.seen ->> 'format' IS NOT NULL AS named_cursor
+            FROM turnlog.trace_events r
+            WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span) AND r.signed
+              AND r.seq <> turnlog.slot_of(r.step) AND r.seq <= f.seq
+            ORDER BY r.step) AS reply, LATERAL (
+            SELECT CASE WHEN e.role = 'assistant' THEN e.seq ELSE reply.seq END AS seq FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.step BETWEEN reply.step AND reply.step AND CASE
+                -- A reply of nothing but reasoning was not in its request, and must not come back before it.
+                WHEN e.role = 'assistant' THEN reply.named_cursor AND e.seq <= reply.made_at AND e.signed
+                    AND e.gist = 'nothing' AND e.seq = turnlog.slot_of(e.step)
+                -- Or a message that it saw has since been hidden, or has got a result.
+                ELSE e.seq > reply.made_at AND (e.seq <= f.seq OR e.event_type = 'redacted') AND reply.made_at >= CASE
+                    WHEN turnlog.takes_away(e.event_type, e.step) THEN e.target_seq
+                    WHEN e.role = 'tool' THEN turnlog.ref_seq(e.answers[1]) END END
+            ORDER BY e.step) AS stale);
+END
+$$;

@@ -129,8 +129,11 @@ BEGIN
     END IF;
     IF f.has_signed THEN
         more := turnlog.stale_replies(f, whole);
+        needs.stale := coalesce(more.seqs, '{}');
+        IF NOT isempty(needs.own) THEN -- every step with two replies is among these
+            needs.stale := needs.stale + coalesce(turnlog.stale_within(f, needs.own), '{}');
+        END IF;
         needs.own := needs.own + coalesce(more.steps, '{}');
-        needs.stale := more.seqs;
     END IF;
     needs.translated := '{}';
     needs.steps := '{}';

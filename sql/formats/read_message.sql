@@ -217,6 +217,23 @@ BEGIN
 END
 $$;
 
+-- Reasoning with an id needs the id of the item after it. For items that come one by one, is_misplaced sees to that.
+CREATE FUNCTION turnlog.strands_reasoning(parts turnlog.part[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+    needs_id boolean;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF needs_id AND part.item_id IS NULL THEN
+            RETURN true;
+        END IF;
+        needs_id := part.kind = 'reasoning' AND part.item_id IS NOT NULL;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
 -- Reads a message by its format's rules. Its wire is what an SDK's response holds, less any cache marks.
 CREATE FUNCTION turnlog.read_in_format(format text, readable json) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
@@ -234,6 +251,7 @@ BEGIN
         said := coalesce(turnlog.read_plain(items[1]), turnlog.read_parts(format, turnlog.read(format, items[1])));
     ELSE
         said := turnlog.read_parts(format, turnlog.read_items(format, items));
+        said.flawed := said.flawed OR turnlog.strands_reasoning(said.parts);
     END IF;
     said.wire := array_to_string(items, ',');
     said.marks := marks;

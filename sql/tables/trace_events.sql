@@ -31,7 +31,7 @@ CREATE TABLE turnlog.trace_events (
     last_turn    int,          -- compacted: the last turn that it summarises, in whole or in part; deleted: the last
     name         text COLLATE "C", -- snapshot: its name; record: its key
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
-    digest       bytea,        -- what a retry must match, once prune has removed the payload
+    digest       bytea,        -- what a retry must match, once prune has removed the payload, or redact a part of it
     copied       boolean,      -- made by fork
     scrubbed     boolean,      -- payload removed by redact or prune
     step         bigint,       -- the step that it belongs to, if it bears on the context; see base/positions.sql

@@ -4,10 +4,22 @@ import json
 
 import pytest
 
+import turnlog
 from tests.context.test_thinking import reply, signed
 from tests.support.checks import chat, valid_context
 from tests.support.every_event import tables_holding
-from tests.support.talk import assistant, calls, items, response, result, said, shown, story, user
+from tests.support.talk import (
+    assistant,
+    calls,
+    items,
+    response,
+    result,
+    said,
+    shown,
+    story,
+    system,
+    user,
+)
 
 ANTHROPIC, RESPONSES = "anthropic", "openai_responses"
 GIST = "They gave 4821"
@@ -15,6 +27,7 @@ NOTED = {"type": "text", "text": "Noted"}
 BLOCK = {"type": "compaction", "content": GIST}
 RESTART = BLOCK | {"signature": "s"}
 ITEM = {"type": "compaction", "id": "cmp_1", "encrypted_content": GIST}
+FOR_THE_MODEL = {"audience": "model"}
 WHOLE = response(RESPONSES, "Noted")
 
 # The format, the message, and whether it says anything else.
@@ -98,13 +111,74 @@ def test_the_rest_of_its_message_keeps_its_text(store, admin, db, format, shape,
 @every_digest
 @either_way
 @pytest.mark.parametrize("tells", [False, True], ids=["unsaid", "seen"])
-def test_so_does_one_that_was_on_its_way(store, admin, format, message, speaks, hide, tells):
+def test_so_does_one_that_was_on_its_way(store, admin, db, format, message, speaks, hide, tells):
     secret, seen = before_the_digest(store, format)
     getattr(admin, hide)("t", secret)
     store.append("t", message, format, **({"seen": seen} if tells else {}))
     store.append("t", user("next"), format)
     context = valid_context(store, format)
     assert "4821" not in str(context) and said(context) == without_the_secret(speaks)
+    assert bool(tables_holding(db, GIST)) == (hide == "retract") and admin.verify() == []
+
+
+@every_digest
+@either_way
+def test_also_if_it_is_for_the_model_alone(store, admin, format, message, speaks, hide):
+    secret, seen = before_the_digest(store, format)
+    getattr(admin, hide)("t", secret)
+    store.append("t", message, format, seen=seen, meta=FOR_THE_MODEL)
+    assert "4821" not in str(valid_context(store, format))
+
+
+@pytest.mark.parametrize("source", ["compact", "configure"])
+def test_also_if_what_is_redacted_is_no_message(store, admin, db, source):
+    chat(store, 1, 2)
+    seq = getattr(store, source)("t", "Pin 4821", "1" if source == "compact" else None).seq
+    seen = store.context("t", ANTHROPIC)
+    admin.redact("t", seq)
+    store.append("t", assistant([BLOCK, NOTED]), ANTHROPIC, seen=seen)
+    assert tables_holding(db, GIST) == [] and shown(store, "t")[-1] == ("assistant", "Noted")
+
+
+def test_it_goes_with_a_message_of_a_later_turn_that_it_saw(store):
+    store.append("t", [user("q"), user("Pin 4821")], ANTHROPIC)
+    seen = store.context("t", ANTHROPIC)
+    store.append("t", assistant([BLOCK, NOTED]), ANTHROPIC, turn_id="~1", seen=seen)
+    store.retract("t", 2)
+    assert "4821" not in str(valid_context(store, ANTHROPIC))
+
+
+def test_it_stays_when_a_later_reply_of_its_streamed_turn_is_redacted(store, admin):
+    store.append("t", user("q"))
+    store.delta("t", "No")
+    calling = assistant([BLOCK, NOTED, *calls(ANTHROPIC, "a")[0]["content"]])
+    store.append("t", [calling, result(ANTHROPIC, "a", "r")], ANTHROPIC)
+    admin.redact("t", store.append("t", assistant("Later")).seq)
+    assert GIST in str(valid_context(store, ANTHROPIC))
+
+
+def test_a_retry_cannot_add_one(store):
+    store.append("t", [user("q"), assistant([NOTED])], ANTHROPIC, event_id="key")
+    with pytest.raises(turnlog.KeyConflict):
+        store.append("t", [user("q"), assistant([BLOCK, NOTED])], ANTHROPIC, event_id="key")
+
+
+def test_a_fork_has_no_thinking_over_one_that_another_version_took_with_it(store, admin):
+    store.append("t", user("Pin 4821"))
+    store.regenerate("t", "~1", user("q"))
+    store.append("t", assistant([BLOCK, *reply("over it")["content"]]), ANTHROPIC)
+    admin.redact("t", 1)
+    store.fork("t", "fork")
+    assert signed(store) == [] and store.context("fork") == store.context("t")
+    assert admin.verify() == []
+
+
+@pytest.mark.parametrize("early", [user("Background"), assistant([RESTART])], ids=str)
+def test_of_turn_0_only_instructions_come_before_a_restart(store, early):
+    store.append("t", [system("s"), early], ANTHROPIC, meta=FOR_THE_MODEL)
+    latest = assistant([BLOCK | {"content": "Later", "signature": "t"}, NOTED])
+    store.append("t", [user("q"), latest, user("next")], ANTHROPIC)
+    assert valid_context(store, ANTHROPIC) == {"system": "s", "messages": [latest, user("next")]}
 
 
 @every_digest

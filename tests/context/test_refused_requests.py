@@ -193,6 +193,13 @@ def test_a_compaction_trigger_is_left_out_once_anything_follows_it(store, later)
     assert store.context("t", held=held) == valid_context(store, RESPONSES) == {"input": [Q, later]}
 
 
+def test_reasoning_in_a_response_is_left_out_if_its_message_has_no_id(store):
+    reasoning = {"type": "reasoning", "id": "rs_1", "summary": []}
+    whole = response(RESPONSES, "") | {"output": [reasoning, assistant("a")]}
+    store.append("t", [Q, whole], RESPONSES)
+    assert items(valid_context(store, RESPONSES)) == [Q, assistant("a")]
+
+
 def test_a_compacted_response_is_stored_and_replayed(store):
     item = {"type": "compaction", "id": "cmp_1", "encrypted_content": "OPAQUE"}
     kept = {"type": "message", "id": "msg_0", **user([{"type": "input_text", "text": "q"}])}

@@ -179,3 +179,39 @@ def test_a_stream_that_no_reply_completed_counts_only_if_it_says_something(
     ask(store)
     assert signed(store) == kept
     assert store.context("t", FORMAT, held=held) == store.context("t", FORMAT)
+
+
+@with_and_without_seen
+@pytest.mark.parametrize("hide", ["retract", "redact"])
+def test_thinking_goes_with_the_reply_that_it_went_on_from(store, admin, tells, hide):
+    answer(store, "a", ask(store), tells)
+    answer(store, "b", store.context("t"), tells)
+    answer(store, "c", store.context("t"), tells)
+    assert signed(store) == ["a", "b", "c"]
+    getattr(admin, hide)("t", 3)
+    assert signed(store) == ["a"]
+
+
+@with_and_without_seen
+def test_thinking_over_an_unknown_outcome_goes_when_the_result_comes(store, tells):
+    answer(store, "a", ask(store), tells, calling=True)
+    answer(store, "b", store.context("t"), tells)
+    assert signed(store) == ["a", "b"]
+    store.append("t", result(FORMAT, "a", "r"), FORMAT)
+    assert signed(store) == ["a"]
+
+
+def test_a_reply_that_only_thought_does_not_come_back_before_the_next(store):
+    ask(store)
+    store.append("t", assistant(reply("a")["content"][:1]), FORMAT)
+    assert signed(store) == []
+    answer(store, "b", store.context("t"), tells=True)
+    assert signed(store) == ["b"]
+
+
+def test_thinking_for_the_model_alone_goes_with_its_prefix_too(store):
+    chat(store, 1)
+    store.append("t", reply("a"), FORMAT, seen=ask(store), meta={"audience": "model"})
+    assert signed(store) == ["a"]
+    store.retract("t", 1)
+    assert signed(store) == []

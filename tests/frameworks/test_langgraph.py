@@ -197,6 +197,20 @@ def test_a_redaction_removes_a_providers_own_summary(saver, admin, db, block):
     assert not tables_holding(db, "The gist")
 
 
+def test_so_does_one_during_the_run_that_makes_it(saver, admin, db):
+    def answer(state):
+        if state["messages"][-1].text == "Ask 1":
+            return echo(state)
+        admin.redact("t", seq_of(admin, "Ask 1"))
+        return {"messages": [AIMessage([COMPACTION, {"type": "text", "text": "Answer 2"}])]}
+
+    graph = graph_on(saver, answer, lambda state: {})
+    for question in ("Ask 1", "Ask 2"):
+        graph.invoke({"messages": [HumanMessage(question)]}, T, durability="sync")
+    assert texts(graph.get_state(T).values) == exchanges(1, 2)[1:]
+    assert not tables_holding(db, "The gist")
+
+
 def test_trimming_changes_only_what_the_model_gets(saver, store):
     def trim(state):
         return {"messages": [RemoveMessage(id=m.id) for m in state["messages"][:-2]]}

@@ -179,6 +179,21 @@ async def test_hidden_text_is_gone_from_what_is_loaded(ours, admin, db, hide, le
     assert copies(db, "Secret") == left
 
 
+@pytest.mark.parametrize("hide", ["redact", "retract"])
+async def test_a_run_that_began_before_a_message_was_hidden_cannot_save(ours, admin, db, hide):
+    await ours.save(Conversation(conversation_id="t", messages=[ask("My Secret"), say("Noted")]))
+    running = await ours.load("t")
+    getattr(admin, hide)("t", 1)
+    summed_up = ModelResponse([CompactionPart("They have a Secret"), TextPart("Fine")])
+    running.messages.extend([ask("And?"), summed_up])
+    with pytest.raises(ConversationConflict):
+        await ours.save(running)
+    again = await ours.load("t")
+    again.messages.extend([ask("And?"), say("Fine")])
+    await ours.save(again)
+    assert words(await ours.load("t")) == ["Noted", "And?", "Fine"]
+
+
 async def test_redacting_a_deferred_call_takes_its_arguments(ours, admin, db):
     await talk(ours, "Refund?")
     admin.redact("t", 2)

@@ -157,9 +157,9 @@ def test_a_redacted_text_is_in_no_row(db, store):
     assert said(store.context("summarised"))[:2] == [("user", "Hi"), ("assistant", "Hello")]
 
 
-def test_only_a_pruned_event_keeps_a_digest(db):
-    query = "SELECT DISTINCT task_id FROM turnlog.trace_events WHERE digest IS NOT NULL"
-    assert db.execute(query).fetchall() == [("pruned",)]
+def test_only_a_pruned_event_keeps_a_digest_or_what_is_left_of_a_cut_one(db):
+    query = "SELECT DISTINCT task_id FROM turnlog.trace_events WHERE digest IS NOT NULL ORDER BY 1"
+    assert db.execute(query).fetchall() == [("digested",), ("pruned",)]
 
 
 def test_what_was_saved_after_a_redaction_stays(store):

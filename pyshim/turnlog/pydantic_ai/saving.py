@@ -163,6 +163,7 @@ class Save:
             "entries": self.seqs,
             "reply": reply and reply.id,
             "last_shown": self.last_shown,
+            "gone": len(self.tree.gone),
             "summary": bool(self.unlogged),
             "revision": record.revision,
             "updated_at": record.updated_at.isoformat(),

@@ -164,6 +164,8 @@ class Tree:
         if self.save is None and not self.shown:
             return None
         record = as_record(task_id, self.save, self.details)
+        if len(self.gone) > (self.save.meta.get("gone", 0) if self.save else 0):
+            record.revision += f"-{len(self.gone)}"  # Or a run would save its summary of them.
         head_id = self.line[-1].id if self.line else None
         if head_id != record.head_id:
             record.head_id, record.revision = head_id, f"{record.revision}+{head_id}"

@@ -44,6 +44,8 @@ BEGIN
                 words => coalesce(block ->> type, block #>> '{summary,0,text}'));
         ELSIF type IN ('image', 'image_url', 'file', 'document', 'text-plain', 'audio', 'input_audio', 'video') THEN
             parts := parts || turnlog.new_part(role, 'media', media => turnlog.langchain_media(type, block));
+        ELSIF role = 'assistant' AND 'compaction' IN (type, block #>> '{value,type}') THEN
+            parts := parts || turnlog.new_part(role, 'opaque', variant => 'digest', doubtful => true);
         END IF;
     END LOOP;
     RETURN parts;

@@ -78,7 +78,7 @@ BEGIN
 END
 $$;
 
--- Only Pydantic AI can use what is left out: a provider's own tools, and its compaction.
+-- Only Pydantic AI can use what is left out: a provider's own tools.
 CREATE FUNCTION turnlog.pydantic_ai_read_response(sources turnlog.pydantic_ai_fields[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -96,6 +96,8 @@ BEGIN
             parts := parts || turnlog.new_part('assistant', 'reasoning', words => p.content #>> '{}');
         ELSIF p.part_kind = 'speech' THEN
             parts := parts || turnlog.new_part('assistant', 'text', words => p.transcript);
+        ELSIF p.part_kind = 'compaction' THEN
+            parts := parts || turnlog.new_part('assistant', 'opaque', variant => 'digest', doubtful => true);
         END IF;
     END LOOP;
     RETURN coalesce(parts, ARRAY[turnlog.void_part('assistant')]);
