@@ -567,6 +567,23 @@ def test_runs_that_overlap_on_one_thread_all_keep_their_checkpoints(store):
     assert texts(ask(graphs[0], 5)) == shown(store)
 
 
+def test_a_line_that_is_shown_again_while_a_run_branches_off_it_is_hidden_again(store, monkeypatch):
+    graph = graph_on(TurnlogSaver(store), echo)
+    ask(graph, 1)
+    after_first = graph.get_state(T).config
+    ask(graph, 2)
+    overtaken, records = [store.messages("t")[-1].turn_id], turnlog.Store.records
+
+    def switch_back_once(self, *args, **options):
+        if overtaken and store.events("t")[-1].event_type == "rewound":
+            store.switch("t", overtaken.pop())
+        return records(self, *args, **options)
+
+    monkeypatch.setattr(turnlog.Store, "records", switch_back_once)
+    assert texts(ask(graph, 3, config=after_first)) == shown(store) == exchanges(1, 3)
+    assert not overtaken
+
+
 def test_parallel_calls_and_a_failing_tool_are_resumed(store, db):
     failures = ["Down"]
 

@@ -266,7 +266,10 @@ class Thread:
             line = self._line or Line()
             travelled = None
             if root and parent and ((self._tip not in (parent, root)) or _is_off(line)):
-                travelled = yield from self._travel(parent)
+                try:
+                    travelled = yield from self._travel(parent)
+                except SeqMismatch:
+                    continue
             elif parent and _key(namespace, parent) not in self._recent:
                 yield from self.get(namespace, parent)
             if self._line is None and not travelled:
@@ -320,9 +323,13 @@ class Thread:
         return Line(line.entries, [entry for entry in line.pending if entry.shown], turns[place])
 
     def _flip(self, event_type: str, turn_id: str) -> Steps[None]:
-        self._line = None
-        yield lambda store: store.append_event(self.task_id, event_type, {"turn_id": turn_id})
+        """Raise SeqMismatch if anyone else writes meanwhile, who may have shown another line."""
+        self._line, seq = None, self.mirror.seq
+        flip = {"event_type": event_type, "data": {"turn_id": turn_id}}
+        yield lambda store: store.append_events(self.task_id, [flip], expected_seq=seq)
         yield from self.mirror.read(None, None, None)
+        if self.mirror.seq != seq + 1:
+            raise SeqMismatch(f"task {self.task_id} is at seq {self.mirror.seq}, not {seq + 1}")
 
 
 def _is_off(line: Line) -> bool:
