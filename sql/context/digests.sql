@@ -22,7 +22,7 @@ DECLARE
     made_at int := e.seen ->> 'seq';
 BEGIN
     RETURN EXISTS (SELECT FROM turnlog.trace_events r
-                   WHERE r.task_id = task AND r.seq > made_at AND r.event_type = 'redacted' AND r.target_seq <= made_at);
+                   WHERE r.task_id = task AND r.seq > made_at AND r.event_type = 'redacted');
 END
 $$;
 
@@ -34,8 +34,8 @@ DECLARE
     made_at int := coalesce((e.seen ->> 'seq')::int, e.seq);
 BEGIN
     RETURN (SELECT min(r.since) FROM turnlog.repairs r
-            WHERE r.task_id = task AND r.reason = 'retracted' AND r.since > made_at AND r.since <= up_to
-              AND r.seq < e.seq AND (r.step <= e.step OR r.seq <= made_at));
+            WHERE r.task_id = task AND r.reason = 'retracted' AND r.seq < e.seq
+              AND r.since > made_at AND r.since <= up_to);
 END
 $$;
 
@@ -68,7 +68,7 @@ BEGIN
             SELECT r.step, r.seq, r.reason, bool_or(r.reason <> 'digest') OVER () AS matters
             FROM turnlog.repairs r
             WHERE r.task_id = task AND r.reason IN ('digest', 'restart', 'retracted')) d
-        WHERE d.matters AND d.reason <> 'retracted' AND d.step <@ f.shown AND d.seq <= f.seq
+        WHERE d.matters AND d.reason <> 'retracted' AND d.step <@ f.standing AND d.seq <= f.seq
         ORDER BY d.step DESC, d.seq DESC
     LOOP
         CONTINUE WHEN turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
@@ -80,7 +80,7 @@ BEGIN
         CONTINUE WHEN since IS NOT NULL OR message.format <> f.format;
         latest_step := coalesce(latest_step, digest.step);
         latest_seq := coalesce(latest_seq, digest.seq);
-        CONTINUE WHEN digest.reason = 'digest';
+        CONTINUE WHEN digest.reason = 'digest' OR NOT digest.step <@ f.shown; -- a summary has replaced that restart
         f.shown := f.standing - turnlog.positions(0, latest_step) + coalesce((
             SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest_step, turnlog.position_of(1))

@@ -140,9 +140,10 @@ def test_also_if_what_is_redacted_is_no_message(store, admin, db, source):
     assert tables_holding(db, GIST) == [] and shown(store, "t")[-1] == ("assistant", "Noted")
 
 
-def test_it_goes_with_a_message_of_a_later_turn_that_it_saw(store):
+@pytest.mark.parametrize("tells", [False, True], ids=["unsaid", "seen"])
+def test_it_goes_with_a_message_of_a_later_turn_that_it_saw(store, tells):
     store.append("t", [user("q"), user("Pin 4821")], ANTHROPIC)
-    seen = store.context("t", ANTHROPIC)
+    seen = store.context("t", ANTHROPIC) if tells else None
     store.append("t", assistant([BLOCK, NOTED]), ANTHROPIC, turn_id="~1", seen=seen)
     store.retract("t", 2)
     assert "4821" not in str(valid_context(store, ANTHROPIC))
@@ -155,6 +156,13 @@ def test_it_stays_when_a_later_reply_of_its_streamed_turn_is_redacted(store, adm
     store.append("t", [calling, result(ANTHROPIC, "a", "r")], ANTHROPIC)
     admin.redact("t", store.append("t", assistant("Later")).seq)
     assert GIST in str(valid_context(store, ANTHROPIC))
+
+
+def test_a_restart_that_a_summary_leaves_gives_way_to_a_digest_that_it_covers(store):
+    later = assistant([BLOCK, NOTED])
+    store.append("t", [assistant([RESTART]), user("q"), later], ANTHROPIC)
+    store.compact("t", "All so far", "~1")
+    assert items(valid_context(store, ANTHROPIC)) == [later]
 
 
 def test_a_retry_cannot_add_one(store):
