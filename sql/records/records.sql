@@ -13,10 +13,11 @@ DECLARE
     at_seq int := e.seq;
     place bigint;
     loaded turnlog.stored := ROW(e.seq, e.turn_id::text, e.event_type, e.name::text, e.format,
-        CASE WHEN e.scrubbed IS NULL THEN turnlog.sound_data(e) END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
+        CASE WHEN e.scrubbed IS NULL THEN e.data END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
         NULL::json, NULL::text);
 BEGIN
     IF e.role IS NOT NULL THEN
+        loaded.data := CASE WHEN e.scrubbed IS NULL THEN turnlog.sound_data(e) END;
         SELECT r.data INTO loaded.retraction FROM turnlog.trace_events r
         WHERE r.task_id = task AND r.target_seq BETWEEN at_seq AND at_seq AND r.event_type = 'retracted'
         ORDER BY r.target_seq DESC, r.seq DESC LIMIT 1;
