@@ -34,8 +34,7 @@ BEGIN
     digests := ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq > least(line.seq, target.seq) AND e.seq <> ALL (copies)
-          AND e.role IS NOT NULL
-          AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
+          AND e.role IS NOT NULL AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
     copies := copies || turnlog.records_quoting(message); -- by itself, or Citus would run it on a worker
     copies := copies || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e

@@ -51,7 +51,7 @@ END
 $$;
 
 -- Notes which of a frame's digests are outdated. If the others include a restart, the frame begins at the latest of
--- them, of either sort. Turn 0's instructions stay. The format's arrange leaves out what comes earlier within that step.
+-- them, of either sort. Turn 0's instructions stay. The format's arrange leaves out what comes earlier in that step.
 CREATE FUNCTION turnlog.with_digests(f turnlog.frame) RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
