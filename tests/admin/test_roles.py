@@ -39,7 +39,10 @@ SERVICE_CALLS = UI_CALLS | {
     *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),
     *("regenerate", "switch", "delete", "record_usage", "annotate", "spawn", "attachment"),
 }
-ADMIN_CALLS = SERVICE_CALLS | {"verify", "rebuild", "erase", "redact", "prune", "task_ids"}
+ADMIN_CALLS = SERVICE_CALLS | {
+    *("verify", "rebuild", "erase", "redact", "prune", "task_ids"),
+    "projections",  # for the view status, whose Citus form does without it
+}
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
 
 # A view's helper has its caller's rights, but for these, which work on their arguments alone.
