@@ -6,9 +6,7 @@ DECLARE
     rest json;
 BEGIN
     IF turnlog.mentions(payload, ARRAY['%"compaction"%']) THEN
-        content := CASE WHEN turnlog.readable(payload) -> 'content' IS NOT NULL THEN '{content}'
-                        WHEN turnlog.readable(payload) -> 'data' IS NOT NULL THEN '{data,content}'
-                        ELSE '{kwargs,content}' END;
+        content := array_remove(ARRAY[turnlog.langchain_fields_key(turnlog.readable(payload)), 'content'], NULL);
         rest := turnlog.without_blocks(payload, content, '{type}', 'compaction');
         rest := coalesce(turnlog.without_blocks(coalesce(rest, payload), content, '{value,type}', 'compaction'), rest);
     END IF;
