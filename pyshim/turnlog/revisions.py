@@ -92,13 +92,12 @@ def _generated(root: Path, revision: str) -> str:
     steps = [
         f"DO $$\nBEGIN\n{settings}END\n$$;\n",
         _step(root, "lock", "remember", "detach", "check_dependents", "drop_views"),
-        _authored(root, revision, ".before"),
+        _authored(root, revision),
         _step(root, "drop_functions"),
         citus_tables,
         _TYPE.sub(lambda type: _unless_kept(type) if type[1] in kept_types else type[0], code),
         citus_code,
         _step(root, "restore_grants"),
-        _authored(root, revision, ".after"),
         *re.findall(r"^COMMENT ON .*?';$", _joined(root, tables), re.M | re.S),
         _step(root, "publish", "hand_over", "reattach", "check_kept"),
     ]
@@ -134,9 +133,10 @@ def _step(root: Path, *names: str) -> str:
     return _joined(root, [f"migrations/steps/{name}.sql" for name in names])
 
 
-def _authored(root: Path, revision: str, part: str) -> str:
+def _authored(root: Path, revision: str) -> str:
     """A line `-- include sql/tables/NAME.sql` stands for that file."""
-    sql = _joined(root, [sql_path(root, revision, part).relative_to(root).as_posix()])
+    files = sorted((root / "migrations" / "versions" / revision).glob("*.sql"))
+    sql = _joined(root, [file.relative_to(root).as_posix() for file in files])
     return re.sub(r"^-- include (\S+)$", lambda line: _joined(root, [line[1]]), sql, flags=re.M)
 
 

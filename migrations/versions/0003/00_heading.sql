@@ -1,0 +1,1 @@
+-- The table changes of revision 0003. The files of this folder run in the order of their names.
