@@ -33,13 +33,15 @@ GRANT EXECUTE ON FUNCTION
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
     turnlog.full_feed, turnlog.append_events, turnlog.records,
     -- For the views, as above.
-    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report
+    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report,
+    turnlog.mentions_usage, turnlog.day_of
 TO turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.status, turnlog.all_queue, turnlog.all_usage TO turnlog_admin;
 GRANT SELECT, INSERT, UPDATE, DELETE ON turnlog.allowed_types, turnlog.placeholders TO turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.verify, turnlog.rebuild, turnlog.erase, turnlog.redact, turnlog.prune, turnlog.task_ids,
+    turnlog.finish_upgrade,
     -- For the check on placeholders, and for status.
     turnlog.is_blank, turnlog.whitespace, turnlog.projections
 TO turnlog_admin;

@@ -31,6 +31,7 @@ BEGIN
     END IF;
     FOREACH head IN ARRAY heads LOOP
         IF NOT head.erased THEN
+            PERFORM turnlog.keep_usage(head.task_id);
             link := json_strip_nulls(json_build_object('parent', head.parent_task));
             INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, target_seq, tenant)
             VALUES (head.task_id, 'erased', link, '~0', 0, head.tenant);

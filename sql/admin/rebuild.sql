@@ -41,7 +41,23 @@ BEGIN
         ORDER BY 1, 2, 3 LIMIT max_rows - total
     ) AS batch ORDER BY 1 DESC, 2 DESC, 3 DESC LIMIT 1);
     GET DIAGNOSTICS deleted = ROW_COUNT;
+    total := total + deleted;
+    DELETE FROM turnlog.usage_reports u WHERE u.task_id = task AND u.key = ANY (ARRAY(
+        SELECT r.key FROM turnlog.usage_reports r WHERE r.task_id = task LIMIT max_rows - total));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN total + deleted;
+END
+$$;
+
+CREATE FUNCTION turnlog.rebuild_usage(task text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    report turnlog.usage_reports;
+BEGIN
+    DELETE FROM turnlog.usage_reports u WHERE u.task_id = task;
+    FOR report IN SELECT * FROM turnlog.replayed_usage(task) LOOP
+        INSERT INTO turnlog.usage_reports VALUES (report.*);
+    END LOOP;
 END
 $$;
 
@@ -75,6 +91,7 @@ BEGIN
             INSERT INTO turnlog.repairs VALUES ((replayed.repair).*);
         END IF;
     END LOOP;
+    PERFORM turnlog.rebuild_usage(task);
     RETURN written;
 END
 $$;

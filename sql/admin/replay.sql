@@ -3,7 +3,7 @@
 CREATE FUNCTION turnlog.projections() RETURNS text[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY['turnlog.transcript', 'turnlog.turns', 'turnlog.calls', 'turnlog.wire_ids', 'turnlog.repairs',
-             'turnlog.task_heads'];
+             'turnlog.usage_reports', 'turnlog.task_heads'];
 
 -- What a message event says. NULL for any other event, and for a scrubbed one.
 CREATE FUNCTION turnlog.reading_of(e turnlog.trace_events) RETURNS turnlog.reading

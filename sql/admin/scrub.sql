@@ -39,6 +39,9 @@ BEGIN
         SET (data, meta, wire, bytes, gist, digest, row_position, scrubbed) =
             (e.data, e.meta, e.wire, e.bytes, e.gist, e.digest, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
+        IF e.meta IS NOT NULL THEN -- its report is now read from there
+            PERFORM turnlog.project_usage(e);
+        END IF;
     END LOOP;
     RETURN removed;
 END

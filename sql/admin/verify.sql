@@ -59,6 +59,10 @@ LANGUAGE sql STABLE
 RETURN ROW('repairs', (repair).seq || '/' || (repair).reason || '/' || (repair).step,
            to_json(repair))::turnlog.keyed_row;
 
+CREATE FUNCTION turnlog.keyed(report turnlog.usage_reports) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('usage_reports', (report).seq, to_json(report))::turnlog.keyed_row;
+
 CREATE FUNCTION turnlog.stored_rows(task text) RETURNS SETOF turnlog.keyed_row
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -67,7 +71,9 @@ BEGIN
     UNION ALL SELECT k.* FROM turnlog.turns t, turnlog.keyed(ROW(t.*)::turnlog.turns) k WHERE t.task_id = task
     UNION ALL SELECT k.* FROM turnlog.calls t, turnlog.keyed(ROW(t.*)::turnlog.calls) k WHERE t.task_id = task
     UNION ALL SELECT k.* FROM turnlog.wire_ids t, turnlog.keyed(ROW(t.*)::turnlog.wire_ids) k WHERE t.task_id = task
-    UNION ALL SELECT k.* FROM turnlog.repairs t, turnlog.keyed(ROW(t.*)::turnlog.repairs) k WHERE t.task_id = task;
+    UNION ALL SELECT k.* FROM turnlog.repairs t, turnlog.keyed(ROW(t.*)::turnlog.repairs) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.usage_reports t, turnlog.keyed(ROW(t.*)::turnlog.usage_reports) k
+              WHERE t.task_id = task;
 END
 $$;
 
@@ -92,6 +98,7 @@ BEGIN
         SELECT (k).projection, (k).key, NULL::text, (k).fields FROM (
             SELECT turnlog.keyed(t) FROM turnlog.replayed_lines(task) t
             UNION ALL SELECT turnlog.keyed(t) FROM turnlog.replayed_turns(task) t
+            UNION ALL SELECT turnlog.keyed(t) FROM turnlog.replayed_usage(task) t
             UNION ALL SELECT unnest(ARRAY[turnlog.keyed(r.call), turnlog.keyed(r.item), turnlog.keyed(r.repair)])
                       FROM turnlog.replayed_rows(task) r) AS replayed_rows (k)
         WHERE (k).key IS NOT NULL
@@ -119,6 +126,26 @@ $$;
 COMMENT ON FUNCTION turnlog.task_ids IS
     'A page of the tasks of every tenant, to verify, rebuild or prune them one by one.';
 
+CREATE FUNCTION turnlog.differences(task text) RETURNS SETOF turnlog.difference
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH found AS (
+        SELECT v.projection, v.key,
+               CASE WHEN max(v.stored) IS NULL THEN 'missing'
+                    WHEN max(v.replayed) IS NULL THEN 'unexpected'
+                    ELSE 'differs' END AS problem,
+               turnlog.differing_columns(max(v.stored), max(v.replayed)) AS columns
+        FROM turnlog.both_versions(task) v
+        GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed))
+    -- A task's place in the queue is worked out from its turns, so it can only be judged once those are sound.
+    SELECT task, d.* FROM found d
+    WHERE NOT (d.projection = 'task_heads' AND d.problem = 'differs' AND d.columns = '{ready_at}'
+               AND EXISTS (SELECT FROM found t WHERE t.projection = 'turns'))
+    ORDER BY d.projection, d.key;
+END
+$$;
+
 -- STABLE, so it reads one snapshot, takes no lock, and sees no writer half-way.
 CREATE FUNCTION turnlog.verify(task_id text DEFAULT NULL) RETURNS SETOF turnlog.difference
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -126,20 +153,11 @@ DECLARE
     task text;
 BEGIN
     FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
-        RETURN QUERY
-        WITH found AS (
-            SELECT v.projection, v.key,
-                   CASE WHEN max(v.stored) IS NULL THEN 'missing'
-                        WHEN max(v.replayed) IS NULL THEN 'unexpected'
-                        ELSE 'differs' END AS problem,
-                   turnlog.differing_columns(max(v.stored), max(v.replayed)) AS columns
-            FROM turnlog.both_versions(task) v
-            GROUP BY v.projection, v.key HAVING max(v.stored) IS DISTINCT FROM max(v.replayed))
-        -- A task's place in the queue is worked out from its turns, so it can only be judged once those are sound.
-        SELECT task, d.* FROM found d
-        WHERE NOT (d.projection = 'task_heads' AND d.problem = 'differs' AND d.columns = '{ready_at}'
-                   AND EXISTS (SELECT FROM found t WHERE t.projection = 'turns'))
-        ORDER BY d.projection, d.key;
+        IF EXISTS (SELECT FROM turnlog.upgrade_progress p WHERE task > p.after_task AND task <= p.through_task) THEN
+            RETURN NEXT ROW(task, 'upgrade_progress'::text, task, 'unfinished'::text, NULL::text[]);
+        ELSE
+            RETURN QUERY SELECT * FROM turnlog.differences(task);
+        END IF;
     END LOOP;
 END
 $$;

@@ -1,52 +1,6 @@
 -- A deleted task keeps one event, so that its seqs, and with them its attempts and cursors, and its turns' numbers
 -- go on and never repeat. Of the ids that callers chose it keeps hashes. Nothing else is left.
 
-CREATE FUNCTION turnlog.retired_key(kind text, id text) RETURNS bigint
-LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN hashtextextended(kind || ' ' || id, 0);
-
-CREATE FUNCTION turnlog.is_retired(task text, kind text, id text) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    wanted bigint := turnlog.retired_key(kind, id);
-BEGIN
-    RETURN id IS NOT NULL AND EXISTS (SELECT FROM turnlog.retired_ids r WHERE r.task_id = task AND r.key = wanted);
-END
-$$;
-
--- Whether an event makes sense only after some message.
-CREATE FUNCTION turnlog.is_sequel(event_type text, role text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN role IN ('assistant', 'tool') OR event_type IN ('delta', 'snapshot', 'trace.usage')
-    OR starts_with(event_type, 'turn_');
-
--- Refuses an event that was meant for the conversation that has been deleted. role is a message's.
-CREATE FUNCTION turnlog.admit_after_deletion(e turnlog.trace_events, role text, head turnlog.task_heads)
-RETURNS turnlog.trace_events
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    old_turn boolean := turnlog.is_retired(e.task_id, 'turn', e.turn_id);
-    made_at int := CASE
-        WHEN e.seen IS NOT NULL THEN (turnlog.parsed_cursor(e.seen)).seq
-        WHEN e.event_type = 'compacted' THEN turnlog.whole_number(turnlog.readable(e.data), 'through_seq') END;
-BEGIN
-    IF least(e.attempt, made_at) < head.deleted_seq OR old_turn AND role IS DISTINCT FROM 'user' THEN
-        PERFORM turnlog.refuse('turn_ended', format('that turn of task %s has been deleted', e.task_id));
-    ELSIF old_turn OR turnlog.is_retired(e.task_id, 'event', e.event_id) THEN
-        PERFORM turnlog.refuse('key_conflict',
-            format('this event_id or turn_id was used before task %s was deleted: choose another', e.task_id));
-    ELSIF head.formats = '{}' AND turnlog.is_sequel(e.event_type, role)
-          AND num_nonnulls(e.turn_id, e.expected_seq, e.seen) = 0 THEN
-        PERFORM turnlog.refuse('turn_ended', format(
-            'task %s has been deleted: start it again with a user or system message, or give expected_seq', e.task_id));
-    END IF;
-    IF e.expected_seq = 0 THEN -- as for a new task
-        e.expected_seq := head.deleted_seq;
-    END IF;
-    RETURN e;
-END
-$$;
-
 CREATE FUNCTION turnlog.retire_ids(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -56,6 +10,22 @@ BEGIN
     INSERT INTO turnlog.retired_ids (task_id, key)
     SELECT t.task_id, turnlog.retired_key('turn', t.turn_id) FROM turnlog.turns t
     WHERE t.task_id = task AND t.turn_no > 0 ON CONFLICT DO NOTHING;
+END
+$$;
+
+-- Before a task's usage goes with it.
+CREATE FUNCTION turnlog.keep_usage(task text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    total turnlog.kept_usage;
+BEGIN
+    FOR total IN
+        SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(cache_write_tokens),
+               sum(reasoning_tokens), day, tenant, model
+        FROM turnlog.every_usage WHERE task_id = task GROUP BY day, tenant, model
+    LOOP
+        INSERT INTO turnlog.kept_usage VALUES (total.*);
+    END LOOP;
 END
 $$;
 
@@ -70,7 +40,7 @@ BEGIN
     IF head.erased OR turnlog.last_seq(task) = head.deleted_seq THEN
         RETURN false;
     END IF;
-    PERFORM turnlog.retire_ids(task);
+    PERFORM turnlog.retire_ids(task), turnlog.keep_usage(task);
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, target_seq, last_turn, tenant)
     VALUES (task, 'deleted', '~0', 0, latest, head.tenant) RETURNING e.seq INTO tombstone;
     DELETE FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq < tombstone;

@@ -50,6 +50,9 @@ BEGIN
        OR e.format IS DISTINCT FROM head.reply_format AND e.role = 'assistant' THEN
         done := turnlog.project_head(e, head);
     END IF;
+    IF e.meta IS NOT NULL OR turnlog.may_report(e.role, e.plain, e.wire) THEN
+        done := turnlog.project_usage(e);
+    END IF;
     RETURN e;
 END
 $$;
@@ -78,6 +81,9 @@ BEGIN
         PERFORM turnlog.forget_calls(turnlog.event_at(e.task_id, e.target_seq));
     ELSIF e.answers IS NOT NULL THEN
         PERFORM turnlog.move_calls(e);
+    END IF;
+    IF e.meta IS NOT NULL THEN
+        done := turnlog.project_usage(e);
     END IF;
     done := turnlog.project_head(e, head);
     RETURN e;

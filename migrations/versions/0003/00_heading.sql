@@ -1,1 +1,0 @@
--- The table changes of revision 0003. The files of this folder run in the order of their names.

@@ -1,0 +1,48 @@
+-- A revision changes tables and code in a moment, and leaves the stored tasks to this. Each is replayed with no lock,
+-- and is written only if today's code would project it otherwise. Until then its usage is read from its log.
+-- Lock order: the row of progress, then heads by id.
+
+CREATE FUNCTION turnlog.bring_up_to_date(task text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    outdated text[] := ARRAY(SELECT DISTINCT d.projection FROM turnlog.differences(task) d);
+BEGIN
+    IF outdated = '{usage_reports}' THEN
+        PERFORM turnlog.lock_task(task, NULL);
+        PERFORM turnlog.rebuild_usage(task);
+    ELSIF outdated <> '{}' THEN
+        PERFORM turnlog.rebuild(task);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION turnlog.finish_upgrade(max_rows int DEFAULT 1) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    after text;
+    through text;
+    tasks text[];
+BEGIN
+    IF coalesce(max_rows, 0) < 1 THEN
+        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
+    END IF;
+    SELECT p.after_task, p.through_task INTO after, through FROM turnlog.upgrade_progress p FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN true;
+    END IF;
+    tasks := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.task_id > after AND h.task_id <= through
+                   ORDER BY h.task_id LIMIT max_rows);
+    FOREACH after IN ARRAY tasks LOOP
+        PERFORM turnlog.bring_up_to_date(after);
+    END LOOP;
+    IF cardinality(tasks) < max_rows OR after = through THEN
+        DELETE FROM turnlog.upgrade_progress;
+        RETURN true;
+    END IF;
+    UPDATE turnlog.upgrade_progress SET after_task = after;
+    RETURN false;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.finish_upgrade IS
+    'Brings so many tasks up to date after an upgrade. Commit, and call it again until it returns true.';
