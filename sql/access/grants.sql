@@ -29,19 +29,19 @@ GRANT EXECUTE ON FUNCTION
     turnlog.configure, turnlog.configured, turnlog.seen, turnlog.explain, turnlog.pop, turnlog.clear, turnlog.export,
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
-    turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.record_usage,
+    turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.delete_owner, turnlog.record_usage,
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
     turnlog.full_feed, turnlog.append_events, turnlog.records,
     -- For the views, as above.
     turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report,
-    turnlog.mentions_usage, turnlog.day_of
+    turnlog.mentions_usage, turnlog.counts_of, turnlog.day_of
 TO turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.status, turnlog.all_queue, turnlog.all_usage TO turnlog_admin;
 GRANT SELECT, INSERT, UPDATE, DELETE ON turnlog.allowed_types, turnlog.placeholders TO turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.verify, turnlog.rebuild, turnlog.erase, turnlog.redact, turnlog.prune, turnlog.task_ids,
-    turnlog.finish_upgrade,
+    turnlog.expire, turnlog.finish_upgrade,
     -- For the check on placeholders, and for status.
     turnlog.is_blank, turnlog.whitespace, turnlog.projections
 TO turnlog_admin;

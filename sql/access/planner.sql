@@ -10,7 +10,7 @@ BEGIN
         WHERE p.pronamespace = 'turnlog'::regnamespace AND (
             p.prosecdef AND p.proname NOT IN (
                 'append', 'append_event', 'context_since', 'join_deltas', 'reasoning_text',
-                'record_usage', 'require_revision', 'usage_of')
+                'record_usage', 'require_revision', 'usage_of', 'counts_of')
             -- append itself only inserts. These are where it looks something up.
             OR p.proname IN ('append_batch', 'cancel_subtasks', 'receipt_of', 'repeated_event'))
         ORDER BY p.proname

@@ -1,48 +1,3 @@
--- Where else the text of an event may be. A reply's: in its turn's deltas, but for those that another partial reply
--- is made of. Any message's: in an adopted turn's source rows, in a trace or record that quotes it, in its
--- annotations, and in every summary and snapshot that was saved after the first of these.
--- digests are the messages that have a provider's own summary from the time when it was first shown.
-CREATE FUNCTION turnlog.copies_of(target turnlog.trace_events, OUT copies int[], OUT digests int[])
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    task text := target.task_id;
-    line turnlog.lines := turnlog.line_of(target);
-    message turnlog.trace_events := turnlog.event_at(task, coalesce(line.message_seq, target.seq));
-    quoted text := to_json(nullif((turnlog.reading_of(message)).text, ''));
-    spoken boolean := message.role = 'assistant' OR target.event_type = 'delta';
-    kept bigint[] := ARRAY(
-        SELECT t.position FROM turnlog.transcript t
-        WHERE t.task_id = task AND t.position <@ turnlog.whole_turns(target.turn_no, target.turn_no)
-          AND t.message_seq IS NULL AND turnlog.is_visible(t.status) AND t.position IS DISTINCT FROM line.position);
-    since int;
-BEGIN
-    copies := ARRAY[target.seq, message.seq] || ARRAY(
-        SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND CASE
-            WHEN e.event_type = 'delta'
-                THEN spoken AND e.turn_no = target.turn_no AND (e.row_position = ANY (kept)) IS NOT TRUE
-            WHEN e.event_type = 'annotated' THEN e.row_position = line.position
-            WHEN e.event_type LIKE 'trace.%' AND coalesce(message.step, line.position) IS NOT NULL
-                THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = target.turn_id
-                     OR strpos(e.data::text, quoted) > 0 END);
-    digests := '{}';
-    IF coalesce(message.step, line.position) IS NULL AND target.event_type NOT IN ('compacted', 'configured') THEN
-        RETURN; -- no context has held it
-    END IF;
-    since := (SELECT min(e.seq) FROM turnlog.trace_events e
-              WHERE e.task_id = task AND e.seq = ANY (copies) AND e.event_type NOT LIKE 'trace.%');
-    digests := ARRAY(
-        SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq > least(line.seq, target.seq) AND e.seq <> ALL (copies)
-          AND e.role IS NOT NULL AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
-    copies := copies || turnlog.records_quoting(message); -- by itself, or Citus would run it on a worker
-    copies := copies || ARRAY(
-        SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq > since AND (e.event_type IN ('snapshot', 'compacted')
-            OR e.event_type = 'record' AND turnlog.readable(e.meta) ->> 'summary' = 'true'));
-END
-$$;
-
 -- Cuts a provider's summaries out of these messages, and keeps the rest. The caller must then rebuild the task.
 CREATE FUNCTION turnlog.cut_digests(task text, seqs int[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -57,16 +12,91 @@ BEGIN
 END
 $$;
 
+-- Hides and scrubs some events of a locked task with their copies, and returns how many had a payload.
+CREATE FUNCTION turnlog.redact_events(head turnlog.task_heads, targets int[], sought turnlog.redaction) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    task text := head.task_id;
+    copies int[] := turnlog.copies_of(task, sought);
+    digests int[] := ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq > sought.since AND e.seq <> ALL (copies)
+          AND e.role IS NOT NULL AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
+    types text[] := ARRAY(
+        SELECT DISTINCT e.event_type FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq = ANY (copies));
+    -- This tells next_head, in a replay too, that the summaries changed here.
+    summarised int8multirange := CASE WHEN digests <> '{}' OR 'compacted' = ANY (types)
+                                      THEN turnlog.every_position() END;
+    target int;
+    scrubbed int;
+BEGIN
+    FOREACH target IN ARRAY targets LOOP
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
+        VALUES (task, 'redacted', json_build_object('seq', target), target, summarised, head.tenant);
+    END LOOP;
+    scrubbed := turnlog.scrub(task, copies, keep_digest => false);
+    IF digests <> '{}' THEN
+        PERFORM turnlog.cut_digests(task, digests);
+        PERFORM turnlog.rebuild(task);
+    ELSIF types && '{compacted, task_described}' THEN
+        PERFORM turnlog.rebuild_head(task);
+    END IF;
+    RETURN scrubbed;
+END
+$$;
+
+-- Scrubs the descriptions of a locked task that repeat the words. What else they said is said again.
+CREATE FUNCTION turnlog.redact_details(task text, words text[]) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads := turnlog.lock_task(task, NULL);
+    kept json := turnlog.without_keys(head.details, turnlog.details_repeating(head.details, words));
+    described int[] := ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND head.details IS NOT NULL
+          AND CASE WHEN e.event_type = 'task_described' THEN turnlog.details_repeating(e.data, words) <> '{}' END);
+BEGIN
+    IF described <> '{}' THEN
+        PERFORM turnlog.scrub(task, described, keep_digest => false);
+        PERFORM turnlog.rebuild_head(task);
+        PERFORM turnlog.append_event(task, 'task_described', kept, tenant => head.tenant);
+    END IF;
+    RETURN cardinality(described);
+END
+$$;
+
+-- Redacts what the sub-agents of a locked task were told, where that repeats the words.
+CREATE FUNCTION turnlog.redact_in_subtasks(task text, words text[]) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    child turnlog.task_heads;
+    child_task text;
+    told turnlog.trace_events;
+    scrubbed int := 0;
+BEGIN
+    FOREACH child IN ARRAY (turnlog.lock_family(task))[2:] LOOP
+        CONTINUE WHEN child.erased;
+        child_task := child.task_id;
+        FOR told IN SELECT e.* FROM turnlog.trace_events e
+                    WHERE e.task_id = child_task AND e.role IN ('user', 'system') AND e.scrubbed IS NULL LOOP
+            IF turnlog.repeats(turnlog.words_of(told), words, may_be_extract => true) THEN
+                scrubbed := scrubbed + turnlog.redact(child_task, told.seq);
+            END IF;
+        END LOOP;
+        scrubbed := scrubbed + turnlog.redact_details(child_task, words);
+    END LOOP;
+    RETURN scrubbed;
+END
+$$;
+
 CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog.event_at(task_id, seq);
-    copies int[];
-    digests int[];
-    ends_summary boolean;
-    repeats int[];
+    targets int[];
+    sought turnlog.redaction;
     scrubbed int;
 BEGIN
     IF target.seq IS NULL OR head.erased OR seq = head.deleted_seq THEN
@@ -78,35 +108,19 @@ BEGIN
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         -- It is hidden already, but under revision 0001 a stream could go on, and be stored.
-        copies := ARRAY(SELECT d.seq FROM turnlog.trace_events d
-                        WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
-                        ORDER BY d.target_seq, d.seq);
-        RETURN turnlog.scrub(task_id, copies, keep_digest => false);
+        targets := ARRAY(SELECT d.seq FROM turnlog.trace_events d
+                         WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
+                         ORDER BY d.target_seq, d.seq);
+        RETURN turnlog.scrub(task_id, targets, keep_digest => false);
     END IF;
-    repeats := turnlog.repeats_of(target);
-    repeats := repeats || ARRAY(
-        SELECT s.superseded_by FROM turnlog.reasoning_sources s
-        WHERE s.task_id = task_id AND s.from_seq = target.target_seq AND s.seq = target.target_seq
-          AND s.superseded_by IS NOT NULL);
-    SELECT * INTO copies, digests FROM turnlog.copies_of(target);
-    ends_summary := digests <> '{}' OR EXISTS (
-        SELECT FROM turnlog.trace_events e
-        WHERE e.task_id = task_id AND e.seq = ANY (copies) AND e.event_type = 'compacted');
-    -- covers tells next_head, in a replay too, that the summaries changed here.
-    INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
-    VALUES (task_id, 'redacted', json_build_object('seq', seq), seq,
-            CASE WHEN ends_summary THEN turnlog.every_position() END, head.tenant);
-    scrubbed := turnlog.scrub(task_id, copies, keep_digest => false);
-    IF digests <> '{}' THEN
-        PERFORM turnlog.cut_digests(task_id, digests);
-        PERFORM turnlog.rebuild(task_id);
-    ELSIF ends_summary OR target.event_type = 'task_described' THEN
-        PERFORM turnlog.rebuild_head(task_id);
-    END IF;
-    RETURN scrubbed + (SELECT coalesce(sum(turnlog.redact(task_id, again)), 0) FROM unnest(repeats) AS again);
+    targets := turnlog.with_repeats(target);
+    sought := turnlog.redaction_of(task_id, targets);
+    scrubbed := turnlog.redact_events(head, targets, sought);
+    scrubbed := scrubbed + turnlog.redact_details(task_id, sought.words);
+    RETURN scrubbed + turnlog.redact_in_subtasks(task_id, sought.words);
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.redact IS
-    'Hides one event and removes its payload, with the deltas, summaries and snapshots that may hold it. '
-    'Returns the events scrubbed.';
+    'Hides one event and removes its payload, with the deltas, summaries, snapshots and titles that may hold it, '
+    'and what its sub-agents were told of it. Returns the events scrubbed.';

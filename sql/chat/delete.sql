@@ -1,5 +1,6 @@
 -- A deleted task keeps one event, so that its seqs, and with them its attempts and cursors, and its turns' numbers
--- go on and never repeat. Of the ids that callers chose it keeps hashes. Nothing else is left.
+-- go on and never repeat. Of the ids that callers chose it keeps hashes, and its tenant keeps its token counts.
+-- Nothing else is left.
 
 CREATE FUNCTION turnlog.retire_ids(task text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -50,18 +51,26 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.delete(task_id text, tenant text DEFAULT NULL) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION turnlog.delete_family(task text) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
     deleted boolean := false;
 BEGIN
-    IF (turnlog.read_head(task_id, tenant)).erased IS FALSE THEN
-        FOREACH head IN ARRAY turnlog.lock_family(task_id) LOOP
-            deleted := turnlog.delete_one(head) OR deleted;
-        END LOOP;
-    END IF;
+    FOREACH head IN ARRAY turnlog.lock_family(task) LOOP
+        deleted := turnlog.delete_one(head) OR deleted;
+    END LOOP;
     RETURN deleted;
+END
+$$;
+
+CREATE FUNCTION turnlog.delete(task_id text, tenant text DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (turnlog.read_head(task_id, tenant)).erased IS NOT FALSE THEN
+        RETURN false;
+    END IF;
+    RETURN turnlog.delete_family(task_id);
 END
 $$;
 

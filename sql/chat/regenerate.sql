@@ -100,25 +100,3 @@ $$;
 COMMENT ON FUNCTION turnlog.regenerate IS
     'Opens a new version of a turn, with the same question or this one, queued if the old one was. '
     'A retry returns the first receipt.';
-
--- The same message in the other versions of its turn: a question that was asked again, or what led in to it.
--- And anywhere in the task, if the meta of either says that it is repeated.
-CREATE FUNCTION turnlog.repeats_of(message turnlog.trace_events) RETURNS int[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    task text := message.task_id;
-    place int := (turnlog.turn_at(task, message.turn_no)).follows;
-BEGIN
-    RETURN ARRAY(
-        SELECT e.seq FROM turnlog.turns t JOIN turnlog.trace_events e
-            ON e.task_id = t.task_id AND e.step BETWEEN turnlog.position_of(t.turn_no)
-                                                    AND turnlog.position_of(t.turn_no, t.seq)
-        WHERE t.task_id = task AND t.follows = place AND t.turn_no <> message.turn_no
-          AND e.role = message.role AND e.scrubbed IS NULL AND e.data::text = message.data::text
-        UNION
-        SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.seq <> message.seq AND e.role = message.role AND e.scrubbed IS NULL
-          AND 'true' IN (turnlog.readable(e.meta) ->> 'repeated', turnlog.readable(message.meta) ->> 'repeated')
-          AND e.data::text = message.data::text);
-END
-$$;

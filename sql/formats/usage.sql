@@ -1,3 +1,5 @@
+-- The hooks that use these are in PL/pgSQL, which is not inlined, so that only the format at hand is prepared.
+
 -- What a response says of its cost, in its provider's words.
 CREATE TYPE turnlog.usage_report AS (response_id text, model text, usage json);
 
@@ -12,16 +14,28 @@ CREATE FUNCTION turnlog.usual_report(payload json) RETURNS turnlog.usage_report
 LANGUAGE sql IMMUTABLE
 RETURN ROW(payload ->> 'id', payload ->> 'model', payload -> 'usage')::turnlog.usage_report;
 
--- NULL for anything but a plain count, so that a malformed report cannot break the view.
-CREATE FUNCTION turnlog.token_count(reported text) RETURNS bigint
+CREATE FUNCTION turnlog.is_count(reported text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN substring(reported FROM '^[0-9]{1,15}$')::bigint;
+RETURN octet_length(reported) BETWEEN 1 AND 15 AND ltrim(reported, '0123456789') = '';
 
--- The sum of those keys that some report has. NULL if none has any.
-CREATE FUNCTION turnlog.token_sum(reports json[], VARIADIC keys text[]) RETURNS bigint
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- NULL for anything but a plain count, so that a malformed report cannot fail its message.
+CREATE FUNCTION turnlog.token_count(reported text) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 BEGIN
-    RETURN (SELECT least(sum(turnlog.token_count(report ->> key)), 1e18) FROM unnest(reports) report, unnest(keys) key
-            HAVING count(turnlog.token_count(report ->> key)) > 0);
+    RETURN CASE WHEN turnlog.is_count(reported) THEN reported::bigint END;
+END
+$$;
+
+-- The sum of those that are counts. NULL if none is.
+CREATE FUNCTION turnlog.token_sum(VARIADIC reported text[]) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    one text;
+    total bigint;
+BEGIN
+    FOREACH one IN ARRAY array_remove(reported, NULL) LOOP
+        total := CASE WHEN turnlog.is_count(one) THEN least(coalesce(total, 0) + one::bigint, 1e18) ELSE total END;
+    END LOOP;
+    RETURN total;
 END
 $$;

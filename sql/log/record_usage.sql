@@ -17,7 +17,7 @@ BEGIN
         PERFORM turnlog.refuse('invalid_input', format('this is no whole %s response: it reports no usage', format));
     END IF;
     meta := turnlog.with_keys(to_json(report), json_build_object('format', format)::text);
-    IF event_id IS NULL AND report.response_id IS NOT NULL THEN
+    IF event_id IS NULL AND report.response_id <> '' THEN
         event_id := 'turnlog.usage:' || encode(turnlog.digest('trace.usage', turn_id, '{}', meta), 'hex');
     END IF;
     RETURN turnlog.append_event(task_id, 'trace.usage', '{}', turn_id, event_id, meta => meta, tenant => tenant);

@@ -1,18 +1,42 @@
+-- A report in meta need not be in its message's format, so the format that reads the most of it counts it.
+-- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
+-- It spells its columns out, because Citus takes a view that reads them from a type for a cycle.
+CREATE FUNCTION turnlog.counts_of(
+    usage json, format text, in_meta boolean, OUT input_tokens bigint, OUT output_tokens bigint,
+    OUT cached_tokens bigint, OUT cache_write_tokens bigint, OUT reasoning_tokens bigint
+) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    counts turnlog.token_counts := CASE WHEN NOT in_meta THEN turnlog.tokens(format, usage) END;
+BEGIN
+    IF counts.input_tokens IS NULL THEN
+        SELECT t.* INTO counts FROM unnest(turnlog.formats()) AS name, turnlog.tokens(name, usage) t
+        ORDER BY num_nulls(t.input_tokens, t.output_tokens, t.cached_tokens, t.cache_write_tokens, t.reasoning_tokens),
+                 name IS DISTINCT FROM format, t.input_tokens DESC LIMIT 1;
+    END IF;
+    input_tokens := counts.input_tokens;
+    output_tokens := counts.output_tokens;
+    cached_tokens := counts.cached_tokens;
+    cache_write_tokens := counts.cache_write_tokens;
+    reasoning_tokens := counts.reasoning_tokens;
+END
+$$;
+
 -- The responses of every task. Those of a task that finish_upgrade has yet to reach are read from its log.
 CREATE VIEW turnlog.every_usage AS
-SELECT u.task_id, u.seq, u.turn_id, u.model, u.input_tokens, u.output_tokens, u.usage, u.created_at, u.tenant,
-       u.cached_tokens, u.cache_write_tokens, u.reasoning_tokens, h.owner, u.day,
-       coalesce(h.root_task, h.task_id) AS root_task_id
-FROM turnlog.usage_reports u JOIN turnlog.task_heads h ON h.task_id = u.task_id AND h.tenant = u.tenant AND NOT h.erased
-WHERE (u.task_id > (SELECT after_task FROM turnlog.upgrade_progress)
-       AND u.task_id <= (SELECT through_task FROM turnlog.upgrade_progress)) IS NOT TRUE
-UNION ALL
-SELECT task_id, seq, turn_id, model, input_tokens, output_tokens, usage, created_at, tenant,
-       cached_tokens, cache_write_tokens, reasoning_tokens, owner, day, root_task_id
-FROM turnlog.logged_usage
-WHERE task_id > (SELECT after_task FROM turnlog.upgrade_progress)
-  AND task_id <= (SELECT through_task FROM turnlog.upgrade_progress)
-  AND EXISTS (SELECT FROM turnlog.upgrade_progress);
+SELECT u.task_id, u.seq, u.turn_id, u.model, c.input_tokens, c.output_tokens, u.usage, u.created_at, u.tenant,
+       c.cached_tokens, c.cache_write_tokens, c.reasoning_tokens, u.owner, u.day, u.root_task_id
+FROM (
+    SELECT r.*, h.owner, coalesce(h.root_task, h.task_id) AS root_task_id
+    FROM turnlog.usage_reports r
+    JOIN turnlog.task_heads h ON h.task_id = r.task_id AND h.tenant = r.tenant AND NOT h.erased
+    WHERE (r.task_id > (SELECT after_task FROM turnlog.upgrade_progress)
+           AND r.task_id <= (SELECT through_task FROM turnlog.upgrade_progress)) IS NOT TRUE
+    UNION ALL
+    SELECT * FROM turnlog.logged_usage
+    WHERE task_id > (SELECT after_task FROM turnlog.upgrade_progress)
+      AND task_id <= (SELECT through_task FROM turnlog.upgrade_progress)
+      AND EXISTS (SELECT FROM turnlog.upgrade_progress)
+) u, turnlog.counts_of(u.usage, u.format, u.in_meta) c;
 
 -- What is left of the conversations that are gone, in the same columns.
 CREATE VIEW turnlog.past_usage AS

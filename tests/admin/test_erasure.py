@@ -23,7 +23,8 @@ def dump(pg_bin, dsn):
 
 
 def row_count(db):
-    return sum(map(len, contents(db).values()))
+    """But for the sums of usage that a deleted task leaves."""
+    return sum(len(rows) for table, rows in contents(db).items() if table != "kept_usage")
 
 
 def views(store, task):
@@ -84,7 +85,7 @@ def test_a_task_reads_as_empty_from_the_first_batch_of_its_erasure(db, store, ad
 
     public = {"messages", "tasks", "tool_calls", "reasoning", "usage", "queue"}
     assert public <= set(relations(db))
-    assert [view for view in sorted(public) if rows_of(db, view)] == []
+    assert [view for view in sorted(public) if rows_of(db, view)] == ["usage"]  # its sums
     for read in (store.messages, store.history, store.events, store.usage, store.reasoning):
         assert read("t") == []
     assert store.claim("worker") is None

@@ -28,6 +28,7 @@ _COMMANDS = {
     "erase": "erase:erase",
     "redact": "redact:redact",
     "prune": "prune:prune",
+    "expire": "expire:expire",
     "server": "server:server",
 }
 

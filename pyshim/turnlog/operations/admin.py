@@ -8,7 +8,7 @@ from turnlog.models import (
     Status,
 )
 from turnlog.operations.base import Base, Duration, operation
-from turnlog.statement import Statement, many, write
+from turnlog.statement import Statement, many, one, write
 
 
 class Admin(Base):
@@ -50,6 +50,23 @@ class Admin(Base):
         """Reclaim a batch of completed deltas, and of traces if given an age. Returns how many."""
         arguments = {"traces_older_than": traces_older_than, "max_rows": max_rows}
         return write(int, "prune", {"task_id": task_id, **arguments})
+
+    @operation
+    def expire(
+        self, idle_for: Duration, *, max_rows: int | None = None, only_tenant: str | None = None
+    ) -> Statement[int]:
+        """Delete the conversations in which nothing was said for that long. Returns how many.
+
+        It reaches every tenant, unless it or the store is given one.
+        """
+        only_tenant = self.tenant if only_tenant is None else only_tenant
+        arguments = {"idle_for:interval": idle_for, "max_rows": max_rows}
+        return one(int, "expire", **arguments, only_tenant=only_tenant)
+
+    @operation
+    def finish_upgrade(self, max_rows: int | None = None) -> Statement[bool]:
+        """Bring some tasks up to date after an upgrade. Call it again until it returns True."""
+        return one(bool, "finish_upgrade", max_rows=max_rows)
 
     @operation
     def status(self) -> Statement[Status]:

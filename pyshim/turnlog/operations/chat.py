@@ -9,7 +9,7 @@ from turnlog.codec import decoder
 from turnlog.models import Attachment, Format, Hit, Receipt, Subtask, Version
 from turnlog.operations.base import Base, operation
 from turnlog.sdks import from_sdk
-from turnlog.statement import Statement, many, write
+from turnlog.statement import Statement, many, one, write
 
 _ATTACHMENT = """SELECT CAST(json_build_object('name', name, 'media_type', media_type,
     'content', replace(encode(content, 'base64'), chr(10), ''))
@@ -59,6 +59,11 @@ class Chat(Base):
     def delete(self, task_id: str) -> Statement[bool]:
         """Remove a conversation, and return whether there was one. Its id can start again."""
         return write(bool, "delete", {"task_id": task_id, "tenant": self.tenant})
+
+    @operation
+    def delete_owner(self, owner: str) -> Statement[int]:
+        """Remove all of an owner's conversations, and return how many there were."""
+        return one(int, "delete_owner", owner="" if owner is None else owner, tenant=self.tenant)
 
     @operation
     def record_usage(

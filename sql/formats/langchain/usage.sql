@@ -10,11 +10,14 @@ END
 $$;
 
 CREATE FUNCTION turnlog.langchain_tokens(usage json) RETURNS turnlog.token_counts
-LANGUAGE sql IMMUTABLE
-RETURN ROW(
-    turnlog.token_count(usage ->> 'input_tokens'),
-    turnlog.token_count(usage ->> 'output_tokens'),
-    turnlog.token_count(usage #>> '{input_token_details,cache_read}'),
-    turnlog.token_count(usage #>> '{input_token_details,cache_creation}'),
-    turnlog.token_count(usage #>> '{output_token_details,reasoning}')
-)::turnlog.token_counts;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ROW(
+        turnlog.token_count(usage ->> 'input_tokens'),
+        turnlog.token_count(usage ->> 'output_tokens'),
+        turnlog.token_count(usage #>> '{input_token_details,cache_read}'),
+        turnlog.token_count(usage #>> '{input_token_details,cache_creation}'),
+        turnlog.token_count(usage #>> '{output_token_details,reasoning}')
+    )::turnlog.token_counts;
+END
+$$;

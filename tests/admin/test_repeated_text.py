@@ -1,0 +1,76 @@
+"""`redact` follows a message's words into titles and sub-agents."""
+
+import json
+
+import pytest
+
+from tests.support.every_event import tables_holding
+from tests.support.talk import assistant, calls, shown, user
+
+SECRET = "My card is 4111 1111,\nplease keep it"
+BLOCKS_READ = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
+                 WHERE relnamespace = 'turnlog'::regnamespace"""
+
+
+@pytest.mark.parametrize(
+    "title",
+    [SECRET, "My card is 4111 1111, ple…", "my card is 4111...", f'Re: "{SECRET}"', "card is 4111"],
+)
+def test_a_title_that_repeats_the_message_goes_and_the_owner_stays(store, admin, db, title):
+    store.append("t", user(SECRET))
+    store.describe("t", owner="ann", title=title, pinned=True, folder="please keep")
+    admin.redact("t", 1)
+    [task] = store.tasks("ann")
+    assert task.title is None
+    assert task.details == {"owner": "ann", "pinned": True, "folder": "please keep"}
+    assert tables_holding(db, "4111") == []
+
+
+def test_an_earlier_title_goes_from_the_log_and_an_innocent_one_stays(store, admin, db):
+    store.describe("t", owner="ann", title=SECRET, first_words=SECRET)
+    store.describe("t", title="card")
+    admin.redact("t", store.append("t", user(SECRET)).seq)
+    assert [task.details for task in store.tasks()] == [{"owner": "ann", "title": "card"}]
+    assert tables_holding(db, "4111") == []
+
+
+def spawn(store, task, child, text, arguments="{}"):
+    claim = store.claim("w", task_id=task)
+    made = calls("openai_chat", child, arguments=arguments)
+    store.append(task, made, attempt=claim and claim.attempt)
+    store.spawn(task, store.open_calls(task)[-1].call, child, user(text))
+
+
+def test_sub_agents_at_any_depth_lose_what_they_were_told_of_it(store, admin, db):
+    store.append("t", user(SECRET))
+    spawn(store, "t", "innocent", "Find trains")
+    spawn(store, "innocent", "grandchild", f"Check this: {SECRET}")
+    spawn(store, "t", "child", SECRET)
+    store.describe("innocent", title=SECRET)
+    admin.redact("t", 1)
+    assert tables_holding(db, "4111") == []
+    assert shown(store, "innocent") == [("user", "Find trains")]
+    assert [entry.task_id for entry in store.queue()] == ["innocent"]
+
+
+def test_redacting_a_call_reaches_the_errand_that_its_arguments_were(store, admin, db):
+    store.append("t", user("q"))
+    spawn(store, "t", "child", SECRET, json.dumps({"errand": SECRET}))
+    admin.redact("t", 2)
+    assert tables_holding(db, "4111") == []
+
+
+@pytest.mark.not_on_citus("reads one node's statistics")
+def test_ten_times_the_versions_cost_about_ten_times_as_much_to_redact(store, db):
+    blocks = []
+    for versions in (10, 100):
+        task = f"t{versions}"
+        turn = store.append(task, user(SECRET)).turn_id
+        for _ in range(versions - 1):
+            store.append(task, assistant("a"))
+            turn = store.regenerate(task, turn).turn_id
+        with db.transaction():
+            (before,) = db.execute(BLOCKS_READ).fetchone()
+            assert db.execute("SELECT turnlog.redact(%s, 1)", [task]).fetchone() == (versions,)
+            blocks.append(db.execute(BLOCKS_READ).fetchone()[0] - before)
+    assert blocks[1] < 15 * blocks[0]
