@@ -1,69 +1,132 @@
-"""Runs a statement on what a `Store` was given. `async_drivers` is its twin for asyncio."""
+"""Runs a statement on what a store was given, blocking or not: see `modes`."""
 
 from __future__ import annotations
 
 import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-import psycopg
-from psycopg.rows import scalar_row
-from psycopg_pool import ConnectionPool, PoolTimeout
+from psycopg.rows import tuple_row
 
 from turnlog import forks
-from turnlog.errors import InvalidInput, Unavailable
-from turnlog.lanes import CONNECTING, InLane
-from turnlog.pools import Pools, connect, is_idle
+from turnlog.errors import InvalidInput, translated
+from turnlog.lanes import InLane
+from turnlog.modes import ASYNCIO, Connection, Mode, done, enter, finish
+from turnlog.pools import CallersPool, Lender, LoopPools, Pools, ProcessPools, is_idle
+from turnlog.statement import Statement
 
 if TYPE_CHECKING:
+    import psycopg
     import sqlalchemy
+    import sqlalchemy.ext.asyncio
     import sqlalchemy.orm
+    from psycopg_pool import AsyncConnectionPool, ConnectionPool
+
+T = TypeVar("T")
 
 Source: TypeAlias = (
     "str | psycopg.Connection[Any] | ConnectionPool[Any]"
     " | sqlalchemy.Connection | sqlalchemy.orm.Session | sqlalchemy.orm.scoped_session[Any]"
 )
+AsyncSource: TypeAlias = (
+    "str | psycopg.AsyncConnection[Any] | AsyncConnectionPool[Any]"
+    " | sqlalchemy.ext.asyncio.AsyncConnection | sqlalchemy.ext.asyncio.AsyncSession"
+    " | sqlalchemy.ext.asyncio.async_scoped_session[Any]"
+)
 Values: TypeAlias = list[str | None]
 
 
-def was_dropped(connection: psycopg.BaseConnection[Any]) -> bool:
-    """Without a round trip: a server that has gone left its last words, then the end of file."""
-    try:
-        connection.pgconn.consume_input()
-        connection.pgconn.consume_input()
-    except psycopg.OperationalError:
-        return True
-    return False
+class Driver(ABC):
+    """One kind of source."""
+
+    mode: Mode
+    marker = "$"
+    """What a parameter's number follows in the SQL."""
+    dsn: str | None = None
+    reconnects = False
+    revision_checked = False
+
+    async def run(self, statement: Statement[T]) -> T:
+        """Send a statement, and read its answer or raise turnlog's error for it."""
+        sql, values = statement.bind(self.marker, not self.revision_checked)
+        try:
+            rows = await self.fetch(sql, values, statement.locks)
+        except Exception as error:
+            if ours := translated(error, statement.locks):
+                raise ours from None
+            raise
+        self.revision_checked = True
+        return statement.read(rows)
+
+    @abstractmethod
+    def fetch(self, sql: str, values: Values, locks: str | None) -> Awaitable[list[bytes]]:
+        """Run SQL, which takes the lock of the task `locks`, and return its one column."""
+
+    @abstractmethod
+    async def begin(self, stack: AsyncExitStack) -> Driver:
+        """Return a driver whose statements are atomic together, until `stack` unwinds."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Close what the driver opened itself."""
 
 
-def has_room(pool: Any) -> bool:
-    """Whether a pool is short of its size, so that it lent nothing for want of a server."""
-    return bool(pool.get_stats()["pool_size"] < pool.max_size)
+class Transaction:
+    """Gives a driver inside a transaction, or inside a savepoint if the caller commits."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._stack, self._process = driver, AsyncExitStack(), os.getpid()
+
+    async def __aenter__(self) -> Driver:
+        inside = await self._driver.begin(self._stack)
+        inside.revision_checked = self._driver.revision_checked
+        return inside
+
+    async def __aexit__(self, *outcome: Any) -> bool | None:
+        if os.getpid() != self._process:
+            forks.inherited.append(self._stack.pop_all())
+        return await self._stack.__aexit__(*outcome)
+
+    def __enter__(self) -> Driver:
+        return finish(self.__aenter__())
+
+    def __exit__(self, *outcome: Any) -> bool | None:
+        return finish(self.__aexit__(*outcome))
 
 
-def exhausted(seconds: float) -> Unavailable:
-    """The error for a pool that lent nothing."""
-    return Unavailable(f"the pool had no free connection within {seconds:g} seconds")
-
-
-def ended() -> InvalidInput:
-    """The error for a store that is used after its `transaction()` block."""
-    return InvalidInput("this store's transaction has ended: use the store that began it")
-
-
-def psycopg_rows(cursor: psycopg.RawCursor[Any] | psycopg.AsyncRawCursor[Any]) -> list[bytes]:
+async def _execute(connection: Connection, mode: Mode, sql: str, values: Values) -> list[bytes]:
     """The one column of a result, in UTF-8. By way of `str`, JSON takes twice as long to read."""
-    result: Any = cursor.pgresult
-    rows = [result.get_value(number, 0) for number in range(result.ntuples)]
-    connection = cursor.connection
+    cursor = mode.cursor(connection, row_factory=tuple_row)
+    if (sending := cursor.execute(sql, values)) is not cursor:  # `done`, without its cost
+        await sending
+    if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
+        await done(cursor.fetchone())
+    result = cursor.pgresult
+    rows: list[bytes] = [result.get_value(number, 0) for number in range(result.ntuples)]
     if connection.pgconn.parameter_status(b"client_encoding") in (b"UTF8", b"SQL_ASCII"):
         return rows
     encoding = connection.info.encoding
     return [row.decode(encoding).encode() for row in rows]
+
+
+class _OnConnection(Driver):
+    def __init__(self, connection: Connection, mode: Mode) -> None:
+        forks.refuse_inherited(connection)
+        self._connection, self.mode = connection, mode
+
+    def fetch(self, sql: str, values: Values, locks: str | None) -> Awaitable[list[bytes]]:
+        forks.refuse_inherited(self._connection)
+        return _execute(self._connection, self.mode, sql, values)
+
+    async def begin(self, stack: AsyncExitStack) -> Driver:
+        connection: Any = self._connection
+        forks.refuse_inherited(connection)
+        if is_idle(connection) and not connection.autocommit:
+            await done(connection.execute("SELECT"))  # or transaction() is outermost, and commits
+        await enter(stack, connection.transaction())
+        return self
 
 
 @cache
@@ -73,102 +136,36 @@ def _sqlalchemy_text(sql: str) -> sqlalchemy.TextClause:
     return text(sql)
 
 
-def sqlalchemy_query(sql: str, values: Values) -> tuple[Any, dict[str, str | None]]:
-    """The arguments of SQLAlchemy's `scalars`."""
-    return _sqlalchemy_text(sql), {f"p{number}": value for number, value in enumerate(values, 1)}
-
-
-def sqlalchemy_transaction(source: Any, raw: sqlalchemy.PoolProxiedConnection) -> Any:
-    """A savepoint in the caller's transaction. Under AUTOCOMMIT only the driver can begin one."""
-    if not getattr(raw.dbapi_connection, "autocommit", False):
-        return source.begin_nested()
-    if begin := getattr(raw.driver_connection, "transaction", None):
-        return begin()
-    raise InvalidInput("on an AUTOCOMMIT connection, transaction() needs psycopg 3 or asyncpg")
-
-
-def _execute(connection: psycopg.Connection[Any], sql: str, values: Values) -> list[bytes]:
-    cursor = psycopg.RawCursor(connection, row_factory=scalar_row).execute(sql, values)
-    if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
-        cursor.fetchone()
-    return psycopg_rows(cursor)
-
-
-class BaseDriver:
-    """What a store asks of its driver, blocking or not."""
-
-    marker = "$"
-    """What a parameter's number follows in the SQL."""
-    dsn: str | None = None
-    reconnects = False
-    revision_checked = False
-
-
-class Driver(BaseDriver, ABC):
-    """One kind of source."""
-
-    @abstractmethod
-    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
-        """Run a statement, which takes the lock of the task `locks`, and return its column."""
-
-    @abstractmethod
-    def begin(self, stack: ExitStack) -> Driver:
-        """Return a driver whose statements are atomic together, until `stack` unwinds."""
-
-    @contextmanager
-    def transaction(self) -> Iterator[Driver]:
-        """Yield a driver inside a transaction, or inside a savepoint if the caller commits."""
-        process = os.getpid()
-        with ExitStack() as stack:
-            try:
-                inside = self.begin(stack)
-                inside.revision_checked = self.revision_checked
-                yield inside
-            finally:
-                if os.getpid() != process:
-                    forks.inherited.append(stack.pop_all())
-
-    def close(self) -> None:
-        """Close what the driver opened itself."""
-
-
-class _OnConnection(Driver):
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        forks.refuse_inherited(connection)
-        self._connection = connection
-
-    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
-        forks.refuse_inherited(self._connection)
-        return _execute(self._connection, sql, values)
-
-    def begin(self, stack: ExitStack) -> Driver:
-        connection = self._connection
-        forks.refuse_inherited(connection)
-        if is_idle(connection) and not connection.autocommit:
-            connection.execute("SELECT")  # or transaction() would be the outermost, and commit
-        stack.enter_context(connection.transaction())
-        return self
-
-
 class _OnSQLAlchemy(Driver):
     marker = ":p"
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, mode: Mode) -> None:
+        self._source, self.mode = source, mode
 
-    def _raw(self) -> sqlalchemy.PoolProxiedConnection:
+    async def _raw(self) -> Any:
         source = self._source
-        connection = source.connection() if hasattr(source, "get_bind") else source
-        raw: sqlalchemy.PoolProxiedConnection = connection.connection
+        connection = await done(source.connection()) if hasattr(source, "get_bind") else source
+        is_async = self.mode is ASYNCIO
+        raw = await connection.get_raw_connection() if is_async else connection.connection
         forks.refuse_inherited("turnlog.process", raw.info)
         return raw
 
-    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
-        self._raw()
-        return [row.encode() for row in self._source.scalars(*sqlalchemy_query(sql, values)).all()]
+    async def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        await self._raw()
+        parameters = {f"p{number}": value for number, value in enumerate(values, 1)}
+        rows = await done(self._source.scalars(_sqlalchemy_text(sql), parameters))
+        return [row.encode() for row in rows.all()]
 
-    def begin(self, stack: ExitStack) -> Driver:
-        stack.enter_context(sqlalchemy_transaction(self._source, self._raw()))
+    async def begin(self, stack: AsyncExitStack) -> Driver:
+        """A savepoint in the caller's transaction. Under AUTOCOMMIT only the driver can begin."""
+        raw = await self._raw()
+        if not getattr(raw.dbapi_connection, "autocommit", False):
+            await enter(stack, self._source.begin_nested())
+        elif hasattr(raw.driver_connection, "transaction"):
+            await enter(stack, raw.driver_connection.transaction())
+        else:
+            message = "on an AUTOCOMMIT connection, transaction() needs psycopg 3 or asyncpg"
+            raise InvalidInput(message)
         return self
 
 
@@ -177,129 +174,92 @@ class _Pooled(Driver):
 
     reconnects = True
 
-    @abstractmethod
-    def pool(self) -> ConnectionPool[Any]:
-        """Return the pool that this process may use."""
+    def __init__(self, pools: Pools, mode: Mode, dsn: str | None = None) -> None:
+        self._pools, self.mode, self.dsn = pools, mode, dsn
 
-    def borrow(self, pool: ConnectionPool[Any]) -> psycopg.Connection[Any]:
-        connection: psycopg.Connection[Any]
+    async def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+        lender = self._pools.current()
+        if locks is None:
+            return await self._commit(lender, sql, values)
+        async with InLane(lender.pool, locks, self.mode.lock):
+            return await self._commit(lender, sql, values)
+
+    async def _commit(self, lender: Lender, sql: str, values: Values) -> list[bytes]:
+        connection = await lender.borrow()
+        transactional = not connection.autocommit
         try:
-            while was_dropped(connection := pool.getconn()):
-                connection.close()
-                pool.putconn(connection)
-        except PoolTimeout:
-            raise exhausted(pool.timeout) from None
-        return connection
+            if transactional:
+                await done(connection.set_autocommit(True))
+            return await _execute(connection, self.mode, sql, values)
+        finally:
+            if transactional and is_idle(connection):
+                await done(connection.set_autocommit(False))
+            await lender.give_back(connection)
 
-    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
-        pool = self.pool()
-        with InLane(pool, locks):
-            connection = self.borrow(pool)
-            transactional = not connection.autocommit
-            try:
-                if transactional:
-                    connection.autocommit = True
-                return _execute(connection, sql, values)
-            finally:
-                if transactional and is_idle(connection):
-                    connection.autocommit = False
-                pool.putconn(connection)
+    async def begin(self, stack: AsyncExitStack) -> Driver:
+        inside = _PooledTransaction(self._pools, self.mode)
+        stack.push_async_exit(inside.end)
+        return inside
 
-    def begin(self, stack: ExitStack) -> Driver:
-        return stack.enter_context(_PooledTransaction(self))
+    async def close(self) -> None:
+        await self._pools.close()
 
 
-class _OnPool(_Pooled):
-    def __init__(self, pool: ConnectionPool[Any]) -> None:
-        self._pool = pool
-        self.pool()
-
-    def pool(self) -> ConnectionPool[Any]:
-        if not self._pool.closed:  # each child may open a pool that its parent only made
-            forks.refuse_inherited(self._pool)
-        return self._pool
-
-
-class _OnDsn(_Pooled):
-    def __init__(self, dsn: str) -> None:
-        self._pools = Pools(dsn)
-        self.dsn = dsn
-
-    def pool(self) -> ConnectionPool[Any]:
-        return self._pools.current()
-
-    def borrow(self, pool: ConnectionPool[Any]) -> psycopg.Connection[Any]:
-        if pool.closed:
-            self._open(pool)
-        try:
-            return super().borrow(pool)
-        except Unavailable:
-            if has_room(pool):
-                with InLane(pool, CONNECTING):
-                    self._probe()
-            raise
-
-    def _open(self, pool: ConnectionPool[Any]) -> None:
-        with InLane(pool, CONNECTING):
-            if pool.closed:
-                self._probe()
-                pool.open()
-
-    def _probe(self) -> None:
-        """The pool retries in silence, so only a connection outside it tells what is wrong."""
-        connect(self._pools.dsn).close()
-
-    def close(self) -> None:
-        self._pools.close()
-
-
-class _PooledTransaction(Driver, AbstractContextManager[Driver]):
+class _PooledTransaction(Driver):
     """Borrows at its first statement, so that it too waits in the task's lane empty-handed."""
 
-    def __init__(self, lender: _Pooled) -> None:
+    def __init__(self, pools: Pools, mode: Mode) -> None:
         forks.refuse_inherited(self)
-        self._lender = lender
-        self._stack: ExitStack | None = ExitStack()
+        self._pools, self.mode = pools, mode
+        self._stack: AsyncExitStack | None = AsyncExitStack()
         self._begun: Driver | None = None
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time = mode.lock()
 
-    def _driver(self) -> Driver:
+    async def _driver(self) -> Driver:
         if self._stack is None:
-            raise ended()
+            raise InvalidInput("this store's transaction has ended: use the store that began it")
         if self._begun is None:
-            pool = self._lender.pool()
-            connection = self._lender.borrow(pool)
-            self._stack.callback(pool.putconn, connection)
-            self._stack.enter_context(connection.transaction())
-            self._begun = _OnConnection(connection)
+            lender = self._pools.current()
+            connection = await lender.borrow()
+            self._stack.push_async_callback(lender.give_back, connection)
+            await enter(self._stack, connection.transaction())
+            self._begun = _OnConnection(connection, self.mode)
         return self._begun
 
-    def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
+    async def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
         forks.refuse_inherited(self)
-        with self._one_at_a_time, InLane(self._lender.pool(), None if self._begun else locks):
-            return self._driver().fetch(sql, values, locks)
+        await done(self._one_at_a_time.acquire())
+        try:
+            lane = None if self._begun else locks
+            async with InLane(self._pools.current().pool, lane, self.mode.lock):
+                return await (await self._driver()).fetch(sql, values, locks)
+        finally:
+            self._one_at_a_time.release()
 
-    def begin(self, stack: ExitStack) -> Driver:
+    async def begin(self, stack: AsyncExitStack) -> Driver:
         forks.refuse_inherited(self)
-        with self._one_at_a_time:
-            self._driver().begin(stack)
+        await done(self._one_at_a_time.acquire())
+        try:
+            await (await self._driver()).begin(stack)
+        finally:
+            self._one_at_a_time.release()
         return self
 
-    def __exit__(self, *outcome: Any) -> bool | None:
+    async def end(self, *outcome: Any) -> bool | None:
         stack, self._stack = self._stack, None
-        return stack.__exit__(*outcome) if stack else None
+        return await stack.__aexit__(*outcome) if stack else None
 
 
-def driver_for(source: Source) -> Driver:
+def driver_for(source: Source | AsyncSource, mode: Mode) -> Driver:
     """Choose by what the source is."""
+    is_async = mode is ASYNCIO
     if isinstance(source, str):
-        return _OnDsn(source)
-    if isinstance(source, ConnectionPool):
-        return _OnPool(source)
-    if isinstance(source, psycopg.Connection):
-        return _OnConnection(source)
-    if hasattr(source, "scalars") and not hasattr(source, "stream_scalars"):
-        return _OnSQLAlchemy(source)
-    raise TypeError(
-        f"Store takes a DSN, a connection, a pool or a session, not {type(source).__name__}"
-    )
+        return _Pooled(LoopPools(source) if is_async else ProcessPools(source), mode, source)
+    if isinstance(source, mode.pool):
+        return _Pooled(CallersPool(source), mode)
+    if isinstance(source, mode.connection):
+        return _OnConnection(source, mode)
+    if hasattr(source, "scalars") and hasattr(source, "stream_scalars") == is_async:
+        return _OnSQLAlchemy(source, mode)
+    takes = "AsyncStore takes a DSN or an async" if is_async else "Store takes a DSN or a"
+    raise TypeError(f"{takes} connection, pool or session, not {type(source).__name__}")

@@ -5,26 +5,31 @@ It asks by itself the first time, and whenever the shared statement has failed. 
 reaches only the follower whose request causes it.
 """
 
-import asyncio
+from __future__ import annotations
+
 import logging
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import Future
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
 from psycopg_pool import PoolClosed
 
-from turnlog.async_drivers import HeedingCancellation
-from turnlog.drivers import BaseDriver
+from turnlog.drivers import Driver
 from turnlog.errors import Unavailable
-from turnlog.feeds import Request, ask_together
-from turnlog.models import Feed
-from turnlog.pools import connect, connect_async
-from turnlog.statement import Statement
+from turnlog.feeds import GrowingRows, Request, ask_together
+from turnlog.models import Changes, Feed
+from turnlog.modes import Mode, done, listed
+from turnlog.pools import connect
+
+if TYPE_CHECKING:
+    import asyncio
+    from concurrent.futures import Future
+
+    from turnlog.store import AsyncStore, Store
 
 _log = logging.getLogger("turnlog")
 
@@ -35,10 +40,10 @@ _Answer: TypeAlias = "Future[list[bytes] | None] | asyncio.Future[list[bytes] | 
 """A follower's rows, or None if it must ask by itself."""
 
 
-class Outages:
+class _Outages:
     """Lets a block lose the server, once it has run through: a wrong DSN is still an error."""
 
-    def __init__(self, driver: BaseDriver) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._reconnects = driver.reconnects
         self._has_worked = self._is_down = False
 
@@ -58,32 +63,70 @@ class Outages:
         return True
 
 
-class _BaseFollower:
+class Follower:
+    """One cursor on one task."""
+
     def __init__(
-        self,
-        driver: BaseDriver,
-        run: Callable[[Statement[Any]], Any],
-        request: Request,
-        seconds: float,
-        listen: bool,
+        self, store: Store | AsyncStore, request: Request, seconds: float, listen: bool
     ) -> None:
-        if listen and driver.dsn is None:
+        self.driver, self.run, self._read_changes = store._driver, store._run, store.changes
+        if listen and self.driver.dsn is None:
             raise ValueError("listen=True needs a store that was made from a DSN")
-        self.driver, self.run, self.request = driver, run, request
-        self.seconds, self.listen = seconds, listen
-        self.outages = Outages(driver)
-        self.notified = False
+        self.request, self.seconds, self.listen = request, seconds, listen
+        self.notified = self._has_asked = False
+        self._outages, self._rows = _Outages(self.driver), GrowingRows(request.cursor)
+        self._loop: object = None
 
-    def go_to(self, cursor: int) -> None:
-        """Set the cursor of the next poll."""
-        self.request = self.request._replace(cursor=cursor)
+    async def next_feed(self) -> Feed:
+        """Return what the next poll finds."""
+        rows = await self._next_rows() if self._has_asked else None
+        self._has_asked = True
+        feed = self.request.read(rows or [])
+        if rows is None:
+            with self._outages:
+                feed = await done(self.run(self.request.statement()))
+        self.request = self.request._replace(cursor=feed.cursor)
+        return feed
 
-    def key(self, loop: object = None) -> tuple[object, ...]:
+    async def next_changes(self) -> Changes:
+        """Poll until there is a whole row to redraw or remove."""
+        rows, task_id = self._rows, self.request.task_id
+        while True:
+            changes = rows.changes_of(await self.next_feed())
+            if changes is None:
+                with self._outages:
+                    changes = rows.keep(await done(self._read_changes(task_id, rows.cursor)))
+                self.request = self.request._replace(cursor=rows.cursor)
+            if changes and (changes.redraw or changes.remove):
+                return changes
+
+    async def _next_rows(self) -> list[bytes] | None:
+        mode = self.driver.mode
+        if not self.driver.reconnects:  # the caller's own connection stays in the caller's thread
+            await done(mode.sleep(self.seconds))
+            return None
+        self._loop, answer = mode.loop(), mode.future()
+        with _lock():
+            poll = _polls[self._key()] = _polls.get(self._key()) or _Poll(self)
+            poll.ask(self, answer)
+        rows: list[bytes] | None = await done(mode.result(answer))
+        return rows
+
+    def leave(self) -> None:
+        """Stop following. The last to leave a poll ends it."""
+        with _lock():
+            if poll := _polls.get(self._key()):
+                poll.followers.discard(self)
+                poll.waiting.pop(self, None)
+                if not poll.followers:
+                    _polls.pop(self._key()).stop()
+
+    def _key(self) -> tuple[object, ...]:
         """What those who share a poll have in common."""
-        return os.getpid(), loop, self.driver, self.seconds, self.listen, self.request.is_full
+        return os.getpid(), self._loop, self.driver, self.seconds, self.listen, self.request.is_full
 
 
-_polls: dict[tuple[object, ...], Any] = {}
+_polls: dict[tuple[object, ...], _Poll] = {}
 _locks: dict[int, Any] = {}
 
 
@@ -92,214 +135,95 @@ def _lock() -> Any:
     return _locks.setdefault(os.getpid(), threading.RLock())
 
 
-class _BasePoll:
-    def __init__(self, first: _BaseFollower) -> None:
+class _Listener:
+    """A connection that listens, opened when it is needed."""
+
+    def __init__(self, dsn: str, mode: Mode) -> None:
+        self._dsn, self._mode = dsn, mode
+        self._connection: Any = None
+
+    async def hear(self) -> set[str] | None:
+        """Return the tasks that have news, or None on connecting, when any of them may have."""
+        with self._mode.heeding():
+            if self._connection is None:
+                self._connection = await connect(self._dsn, self._mode)
+                await done(self._connection.execute("LISTEN turnlog"))
+                return None
+            notices = await listed(self._connection.notifies(timeout=_GATHER_SECONDS))
+            return {notice.payload for notice in notices}
+
+    async def hang_up(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await done(connection.close())
+
+
+class _Poll:
+    def __init__(self, first: Follower) -> None:
+        dsn, mode = first.driver.dsn, first.driver.mode
         self._run, self._seconds = first.run, first.seconds
-        self._dsn_to_listen_on = first.driver.dsn if first.listen else None
+        self._listener = _Listener(dsn, mode) if first.listen and dsn is not None else None
         # A listener may poll rarely, but must not be that slow to connect again.
         self._seconds_unheard = min(first.seconds, 1) if first.listen else first.seconds
-        self._followers: set[_BaseFollower] = set()
-        self._waiting: dict[_BaseFollower, _Answer] = {}
+        self.followers, first.notified = {first}, True
+        self.waiting: dict[Follower, _Answer] = {}
+        self.stop = mode.start(self._keep_polling, "turnlog-follow")
 
-    def stop(self) -> None:
-        raise NotImplementedError
+    def ask(self, follower: Follower, answer: _Answer) -> None:
+        if follower not in self.followers:
+            self.followers.add(follower)
+            follower.notified = True  # it may have missed one since it asked by itself
+        self.waiting[follower] = answer
 
-    @classmethod
-    def ask(cls, key: tuple[object, ...], follower: _BaseFollower, answer: _Answer) -> None:
-        with _lock():
-            poll = _polls[key] = _polls.get(key) or cls(follower)
-            if follower not in poll._followers:
-                poll._followers.add(follower)
-                follower.notified = True  # it may have missed one since it asked by itself
-            poll._waiting[follower] = answer
+    async def _keep_polling(self, sleep: Callable[[float], Any]) -> None:
+        try:
+            while self.followers:
+                if not await self._listen():
+                    await done(sleep(max(self._seconds_unheard, 0.001)))
+                if asked := self._take_waiting():
+                    await self._answer(asked)
+        finally:
+            if self._listener:
+                await self._listener.hang_up()
 
-    @staticmethod
-    def leave(key: tuple[object, ...], follower: _BaseFollower) -> None:
-        with _lock():
-            if poll := _polls.get(key):
-                poll._followers.discard(follower)
-                poll._waiting.pop(follower, None)
-                if not poll._followers:
-                    _polls.pop(key).stop()
+    async def _listen(self) -> bool:
+        """Wait until a follower has news or a poll is due. Returns whether it could listen."""
+        if not (listener := self._listener):
+            return False
+        until = time.monotonic() + self._seconds
+        try:
+            while self.followers:
+                if self._notify(await listener.hear()) or time.monotonic() >= until:
+                    break
+        except (Unavailable, psycopg.Error) as error:
+            if not isinstance(error, Unavailable | psycopg.OperationalError):
+                _log.warning("follow() cannot listen, and polls instead: %s", error)
+                self._listener = None
+            await listener.hang_up()
+            return False
+        return True
 
     def _notify(self, task_ids: set[str] | None) -> bool:
         """Mark the followers of these tasks, or of all. Returns whether a marked one is waiting."""
-        for follower in self._followers.copy() if task_ids != set() else ():
+        for follower in self.followers.copy() if task_ids != set() else ():
             if task_ids is None or str(follower.request.task_id) in task_ids:
                 follower.notified = True
-        return any(follower.notified for follower in self._waiting.copy())
+        return any(follower.notified for follower in self.waiting.copy())
 
     def _take_waiting(self) -> dict[Request, list[_Answer]]:
         with _lock():
-            waiting, self._waiting = self._waiting, {}
+            waiting, self.waiting = self.waiting, {}
         answers: dict[Request, list[_Answer]] = {}
         for follower, answer in waiting.items():
             follower.notified = False
             answers.setdefault(follower.request, []).append(answer)
         return answers
 
-    @staticmethod
-    def _answer(
-        asked: dict[Request, list[_Answer]], shares: dict[Request, list[bytes]] | None
-    ) -> None:
+    async def _answer(self, asked: dict[Request, list[_Answer]]) -> None:
+        shares = None
+        with suppress(Exception):
+            shares = await done(self._run(ask_together(list(asked))))
         for request, answers in asked.items():
             for answer in answers:
                 if not answer.done():
                     answer.set_result(None if shares is None else shares[request])
-
-    def _deafened(self, error: Exception) -> None:
-        if not isinstance(error, Unavailable | psycopg.OperationalError):
-            _log.warning("follow() cannot listen, and polls instead: %s", error)
-            self._dsn_to_listen_on = None
-
-
-class _Poll(_BasePoll):
-    _listener: psycopg.Connection[Any] | None = None
-
-    def __init__(self, first: _BaseFollower) -> None:
-        super().__init__(first)
-        self._stopped = threading.Event()
-        threading.Thread(target=self._keep_polling, name="turnlog-follow", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _keep_polling(self) -> None:
-        while not self._stopped.is_set():
-            self._pause()
-            if asked := self._take_waiting():
-                shares = None
-                with suppress(Exception):
-                    shares = self._run(ask_together(list(asked)))
-                self._answer(asked, shares)
-        self._hang_up()
-
-    def _pause(self) -> None:
-        if self._dsn_to_listen_on is not None:
-            try:
-                return self._listen(self._dsn_to_listen_on)
-            except (Unavailable, psycopg.Error) as error:
-                self._deafened(error)
-                self._hang_up()
-        self._stopped.wait(max(self._seconds_unheard, 0.001))
-
-    def _listen(self, dsn: str) -> None:
-        if self._listener is None:
-            self._listener = connect(dsn)
-            self._listener.execute("LISTEN turnlog")
-            self._notify(None)
-        until = time.monotonic() + self._seconds
-        while not self._stopped.is_set():
-            heard = {notice.payload for notice in self._listener.notifies(timeout=_GATHER_SECONDS)}
-            if self._notify(heard) or time.monotonic() >= until:
-                return
-
-    def _hang_up(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            listener.close()
-
-
-class _AsyncPoll(_BasePoll):
-    _listener: psycopg.AsyncConnection[Any] | None = None
-
-    def __init__(self, first: _BaseFollower) -> None:
-        super().__init__(first)
-        self._task = asyncio.create_task(self._keep_polling(), name="turnlog-follow")
-
-    def stop(self) -> None:
-        self._task.cancel()
-
-    async def _keep_polling(self) -> None:
-        try:
-            while self._followers:
-                await self._pause()
-                if asked := self._take_waiting():
-                    shares = None
-                    with suppress(Exception):
-                        shares = await self._run(ask_together(list(asked)))
-                    self._answer(asked, shares)
-        finally:
-            await self._hang_up()
-
-    async def _pause(self) -> None:
-        if self._dsn_to_listen_on is not None:
-            try:
-                return await self._listen(self._dsn_to_listen_on)
-            except (Unavailable, psycopg.Error) as error:
-                self._deafened(error)
-                await self._hang_up()
-        await asyncio.sleep(max(self._seconds_unheard, 0.001))
-
-    async def _listen(self, dsn: str) -> None:
-        if self._listener is None:
-            with HeedingCancellation():
-                self._listener = await connect_async(dsn)
-                await self._listener.execute("LISTEN turnlog")
-            self._notify(None)
-        until = time.monotonic() + self._seconds
-        while True:
-            with HeedingCancellation():
-                heard = {n.payload async for n in self._listener.notifies(timeout=_GATHER_SECONDS)}
-            if self._notify(heard) or time.monotonic() >= until:
-                return
-
-    async def _hang_up(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            await listener.close()
-
-
-class Follower(_BaseFollower):
-    """One cursor on one task."""
-
-    def feeds(self) -> Generator[Feed, None, None]:
-        """Yield what each poll finds."""
-        try:
-            rows = None
-            while True:
-                feed = self.request.read(rows or [])
-                if rows is None:
-                    with self.outages:
-                        feed = self.run(self.request.statement())
-                self.go_to(feed.cursor)
-                yield feed
-                rows = self._next_rows()
-        finally:
-            _Poll.leave(self.key(), self)
-
-    def _next_rows(self) -> list[bytes] | None:
-        if not self.driver.reconnects:  # the caller's own connection stays in the caller's thread
-            time.sleep(self.seconds)
-            return None
-        answer: Future[list[bytes] | None] = Future()
-        _Poll.ask(self.key(), self, answer)
-        return answer.result()
-
-
-class AsyncFollower(_BaseFollower):
-    """`Follower`, for asyncio."""
-
-    async def feeds(self) -> AsyncGenerator[Feed, None]:
-        """Yield what each poll finds."""
-        key = self.key(asyncio.get_running_loop())
-        try:
-            rows = None
-            while True:
-                feed = self.request.read(rows or [])
-                if rows is None:
-                    with self.outages:
-                        feed = await self.run(self.request.statement())
-                self.go_to(feed.cursor)
-                yield feed
-                rows = await self._next_rows(key)
-        finally:
-            _AsyncPoll.leave(key, self)
-
-    async def _next_rows(self, key: tuple[object, ...]) -> list[bytes] | None:
-        if not self.driver.reconnects:
-            await asyncio.sleep(self.seconds)
-            return None
-        answer: asyncio.Future[list[bytes] | None] = asyncio.get_running_loop().create_future()
-        _AsyncPoll.ask(key, self, answer)
-        return await answer

@@ -6,8 +6,8 @@ Whoever may hold a task's lock already must not enter a lane, whose head may be 
 
 import asyncio
 import os
-import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from turnlog.errors import TaskLocked, TurnlogError, Unavailable, translated
@@ -28,41 +28,31 @@ _lanes: weakref.WeakValueDictionary[tuple[int, object, str], _Lane] = weakref.We
 
 
 class InLane:
-    """Waits for the earlier writes, under `with` or `async with`. With no task, it waits for none.
+    """Waits for the earlier writes, on the given kind of lock. With no task, it waits for none.
 
     When one of them gives up on the lock or on the pool, so do all that were waiting behind it.
     """
 
-    __slots__ = ("_lane", "_old_refusal", "_pool", "_task_id")
+    __slots__ = ("_lane", "_task_id")
 
-    def __init__(self, pool: object, task_id: str | None) -> None:
-        self._pool, self._task_id = pool, task_id
-        self._lane: _Lane | None = None
-
-    def _join(self, task_id: str, lock: Any) -> _Lane:
-        lane = self._lane = _lanes.setdefault((os.getpid(), self._pool, task_id), _Lane(lock))
-        self._old_refusal = lane.refusal
-        return lane
-
-    def _share_refusal(self, lane: _Lane) -> None:
-        if lane.refusal is not None and lane.refusal is not self._old_refusal:
-            kind, message = lane.refusal
-            lane.lock.release()
-            raise kind(message)
-
-    def __enter__(self) -> None:
-        if self._task_id is not None:
-            lane = self._join(self._task_id, threading.Lock())
-            lane.lock.acquire()
-            self._share_refusal(lane)
+    def __init__(
+        self, pool: object, task_id: str | None, lock: Callable[[], Any] = asyncio.Lock
+    ) -> None:
+        self._task_id, self._lane = task_id, None
+        if task_id is not None:
+            self._lane = _lanes.setdefault((os.getpid(), pool, task_id), _Lane(lock()))
 
     async def __aenter__(self) -> None:
-        if self._task_id is not None:
-            lane = self._join(self._task_id, asyncio.Lock())
-            await lane.lock.acquire()
-            self._share_refusal(lane)
+        if lane := self._lane:
+            old_refusal = lane.refusal
+            if (waiting := lane.lock.acquire()) is not True:  # a thread's lock has blocked instead
+                await waiting
+            if lane.refusal is not None and lane.refusal is not old_refusal:
+                kind, message = lane.refusal
+                lane.lock.release()
+                raise kind(message)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._lane is None:
             return
         try:
@@ -72,6 +62,3 @@ class InLane:
                     self._lane.refusal = (type(error), str(error))
         finally:
             self._lane.lock.release()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.__exit__(kind, error, traceback)

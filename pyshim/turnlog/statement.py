@@ -111,12 +111,12 @@ def query(
     locks: str | None = None,
 ) -> Statement[T]:
     """Call a function and read its rows, each as JSON."""
-    return Statement(
-        f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r",
-        arguments,
-        read,
-        locks,
-    )
+    return Statement(_every_row(function), arguments, read, locks)
+
+
+@cache
+def _every_row(function: str) -> str:
+    return f"SELECT CAST(to_json(r) AS text) FROM turnlog.{function}({{}}) AS r"
 
 
 @cache

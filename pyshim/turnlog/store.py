@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import aclosing, asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Self, TypeVar
 
-from turnlog.async_drivers import AsyncSource, HeedingCancellation, async_driver_for
-from turnlog.drivers import Source, driver_for
-from turnlog.errors import translated
-from turnlog.feeds import GrowingRows, Request
-from turnlog.following import AsyncFollower, Follower
+from turnlog.drivers import AsyncSource, Driver, Source, Transaction, driver_for
+from turnlog.feeds import Request
+from turnlog.following import Follower
 from turnlog.models import Changes, Feed
+from turnlog.modes import ASYNCIO, BLOCKING, HeedingCancellation, finish, repeat, repeat_async
 from turnlog.operations import Operations
 from turnlog.statement import Statement
 
@@ -18,10 +17,17 @@ T = TypeVar("T")
 
 
 class _Base(Operations):
+    _driver: Driver
+
     def for_tenant(self, tenant: str | None) -> Self:
         """Return a store for another tenant that shares this one's connections."""
         other = copy.copy(self)
         other.tenant = tenant
+        return other
+
+    def _on(self, driver: Driver) -> Self:
+        other = copy.copy(self)
+        other._driver = driver
         return other
 
 
@@ -29,28 +35,17 @@ class Store(_Base):
     """Appends events and reads views. Given a connection or session, it joins that transaction."""
 
     def __init__(self, source: Source, tenant: str | None = None) -> None:
-        self._driver = driver_for(source)
+        self._driver = driver_for(source, BLOCKING)
         self.tenant = tenant
 
     def _run(self, statement: Statement[T]) -> T:
-        driver = self._driver
-        sql, values = statement.bind(driver.marker, not driver.revision_checked)
-        try:
-            rows = driver.fetch(sql, values, statement.locks)
-        except Exception as error:
-            if ours := translated(error, statement.locks):
-                raise ours from None
-            raise
-        driver.revision_checked = True
-        return statement.read(rows)
+        return finish(self._driver.run(statement))
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
         """Yield a store whose writes commit together, or not at all."""
-        with self._driver.transaction() as driver:
-            inside = copy.copy(self)
-            inside._driver = driver
-            yield inside
+        with Transaction(self._driver) as driver:
+            yield self._on(driver)
 
     def watch(
         self,
@@ -64,28 +59,19 @@ class Store(_Base):
     ) -> Generator[Feed, None, None]:
         """Yield `feed` after every poll, with no parts if nothing is new."""
         request = Request(task_id, cursor, self.tenant, reasoning, payloads)
-        return Follower(self._driver, self._run, request, poll, listen).feeds()
+        follower = Follower(self, request, poll, listen)
+        return repeat(follower.next_feed, follower.leave)
 
     def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> Iterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        request = Request(task_id, cursor, self.tenant)
-        follower = Follower(self._driver, self._run, request, poll, listen)
-        rows = GrowingRows(cursor)
-        with closing(follower.feeds()) as feeds:
-            for feed in feeds:
-                changes = rows.changes_of(feed)
-                if changes is None:
-                    with follower.outages:
-                        changes = rows.keep(self.changes(task_id, rows.cursor))
-                    follower.go_to(rows.cursor)
-                if changes and (changes.redraw or changes.remove):
-                    yield changes
+        follower = Follower(self, Request(task_id, cursor, self.tenant), poll, listen)
+        return repeat(follower.next_changes, follower.leave)
 
     def close(self) -> None:
         """Close the connections that the store opened itself."""
-        self._driver.close()
+        finish(self._driver.close())
 
     def __enter__(self) -> Self:
         return self
@@ -98,29 +84,18 @@ class AsyncStore(_Base):
     """`Store` for asyncio: await each method."""
 
     def __init__(self, source: AsyncSource, tenant: str | None = None) -> None:
-        self._driver = async_driver_for(source)
+        self._driver = driver_for(source, ASYNCIO)
         self.tenant = tenant
 
     async def _run(self, statement: Statement[T]) -> T:
-        driver = self._driver
-        sql, values = statement.bind(driver.marker, not driver.revision_checked)
-        try:
-            with HeedingCancellation():
-                rows = await driver.fetch(sql, values, statement.locks)
-        except Exception as error:
-            if ours := translated(error, statement.locks):
-                raise ours from None
-            raise
-        driver.revision_checked = True
-        return statement.read(rows)
+        with HeedingCancellation():
+            return await self._driver.run(statement)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Self]:
         """Yield a store whose writes commit together, or not at all."""
-        async with self._driver.transaction() as driver:
-            inside = copy.copy(self)
-            inside._driver = driver
-            yield inside
+        async with Transaction(self._driver) as driver:
+            yield self._on(driver)
 
     def watch(
         self,
@@ -134,24 +109,15 @@ class AsyncStore(_Base):
     ) -> AsyncGenerator[Feed, None]:
         """Yield `feed` after every poll, with no parts if nothing is new."""
         request = Request(task_id, cursor, self.tenant, reasoning, payloads)
-        return AsyncFollower(self._driver, self._run, request, poll, listen).feeds()
+        follower = Follower(self, request, poll, listen)
+        return repeat_async(follower.next_feed, follower.leave)
 
-    async def follow(
+    def follow(
         self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
     ) -> AsyncIterator[Changes]:
         """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
-        request = Request(task_id, cursor, self.tenant)
-        follower = AsyncFollower(self._driver, self._run, request, poll, listen)
-        rows = GrowingRows(cursor)
-        async with aclosing(follower.feeds()) as feeds:
-            async for feed in feeds:
-                changes = rows.changes_of(feed)
-                if changes is None:
-                    with follower.outages:
-                        changes = rows.keep(await self.changes(task_id, rows.cursor))
-                    follower.go_to(rows.cursor)
-                if changes and (changes.redraw or changes.remove):
-                    yield changes
+        follower = Follower(self, Request(task_id, cursor, self.tenant), poll, listen)
+        return repeat_async(follower.next_changes, follower.leave)
 
     async def close(self) -> None:
         """Close the connections that the store opened itself."""
