@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from turnlog.drivers import AsyncSource, Source
 from turnlog.errors import (
     InvalidInput,
     KeyConflict,
@@ -50,6 +51,7 @@ from turnlog.models import (
     Usage,
     Version,
 )
+from turnlog.operations.base import ALL
 from turnlog.sdks import bedrock_arguments, gemini_arguments
 from turnlog.store import AsyncStore, Store
 
@@ -57,6 +59,8 @@ if TYPE_CHECKING:
     from turnlog.worker import ToolError, Turn, Worker
 
 __all__ = [
+    "ALL",
+    "AsyncSource",
     "AsyncStore",
     "Attachment",
     "Call",
@@ -86,6 +90,7 @@ __all__ = [
     "SchemaError",
     "SeqMismatch",
     "Snapshot",
+    "Source",
     "StaleAttempt",
     "Status",
     "Store",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
 from datetime import timedelta
+from enum import Enum
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from turnlog.codec import decoder
+from turnlog.errors import InvalidInput
 from turnlog.models import (
     Event,
     Receipt,
@@ -22,6 +24,26 @@ T = TypeVar("T")
 
 Duration = timedelta | float
 """A `timedelta`, or seconds."""
+
+
+class All(Enum):
+    """The default of an argument that narrows a call to one owner or one task."""
+
+    ALL = "all"
+
+    def __repr__(self) -> str:
+        return "turnlog.ALL"
+
+
+ALL = All.ALL
+
+
+def narrowed(name: str, value: str | All) -> str | None:
+    """SQL takes NULL for all, so a None that was meant as someone's id must not reach it."""
+    if value is None:
+        raise InvalidInput(f"{name} is None: to mean all, leave it out or pass turnlog.ALL")
+    return None if value is ALL else value
+
 
 if TYPE_CHECKING:
 

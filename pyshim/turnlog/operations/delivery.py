@@ -11,7 +11,7 @@ from turnlog.models import (
     QueueEntry,
     Receipt,
 )
-from turnlog.operations.base import Base, Duration, operation
+from turnlog.operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog.sdks import from_sdk
 from turnlog.statement import Json, Statement, many, query
 
@@ -50,7 +50,7 @@ class Delivery(Base):
         lease: Duration | None = None,
         *,
         max_attempts: int | None = None,
-        task_id: str | None = None,
+        task_id: str | All = ALL,
         any_tenant: bool = False,
     ) -> Statement[Claim | None]:
         """Take the turn that has waited longest, or None if there is no work."""
@@ -58,7 +58,7 @@ class Delivery(Base):
             "worker": worker,
             "lease": lease,
             "max_attempts": max_attempts,
-            "task_id": task_id,
+            "task_id": narrowed("task_id", task_id),
         }
         arguments |= {"any_tenant": any_tenant, "tenant": self.tenant}
         return query("claim", arguments, lambda rows: decoder(Claim)(rows[0]) if rows else None)
@@ -125,9 +125,8 @@ class Delivery(Base):
 
     @operation
     def queue(
-        self, task_id: str | None = None, *, max_rows: int | None = None
+        self, task_id: str | All = ALL, *, max_rows: int | None = None
     ) -> Statement[list[QueueEntry]]:
         """List the submitted turns that have not ended."""
-        return many(
-            QueueEntry, "list_queue", task_id=task_id, max_rows=max_rows, tenant=self.tenant
-        )
+        task = narrowed("task_id", task_id)
+        return many(QueueEntry, "list_queue", task_id=task, max_rows=max_rows, tenant=self.tenant)

@@ -17,7 +17,7 @@ from turnlog.models import (
     ToolCall,
     Usage,
 )
-from turnlog.operations.base import Base, operation, read_events
+from turnlog.operations.base import ALL, All, Base, narrowed, operation, read_events
 from turnlog.statement import Statement, many, query
 
 
@@ -72,7 +72,7 @@ class Views(Base):
     @operation
     def tasks(
         self,
-        owner: str | None = None,
+        owner: str | All = ALL,
         *,
         before: Task | None = None,
         max_rows: int | None = None,
@@ -86,7 +86,7 @@ class Views(Base):
         return many(
             Task,
             "list_tasks",
-            owner=owner,
+            owner=narrowed("owner", owner),
             **page,
             max_rows=max_rows,
             details=details,
