@@ -9,7 +9,7 @@ LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(source::text, '\\u', chr(1)), '\u005c', '\\'), chr(1), '\u')::json;
 
 -- Admission looks at expected_seq last. A list that was made for an older log must fail for that reason and no other.
-CREATE FUNCTION turnlog.require_seq(task text, expected int, for_tenant text) RETURNS void
+CREATE FUNCTION turnlog.require_seq(task text, expected int, read_seq int, for_tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
@@ -17,23 +17,30 @@ DECLARE
 BEGIN
     PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
     head := turnlog.lock_task(task, for_tenant);
-    last := turnlog.last_seq(task);
-    IF expected <> last AND (expected = 0 AND last = head.deleted_seq) IS NOT TRUE THEN
+    IF head.deleted_seq IS NOT NULL THEN
+        PERFORM turnlog.require_undeleted(head, read_seq);
+        expected := turnlog.meant_seq(head, expected);
+    END IF;
+    last := CASE WHEN expected IS NOT NULL THEN turnlog.last_seq(task) END;
+    IF expected <> last THEN
         PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', task, last, expected));
     END IF;
 END
 $$;
 
-CREATE TYPE turnlog.listed_event AS (event_type text, data json, meta json, format text, turn_id text, event_id text);
+CREATE TYPE turnlog.listed_event AS (
+    event_type text, data json, meta json, format text, turn_id text, event_id text, read_seq text
+);
 
-CREATE FUNCTION turnlog.append_events(task_id text, events json, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL)
-RETURNS int[]
+CREATE FUNCTION turnlog.append_events(
+    task_id text, events json, expected_seq int DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS int[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     escaped boolean;
     event json;
     e turnlog.listed_event;
-    seq int;
+    stored turnlog.receipt;
     seqs int[] := '{}';
 BEGIN
     IF json_typeof(events) IS DISTINCT FROM 'array' THEN
@@ -54,17 +61,24 @@ BEGIN
             e.turn_id := turnlog.readable(turnlog.escapes_shown(event -> 'turn_id')) #>> '{}';
             e.event_id := turnlog.readable(turnlog.escapes_shown(event -> 'event_id')) #>> '{}';
         END IF;
-        IF seq IS NULL AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
-            PERFORM turnlog.require_seq(task_id, expected_seq, turnlog.current_tenant(tenant));
+        IF e.read_seq !~ '^[0-9]{1,9}$' THEN
+            PERFORM turnlog.refuse('invalid_input', 'read_seq must be a whole number');
+        ELSIF e.read_seq IS NOT NULL OR seqs = '{}' AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
+            PERFORM turnlog.require_seq(task_id, expected_seq, e.read_seq::int, turnlog.current_tenant(tenant));
         END IF;
-        seq := (turnlog.append_event(task_id, e.event_type, coalesce(e.data, '{}'), e.turn_id, e.event_id, NULL, e.meta,
-                                     expected_seq, NULL, e.format, NULL, tenant)).seq;
-        IF seq <= expected_seq OR seq <> expected_seq + 1 AND expected_seq > 0 THEN
+        IF e.event_type = 'message' AND json_typeof(e.data) = 'array' THEN
+            stored := turnlog.append(task_id, e.data, e.format, e.turn_id, e.event_id, NULL, e.meta,
+                                     expected_seq, NULL, tenant);
+        ELSE
+            stored := turnlog.append_event(task_id, e.event_type, coalesce(e.data, '{}'), e.turn_id, e.event_id, NULL,
+                                           e.meta, expected_seq, NULL, e.format, NULL, tenant);
+        END IF;
+        IF stored.first_seq <= expected_seq OR stored.first_seq <> expected_seq + 1 AND expected_seq > 0 THEN
             PERFORM turnlog.refuse('seq_mismatch',
-                format('event %s of the list repeats seq %s of task %s', cardinality(seqs) + 1, seq, task_id));
+                format('event %s of the list repeats seq %s of task %s', cardinality(seqs) + 1, stored.seq, task_id));
         END IF;
-        expected_seq := CASE WHEN expected_seq IS NOT NULL THEN seq END;
-        seqs := seqs || seq;
+        expected_seq := CASE WHEN expected_seq IS NOT NULL THEN stored.seq END;
+        seqs := seqs || stored.seq;
     END LOOP;
     RETURN seqs;
 END

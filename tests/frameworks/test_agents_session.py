@@ -24,6 +24,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import turnlog
 from tests.frameworks.copies import copies
+from tests.support.cluster import OWNER
 from tests.support.needs import CHECKOUT
 from tests.support.talk import (
     FORMATS,
@@ -37,6 +38,8 @@ from tests.support.talk import (
     system,
     user,
 )
+from tests.upgrade.old import old_database
+from turnlog import migrate
 from turnlog.agents import TurnlogSession
 
 pytestmark = pytest.mark.anyio
@@ -590,3 +593,11 @@ def test_the_example_in_the_docs_runs_on_an_empty_database(empty_dsn):
     asyncio.run(eval(code, {"agent": forecaster(), "url": url}))
     with turnlog.Store(empty_dsn) as store:
         assert shown(store, "user-123") == [("user", "Will it rain?"), ("assistant", "Wet")]
+
+
+async def test_create_tables_never_upgrades(cluster):
+    with old_database(cluster) as name:
+        dsn = cluster.dsn(name, OWNER)
+        with pytest.raises(turnlog.SchemaError, match="turnlog migrate"):
+            await TurnlogSession("t", dsn, create_tables=True).get_items()
+        assert migrate.current(dsn) == "0001"

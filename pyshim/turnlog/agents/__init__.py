@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from agents import OpenAIResponsesCompactionSession, TResponseInputItem
+from agents import TResponseInputItem
 from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import (
     SessionSettings,
@@ -22,6 +21,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from turnlog import AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
+from turnlog.agents.callers import Caller, caller
 from turnlog.agents.items import FORMAT, KEY, Event, Items
 from turnlog.async_drivers import AsyncSource
 from turnlog.held import END_OF_LOG, forget, last_view, read_view, shared_store
@@ -30,12 +30,6 @@ from turnlog.lanes import InLane
 T = TypeVar("T")
 
 _ITEMS_FIRST_READ = 4  # times the limit, since other events lie among the items
-
-# Named outright, so that an SDK without them fails on import, and no compaction deletes a history.
-_REWRITERS = (
-    OpenAIResponsesCompactionSession._replace_underlying_session_items.__code__,
-    OpenAIResponsesCompactionSession._restore_underlying_session_items.__code__,
-)
 
 _migrating = threading.Lock()
 # SQLAlchemy's and asyncpg's settings for their own statement caches, which libpq would refuse.
@@ -53,9 +47,11 @@ _NOT_FOR_LIBPQ = frozenset(
 
 
 @cache
-def _upgrade_once(dsn: str) -> None:
-    with _migrating:  # Alembic's context is global
-        migrate.upgrade(dsn)
+def _install_once(dsn: str) -> None:
+    """An upgrade cannot be undone, so an older schema is left for the store to refuse."""
+    with _migrating:
+        if migrate.current(dsn) is None:
+            migrate.upgrade(dsn)
 
 
 def _libpq_url(url: str | URL) -> str:
@@ -70,11 +66,6 @@ def _libpq_url(url: str | URL) -> str:
     }
     address = parsed.set(drivername="postgresql", query={}).render_as_string(hide_password=False)
     return f"{address}?{urlencode(query, doseq=True, quote_via=quote)}" if query else address
-
-
-def _is_called_by_compaction() -> bool:
-    """Under another wrapper, the SDK compacts by clearing and adding, and passes no sign of it."""
-    return any(frame.f_code in _REWRITERS for frame, _ in traceback.walk_stack(None))
 
 
 class TurnlogSession(SessionABC):
@@ -101,7 +92,9 @@ class TurnlogSession(SessionABC):
             self._source = source
         else:
             self._source = AsyncStore(cast(AsyncSource, source))
-        self._dsn_to_upgrade = self._dsn() if create_tables else None
+        self._dsn_to_install = self._dsn() if create_tables else None
+        self._read_seq: int | None = None
+        """As of the first read, or the latest run's start or append. A compaction rests on it."""
 
     @classmethod
     def from_url(cls, session_id: str, *, url: str | URL, **options: Any) -> Self:
@@ -117,15 +110,19 @@ class TurnlogSession(SessionABC):
         if window is not None:  # so that the Runner drops a result whose call the limit cut off
             window.limit = limit
         async with self._store() as store:
-            view, _ = await self._read(store, limit)
+            view, seq = await self._read(store, limit)
+        self._note_read(seq)
         return [item.copy() for item in view.latest(limit)]
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of the items or none."""
-        if items and _is_called_by_compaction():
+        by = caller()
+        if items and by.compacts:
             await self._rewrite(lambda view: view.replaced(len(view.items), items))
         elif items:
-            await self._write(lambda store: self._append(store, items))
+            event = {"event_type": "message", "format": FORMAT, "data": items} | self._rests_on(by)
+            is_restored = by.run_reads == {}  # a run from a stored RunState, which read nothing
+            await self._write(lambda store: self._append(store, event, is_restored))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the latest item and return it. The log keeps it."""
@@ -133,7 +130,7 @@ class TurnlogSession(SessionABC):
 
     async def clear_session(self) -> None:
         """Delete the conversation for good. The id can be used again."""
-        if _is_called_by_compaction():
+        if caller().compacts:
             await self._rewrite(lambda view: view.replaced(0, []))
         else:
             await self._write(self._delete)
@@ -149,6 +146,8 @@ class TurnlogSession(SessionABC):
     async def _pop_item_with_validation(
         self, validate: Callable[[TResponseInputItem], None] | None = None
     ) -> TResponseInputItem | None:
+        rests_on = self._rests_on(caller())
+
         async def pop(store: AsyncStore) -> Any:
             while True:
                 view, seq = await self._read(store, 1)
@@ -157,11 +156,13 @@ class TurnlogSession(SessionABC):
                 item = view.items[-1].copy()
                 if validate is not None:
                     validate(item)
-                elif view.record is None:  # the database picks the item, so no pop has to retry
+                elif view.record is None and rests_on["read_seq"] is None:
+                    # The database picks the item, so no pop has to retry.
                     popped = await store.pop(self.session_id)
                     return popped and popped.data
                 with suppress(SeqMismatch):
-                    await store.append_events(self.session_id, [view.popped()], expected_seq=seq)
+                    event = view.popped() | rests_on
+                    await store.append_events(self.session_id, [event], expected_seq=seq)
                     return item
 
         return cast(TResponseInputItem | None, await self._write(pop))
@@ -179,7 +180,8 @@ class TurnlogSession(SessionABC):
         if not self._is_plain():
             return None
         async with self._store() as store:
-            seen = (await read_view(store, self.session_id, Items))[0]
+            seen, seq = await read_view(store, self.session_id, Items)
+        self._note_read(seq)
         latest = seen.latest(limit)
 
         async def replace_suffix(start: int, output: list[TResponseInputItem]) -> bool:
@@ -207,17 +209,30 @@ class TurnlogSession(SessionABC):
                 count *= 4
         return await read_view(store, self.session_id, Items)
 
-    async def _append(self, store: AsyncStore, items: list[TResponseInputItem]) -> None:
-        """The SDK may add a reply to an emptied session. expected_seq tells that it is not late."""
+    async def _append(self, store: AsyncStore, event: Event, may_be_late: bool) -> None:
+        """A reply may follow a clear or a rewind. expected_seq tells that it is not late."""
         expected = None
         while True:
             try:
-                await store.append(self.session_id, items, FORMAT, expected_seq=expected)
+                seqs = await store.append_events(self.session_id, [event], expected_seq=expected)
+                self._read_seq = seqs[-1]
                 return
             except (TurnEnded, SeqMismatch) as error:
-                if isinstance(error, TurnEnded) and expected is not None:
+                if isinstance(error, TurnEnded) and (may_be_late or expected is not None):
                     raise
             expected = (await store.records(self.session_id)).seq
+
+    def _note_read(self, seq: int) -> None:
+        by = caller()
+        if by.begins_run or self._read_seq is None:
+            self._read_seq = seq
+        if by.begins_run and by.run_reads is not None:
+            by.run_reads[self.session_id] = seq
+
+    def _rests_on(self, by: Caller, compacts: bool = False) -> Event:
+        """Name the read that a run's or a compaction's write rests on, for `delete` to refuse."""
+        own = self._read_seq if compacts or by.compacts else None
+        return {"read_seq": (by.run_reads or {}).get(self.session_id, own)}
 
     async def _delete(self, store: AsyncStore) -> None:
         await store.delete(self.session_id)
@@ -225,6 +240,7 @@ class TurnlogSession(SessionABC):
 
     async def _rewrite(self, change: Callable[[Items], Event | None]) -> bool:
         """Store the event that `change` makes of the present items, if it makes one."""
+        rests_on = self._rests_on(caller(), compacts=True)
 
         async def rewrite(store: AsyncStore) -> bool:
             while True:
@@ -232,7 +248,7 @@ class TurnlogSession(SessionABC):
                 if (event := change(view)) is None:
                     return False
                 with suppress(SeqMismatch):
-                    await store.append_events(self.session_id, [event], expected_seq=seq)
+                    await store.append_events(self.session_id, [event | rests_on], expected_seq=seq)
                     return True
 
         return await self._write(rewrite)
@@ -251,9 +267,9 @@ class TurnlogSession(SessionABC):
 
     @asynccontextmanager
     async def _store(self, locks: str | None = None) -> AsyncIterator[AsyncStore]:
-        if self._dsn_to_upgrade is not None:
-            await asyncio.to_thread(_upgrade_once, self._dsn_to_upgrade)
-            self._dsn_to_upgrade = None
+        if self._dsn_to_install is not None:
+            await asyncio.to_thread(_install_once, self._dsn_to_install)
+            self._dsn_to_install = None
         source = self._source
         if isinstance(source, AsyncEngine):
             async with InLane(source.pool, locks), source.connect() as connection:

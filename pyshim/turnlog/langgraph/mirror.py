@@ -118,7 +118,7 @@ class Mirror:
         )
         keys = [event.key for event in found.events if event.seq == self.seq]
         rolled_back, self._written = self._written not in (None, *keys), None
-        if found.stale or rolled_back:
+        if (found.stale and (found.seq or self.seq)) or rolled_back:  # an empty log has no cursor
             held = spans_of(e for seq, e in sorted(self.entries.items()) if seq not in self.moved)
             self._earlier |= self.entries
             self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
@@ -131,8 +131,9 @@ class Mirror:
         self.seq, self._cursor = found.seq, found.cursor
         return found.records
 
-    def write(self, events: list[dict[str, Any]]) -> Steps[None]:
+    def write(self, events: list[dict[str, Any]], read_seq: int | None) -> Steps[None]:
         """Append a batch that ends in a record, unless the log has moved on."""
+        events[0]["read_seq"] = read_seq
         yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
         self.seq += len(events)
         self._written = events[-1]["meta"]["key"]

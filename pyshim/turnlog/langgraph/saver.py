@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_DURABILITY, CONFIG_KEY_RUNTIME
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -25,10 +26,11 @@ from turnlog import AsyncStore, Store
 from turnlog.async_drivers import AsyncSource
 from turnlog.drivers import Source
 from turnlog.langgraph.mirror import Steps
-from turnlog.langgraph.thread import Saved, Thread, config_of
+from turnlog.langgraph.thread import Run, Saved, Thread, config_of
 
 T = TypeVar("T")
 Job = Callable[[Thread], Steps[T]]
+_RUN = "__pregel_turnlog_run"  # LangGraph keeps such keys out of what it stores and streams
 
 
 def _thread_ids(config: RunnableConfig | None) -> Steps[list[Any]]:
@@ -43,6 +45,12 @@ def _thread_ids(config: RunnableConfig | None) -> Steps[list[Any]]:
 def _place(config: RunnableConfig) -> tuple[Any, str, str | None]:
     place = config["configurable"]
     return place["thread_id"], place.get("checkpoint_ns", ""), get_checkpoint_id(config)
+
+
+def _run_key(config: RunnableConfig) -> tuple[Any, str]:
+    """A run shares its `control` with its subgraphs, and with no other run."""
+    place = config["configurable"]
+    return getattr(place.get(CONFIG_KEY_RUNTIME), "control", None), str(place["thread_id"])
 
 
 def _listed(
@@ -94,10 +102,44 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
         self._alive: WeakValueDictionary[tuple[Any, ...], Thread] = WeakValueDictionary()
         self._held: Callable[..., Thread] = lru_cache(threads_held)(self._hold)
         self._holding = threading.Lock()
+        self._runs: WeakValueDictionary[tuple[Any, str], Run] = WeakValueDictionary()
 
     def _hold(self, task_id: str, serde: Any, loop: Any) -> Thread:
         lock = asyncio.Lock() if loop else threading.Lock()
         return self._alive.setdefault((task_id, serde, loop), Thread(task_id, serde, lock))
+
+    def _loading(self, config: RunnableConfig) -> tuple[Any, Job[CheckpointTuple | None]]:
+        """A run's first load begins it. Its config, a copy of the caller's, then keeps it alive."""
+        thread_id, namespace, wanted = _place(config)
+        place, key = config["configurable"], _run_key(config)
+        if key[0] is None or (key in self._runs and (namespace or _RUN in place)):
+            return thread_id, lambda thread: thread.get(namespace, wanted)
+        run = Run(saves_at_exit=place.get(CONFIG_KEY_DURABILITY) == "exit")
+        place[_RUN] = self._runs[key] = run
+        return thread_id, lambda thread: thread.begin(run, namespace, wanted)
+
+    def _putting(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        changed: ChannelVersions,
+    ) -> tuple[Any, Job[RunnableConfig]]:
+        thread_id, namespace, parent = _place(config)
+        run, whole = self._runs.get(_run_key(config)), get_checkpoint_metadata(config, metadata)
+
+        def put(thread: Thread) -> Steps[RunnableConfig]:
+            yield from thread.put(run, namespace, parent, checkpoint, dict(whole), changed)
+            return config_of(thread_id, namespace, checkpoint["id"])
+
+        return thread_id, put
+
+    def _noting(
+        self, config: RunnableConfig, writes: Sequence[Any], task: str, path: str
+    ) -> tuple[Any, Job[None]]:
+        thread_id, namespace, at = _place(config)
+        run = self._runs.get(_run_key(config))
+        return thread_id, lambda t: t.put_writes(run, namespace, at or "", writes, task, path)
 
     def _run(self, thread_id: Any, job: Job[T]) -> T:
         if Store not in self._stores:
@@ -136,12 +178,10 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
                     return cast(T, done.value)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        thread_id, namespace, wanted = _place(config)
-        return self._run(thread_id, lambda thread: thread.get(namespace, wanted))
+        return self._run(*self._loading(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        thread_id, namespace, wanted = _place(config)
-        return await self._arun(thread_id, lambda thread: thread.get(namespace, wanted))
+        return await self._arun(*self._loading(config))
 
     def list(
         self,
@@ -180,10 +220,7 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        thread_id, namespace, parent = _place(config)
-        whole = dict(get_checkpoint_metadata(config, metadata))
-        self._run(thread_id, lambda t: t.put(namespace, parent, checkpoint, whole, new_versions))
-        return config_of(thread_id, namespace, checkpoint["id"])
+        return self._run(*self._putting(config, checkpoint, metadata, new_versions))
 
     async def aput(
         self,
@@ -192,12 +229,7 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        thread_id, namespace, parent = _place(config)
-        whole = dict(get_checkpoint_metadata(config, metadata))
-        await self._arun(
-            thread_id, lambda t: t.put(namespace, parent, checkpoint, whole, new_versions)
-        )
-        return config_of(thread_id, namespace, checkpoint["id"])
+        return await self._arun(*self._putting(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self,
@@ -206,10 +238,7 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        thread_id, namespace, at = _place(config)
-        self._run(
-            thread_id, lambda t: t.put_writes(namespace, at or "", writes, task_id, task_path)
-        )
+        self._run(*self._noting(config, writes, task_id, task_path))
 
     async def aput_writes(
         self,
@@ -218,10 +247,7 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        thread_id, namespace, at = _place(config)
-        await self._arun(
-            thread_id, lambda t: t.put_writes(namespace, at or "", writes, task_id, task_path)
-        )
+        await self._arun(*self._noting(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
         self._run(thread_id, Thread.delete)

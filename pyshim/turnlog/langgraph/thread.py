@@ -44,6 +44,14 @@ def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableCon
     return {"configurable": place}
 
 
+@dataclass
+class Run:
+    """One run of a graph and its subgraphs. A `delete` after `read_seq` refuses its writes."""
+
+    saves_at_exit: bool
+    read_seq: int | None = None
+
+
 @dataclass(slots=True)
 class Saved:
     """A checkpoint's record, and the others under its key."""
@@ -142,6 +150,14 @@ class Thread:
             )
         return loaded
 
+    def begin(self, run: Run, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
+        """Load for a run. If it will save only at its end, leave something for `delete` to find."""
+        loaded = yield from self.get(namespace, wanted)
+        run.read_seq = self.mirror.seq
+        if run.saves_at_exit and not loaded:
+            yield from self._write(lambda batch: batch.record("begun", {}), run, namespace, None)
+        return loaded
+
     def metadata(self, saved: Saved) -> CheckpointMetadata:
         rest = self.mirror.codec.load((saved.record.data or {}).get("metadata", {}))
         return cast(
@@ -181,6 +197,7 @@ class Thread:
 
     def put(
         self,
+        run: Run | None,
         namespace: str,
         parent: str | None,
         checkpoint: Checkpoint,
@@ -217,9 +234,7 @@ class Thread:
             rest = dump({k: v for k, v in metadata.items() if k not in _STRUCTURE})
             batch.record(key, meta, {"metadata": rest, "beside": beside})
 
-        line = yield from self._write(
-            build, namespace, parent, None if namespace else checkpoint["id"]
-        )
+        line = yield from self._write(build, run, namespace, parent, checkpoint["id"])
         self._line = line
         if not namespace:
             self._line = line if checkpoint["id"] >= (self._tip or "") else None
@@ -237,11 +252,11 @@ class Thread:
             batch.announce(given.get(MESSAGES))
 
     def put_writes(
-        self, namespace: str, checkpoint_id: str, writes: Sequence[Any], task: str, path: str
+        self, run: Run | None, namespace: str, at: str, writes: Sequence[Any], task: str, path: str
     ) -> Steps[None]:
         def build(batch: Batch) -> None:
             meta: dict[str, Any] = {"task": task, "path": path}
-            if not namespace and checkpoint_id == self._tip and not _is_off(batch.line):
+            if not namespace and at == self._tip and not _is_off(batch.line):
                 known = len(batch.line.pending)
                 for channel, value in writes:
                     if channel == MESSAGES:
@@ -250,14 +265,19 @@ class Thread:
                     meta |= {"turn": batch.line.turn_id, "pending": pending}
             beside: list[Any] = []
             meta["writes"] = [(channel, batch.keep(value, beside)) for channel, value in writes]
-            batch.record(_key(namespace, checkpoint_id), meta, {"beside": beside})
+            batch.record(_key(namespace, at), meta, {"beside": beside})
 
-        self._line = yield from self._write(build, namespace, None, None)
+        self._line = yield from self._write(build, run, namespace, at)
 
     def _write(
-        self, build: Callable[[Batch], None], namespace: str, parent: str | None, root: str | None
+        self,
+        build: Callable[[Batch], None],
+        run: Run | None,
+        namespace: str,
+        parent: str | None,
+        child: str | None = None,
     ) -> Steps[Line | None]:
-        """Write a batch, and again if the log has moved on. `root` is a root checkpoint's id."""
+        """Write a checkpoint (`child`) or `parent`'s writes, and again if the log has moved on."""
         whole_turns = False
         while True:
             if self._line is None:
@@ -265,20 +285,24 @@ class Thread:
                 yield from self.mirror.find_last_message()
             line = self._line or Line()
             travelled = None
-            if root and parent and ((self._tip not in (parent, root)) or _is_off(line)):
+            is_root = child and not namespace
+            if is_root and parent and ((self._tip not in (parent, child)) or _is_off(line)):
                 try:
                     travelled = yield from self._travel(parent)
                 except SeqMismatch:
                     continue
-            elif parent and _key(namespace, parent) not in self._recent:
+            elif parent and (child or not run) and _key(namespace, parent) not in self._recent:
                 yield from self.get(namespace, parent)
             if self._line is None and not travelled:
                 continue
+            read_seq = run.read_seq if run else None
+            if not run and parent and _key(namespace, parent) not in self._recent:
+                read_seq = 0  # what it follows is not there, so any `delete` may have taken it
             yield from self.mirror.find_last_message()
             batch, self._line = Batch(self.mirror, travelled or line, whole_turns), None
             try:
                 build(batch)
-                yield from self.mirror.write(batch.events)
+                yield from self.mirror.write(batch.events, read_seq)
             except BaseException as error:
                 self.mirror.forget_unwritten()
                 if isinstance(error, WrongState) and not whole_turns:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from pydantic_ai.conversation_store import (
 )
 from pydantic_ai.exceptions import UserError
 
-from turnlog import AsyncStore, SeqMismatch
+from turnlog import AsyncStore, SeqMismatch, TurnEnded
 from turnlog.async_drivers import AsyncSource
 from turnlog.held import forget, last_view, read_view, shared_store
 from turnlog.pydantic_ai.saving import Save, details_events, instructions, repetition, show_only
@@ -212,7 +213,9 @@ class TurnlogConversationStore(ConversationStore):
         # So that `context` has them for another provider.
         told = instructions([entry.message for entry in kept] + [entry.message for entry in new])
         if told != instructions([entry.message for entry in tree.line]):
-            await self._store.configure(task_id, told or None)
+            event = {"event_type": "configured", "data": {"system": told or None}, "read_seq": seq}
+            with suppress(TurnEnded):  # it was saved, and then deleted
+                await self._store.append_events(task_id, [event])
 
     async def _forked(self, save: Save, source_id: str) -> Save:
         """A task's log is its own, so a fork repeats the messages that it keeps."""
