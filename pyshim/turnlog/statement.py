@@ -21,7 +21,7 @@ _SQL_TYPES = {
         " max_attempts through_seq at_seq max_tokens seen_by max_keys",
         "real": "bytes_per_token",
         "bigint": "after before after_seq",
-        "interval": "lease traces_older_than",
+        "interval": "lease traces_older_than idle_for",
         "timestamptz": "created_at before_at",
         "text[]": "calls",
         "boolean": "approved is_error any_tenant queued reasoning payloads",

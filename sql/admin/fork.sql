@@ -103,7 +103,7 @@ BEGIN
     PERFORM turnlog.lock_task(least(task_id, new_task_id), tenant),
             turnlog.lock_task(greatest(task_id, new_task_id), tenant);
     source := turnlog.read_head(task_id, tenant);
-    IF turnlog.last_seq(task_id) = coalesce(source.deleted_seq, 0) THEN
+    IF source.active IS NULL THEN -- it holds nothing, or was deleted and has not started again
         PERFORM turnlog.refuse('not_found', format('there is no task %s', task_id));
     ELSIF turnlog.last_seq(new_task_id) = 0 THEN
         turn := CASE WHEN through_turn IS NOT NULL THEN turnlog.required_turn(task_id, through_turn) END;

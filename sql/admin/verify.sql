@@ -87,7 +87,9 @@ BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
     SELECT head.locked_by, head.locked_at, head.rebuilt_at
     INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
-    IF expected.active IS NOT NULL AND turnlog.is_span_for(head.active, turnlog.updated_at(task)) THEN
+    -- Before revision 0003, any event put a deleted task back on the list.
+    IF num_nonnulls(expected.active, expected.deleted_seq) > 0
+       AND turnlog.is_span_for(head.active, turnlog.updated_at(task)) THEN
         expected.active := head.active;
     END IF;
     RETURN QUERY SELECT 'task_heads', task, CASE WHEN head.task_id IS NOT NULL THEN to_json(head)::text END,

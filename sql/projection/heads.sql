@@ -80,7 +80,11 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     summaries turnlog.standing_summary[];
 BEGIN
-    IF head.active IS NULL OR turnlog.is_said(e.event_type, e.role, e.ending) AND NOT e.created_at <@ head.active THEN
+    IF head.active IS NULL AND head.deleted_seq IS NOT NULL
+       AND e.event_type IN ('configured', 'task_described', 'trace.usage') THEN
+        NULL; -- these do not start a deleted task again, so it stays off the list
+    ELSIF head.active IS NULL
+          OR turnlog.is_said(e.event_type, e.role, e.ending) AND NOT e.created_at <@ head.active THEN
         head.active := turnlog.next_span(head.active, e.created_at);
     END IF;
     IF e.role IS NOT NULL THEN

@@ -39,32 +39,3 @@ EXCEPTION WHEN numeric_value_out_of_range THEN
     RETURN source::text;
 END
 $$;
-
--- The records whose data repeats a message's words, a result, the arguments of a call, or an image or file.
--- Anything short must be a whole string there, or "no" would take every record with a "note".
-CREATE FUNCTION turnlog.records_quoting(message turnlog.trace_events) RETURNS int[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    task text := message.task_id;
-    said turnlog.reading := turnlog.reading_of(message);
-    data json := turnlog.readable(message.data);
-    words text[] := ARRAY[said.text, CASE WHEN said.plain THEN data ->> 'content' END, data ->> 'summary'];
-    part turnlog.part;
-    quotes text[];
-BEGIN
-    FOREACH part IN ARRAY coalesce(said.parts, '{}') LOOP
-        words := words || ARRAY[part.text, part.output #>> '{}'] || ARRAY(
-            SELECT regexp_replace(left(coalesce(m.url, m.text), 1000), '^data:[^,]*,', '') FROM unnest(part.media) m);
-        IF part.kind = 'call' THEN
-            words := words || turnlog.strings_in(turnlog.arguments_object(part.text));
-        END IF;
-    END LOOP;
-    quotes := ARRAY(
-        SELECT DISTINCT CASE WHEN length(word) < 8 THEN quoted ELSE substr(quoted, 2, length(quoted) - 2) END
-        FROM unnest(words) AS word, CAST(to_json(word) AS text) AS quoted WHERE word <> '');
-    RETURN ARRAY(
-        SELECT e.seq FROM turnlog.trace_events e
-        WHERE e.task_id = task AND e.name IS NOT NULL AND e.event_type = 'record' AND e.scrubbed IS NULL AND EXISTS (
-            SELECT FROM unnest(quotes) AS quote WHERE strpos(turnlog.one_spelling(e.data), quote) > 0));
-END
-$$;

@@ -20,7 +20,7 @@ def indexed(request, db):
     assert db.execute("SELECT turnlog.has_search_index()").fetchone() == (request.param == "index",)
 
 
-def found(store, query, owner=None, **options):
+def found(store, query, owner=turnlog.ALL, **options):
     return [hit.snippet for hit in store.search(query, owner, **options)]
 
 

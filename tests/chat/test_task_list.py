@@ -8,7 +8,7 @@ import pytest
 
 from tests.schema.test_indexes import ROWS_READ
 from tests.support.talk import assistant, system, user
-from turnlog import InvalidInput, Store
+from turnlog import ALL, InvalidInput, Store
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -28,7 +28,7 @@ def test_pages_are_in_the_order_of_what_was_last_said(store, seed):
         said[task] = store.append(task, user("q"), created_at=now) and now
         store.append(task, system("not said"))
     expected = sorted(said, key=lambda task: (said[task], task), reverse=True)
-    for owner, size in ((None, 1), ("ann", 4), (None, None)):
+    for owner, size in ((ALL, 1), ("ann", 4), (ALL, None)):
         paged = []
         while page := store.tasks(owner, before=paged[-1] if paged else None, max_rows=size):
             paged += page
@@ -61,7 +61,7 @@ def test_a_task_keeps_its_place_when_its_last_delta_is_pruned(admin):
 
 
 @pytest.mark.not_on_citus("reads one node's statistics")
-@pytest.mark.parametrize("owner", [None, "ann"])
+@pytest.mark.parametrize("owner", [ALL, "ann"])
 def test_a_page_reads_only_its_own_tasks(store, dsn_as, owner):
     for number in range(400):
         store.describe(f"t{number}", owner="bob" if number % 40 else "ann")

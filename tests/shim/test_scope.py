@@ -14,6 +14,9 @@ pytestmark = pytest.mark.anyio
 
 NARROWED = {
     "tasks": lambda store, owner: store.tasks(owner),
+    "search": lambda store, owner: store.search("secret", owner),
+    "verify": lambda store, task: store.verify(task),
+    "prune": lambda store, task: store.prune(task),
     "queue": lambda store, task: store.queue(task),
     "claim": lambda store, task: store.claim("worker", task_id=task),
 }
@@ -63,3 +66,9 @@ def test_a_call_that_needs_only_a_task_finds_nothing_for_none(store):
             found = repr(getattr(store, name)(None))
             assert "secret" not in found and "'ann'" not in found, name
     assert (store.events("ann"), store.events("bob")) == before
+
+
+def test_no_method_takes_none_for_every_owner_or_task():
+    scopes = [(name, parameters(name).get(key)) for name in METHODS for key in ("owner", "task_id")]
+    optional = {name: p.default for name, p in scopes if p and p.default is not p.empty}
+    assert optional == dict.fromkeys(NARROWED, ALL)

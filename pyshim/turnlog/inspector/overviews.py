@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from flask import Blueprint, render_template
 from msgspec import Meta
 
-from turnlog import QueueEntry, Task
+from turnlog import ALL, QueueEntry, Task
 from turnlog.inspector.chart import chart_of
 from turnlog.inspector.reading import arguments, select, store, titles
 
@@ -67,11 +67,11 @@ def _now() -> datetime:
 def conversations() -> str:
     asked = arguments(_Listing)
     if asked.q.strip():
-        hits = store().search(asked.q, asked.owner, max_rows=_PAGE)
+        hits = store().search(asked.q, asked.owner or ALL, max_rows=_PAGE)
         return render_template("conversations.html", asked=asked, hits=hits, size=_PAGE)
     at = asked.before_at
     before = Task(asked.before_task, None, None, None, at, at, 0, None) if at else None
-    tasks = store().tasks(asked.owner, before=before, max_rows=_PAGE + 1)
+    tasks = store().tasks(asked.owner or ALL, before=before, max_rows=_PAGE + 1)
     return render_template("conversations.html", asked=asked, tasks=tasks, size=_PAGE)
 
 

@@ -7,7 +7,7 @@ from turnlog.models import (
     Difference,
     Status,
 )
-from turnlog.operations.base import Base, Duration, operation
+from turnlog.operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog.statement import Statement, many, one, write
 
 
@@ -20,9 +20,9 @@ class Admin(Base):
         return many(str, "task_ids", after_task=after_task, max_rows=max_rows)
 
     @operation
-    def verify(self, task_id: str | None = None) -> Statement[list[Difference]]:
+    def verify(self, task_id: str | All = ALL) -> Statement[list[Difference]]:
         """List each place where a projection differs from a replay of the log: none when sound."""
-        return many(Difference, "verify", task_id=task_id)
+        return many(Difference, "verify", task_id=narrowed("task_id", task_id))
 
     @operation
     def rebuild(self, task_id: str) -> Statement[int]:
@@ -42,26 +42,25 @@ class Admin(Base):
     @operation
     def prune(
         self,
-        task_id: str | None = None,
+        task_id: str | All = ALL,
         *,
         traces_older_than: Duration | None = None,
         max_rows: int | None = None,
     ) -> Statement[int]:
         """Reclaim a batch of completed deltas, and of traces if given an age. Returns how many."""
         arguments = {"traces_older_than": traces_older_than, "max_rows": max_rows}
-        return write(int, "prune", {"task_id": task_id, **arguments})
+        return write(int, "prune", {"task_id": narrowed("task_id", task_id), **arguments})
 
     @operation
     def expire(
-        self, idle_for: Duration, *, max_rows: int | None = None, only_tenant: str | None = None
+        self, idle_for: Duration, *, max_rows: int | None = None, only_tenant: str | All = ALL
     ) -> Statement[int]:
         """Delete the conversations in which nothing was said for that long. Returns how many.
 
         It reaches every tenant, unless it or the store is given one.
         """
-        only_tenant = self.tenant if only_tenant is None else only_tenant
-        arguments = {"idle_for:interval": idle_for, "max_rows": max_rows}
-        return one(int, "expire", **arguments, only_tenant=only_tenant)
+        tenant = self.tenant if only_tenant is ALL else narrowed("only_tenant", only_tenant)
+        return one(int, "expire", idle_for=idle_for, max_rows=max_rows, only_tenant=tenant)
 
     @operation
     def finish_upgrade(self, max_rows: int | None = None) -> Statement[bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnlog.codec import decoder
 from turnlog.models import Attachment, Format, Hit, Receipt, Subtask, Version
-from turnlog.operations.base import Base, operation
+from turnlog.operations.base import ALL, All, Base, narrowed, operation
 from turnlog.sdks import from_sdk
 from turnlog.statement import Statement, many, one, write
 
@@ -89,11 +89,18 @@ class Chat(Base):
 
     @operation
     def search(
-        self, query: str, owner: str | None = None, *, max_rows: int | None = None
+        self, query: str, owner: str | All = ALL, *, max_rows: int | None = None
     ) -> Statement[list[Hit]]:
         """List the latest 50 messages that an owner can see and that have every word of `query`."""
         query = _UNSENDABLE.sub("\ufffd", query)
-        return many(Hit, "search", query=query, owner=owner, max_rows=max_rows, tenant=self.tenant)
+        return many(
+            Hit,
+            "search",
+            query=query,
+            owner=narrowed("owner", owner),
+            max_rows=max_rows,
+            tenant=self.tenant,
+        )
 
     @operation
     def annotate(

@@ -18,7 +18,7 @@ from pydantic_ai.conversation_store import (
 )
 from pydantic_ai.exceptions import UserError
 
-from turnlog import AsyncStore, SeqMismatch, TurnEnded
+from turnlog import ALL, AsyncStore, SeqMismatch, TurnEnded
 from turnlog.async_drivers import AsyncSource
 from turnlog.held import forget, last_view, read_view, shared_store
 from turnlog.pydantic_ai.saving import Save, details_events, instructions, repetition, show_only
@@ -69,7 +69,7 @@ class TurnlogConversationStore(ConversationStore):
     ) -> Sequence[ConversationRecord]:
         """With a limit, those in which something was last said, as `tasks` lists them."""
         records: list[ConversationRecord] = []
-        page = await self._store.tasks(scope or None, max_rows=limit)
+        page = await self._store.tasks(scope or ALL, max_rows=limit)
         while page and len(records) != limit:
             for task in page:
                 record = await self._listed(task.task_id)
@@ -77,7 +77,7 @@ class TurnlogConversationStore(ConversationStore):
                     records.append(record)
             if len(page) != limit:
                 break
-            page = await self._store.tasks(scope or None, before=page[-1], max_rows=limit)
+            page = await self._store.tasks(scope or ALL, before=page[-1], max_rows=limit)
         return sorted(records, key=lambda record: record.updated_at, reverse=True)
 
     async def read_history(
