@@ -6,7 +6,6 @@ It runs the code of commit 669a3ff, and no later code:
     PYTHONPATH=released/pyshim python tests/upgrade/record_0001.py
 """
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -16,12 +15,13 @@ from psycopg import sql
 from turnlog import Store, migrate
 from turnlog.local import LocalServer
 
-FOLDER = Path(__file__).with_name("0001")
 CHAT, RESPONSES, ANTHROPIC = FORMATS = ("openai_chat", "openai_responses", "anthropic")
-TABLES = ("trace_events", "transcript", "task_heads", "wire_ids", "allowed_types", "placeholders")
+TABLES = """SELECT tablename FROM pg_tables
+            WHERE schemaname = 'turnlog' AND tablename <> 'alembic_version'"""
 VIEWS = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
 WINDOWS = ("last_turns => 2", "last_turns => 5, step => 4", "max_bytes => 900")
 WINDOWED = ("long", "summary", "calls-anthropic", "cache")
+RECEIPT = ("task_id", "turn_id", "first_seq", "seq")
 DECADES = 30 * 365 * 86400
 MARK = {"cache_control": {"type": "ephemeral"}}
 PIXEL = "iVBORw0KGgo="
@@ -81,7 +81,7 @@ class Recorder:
     def keyed(self, method, *args, **options):
         receipt = getattr(self, method)(*args, **options)
         facts = {"method": method, "args": args, "options": options}
-        self.note("retry", **facts, receipt=dataclasses.asdict(receipt))
+        self.note("retry", **facts, receipt={name: getattr(receipt, name) for name in RECEIPT})
         return receipt
 
     def chat(self, *numbers):
@@ -372,8 +372,10 @@ def reads(db):
         yield "snapshot", "", f"SELECT * FROM turnlog.load_snapshot('summary', {name})"
 
 
-def main():
-    assert migrate.head() == "0001", "this is not the code of commit 669a3ff"
+def record(revision, write, reads):
+    assert migrate.head() == revision, f"this is not the release that has revision {revision}"
+    folder = Path(__file__).with_name(revision)
+    folder.mkdir(exist_ok=True)
     notes = []
     with LocalServer.temporary() as server:
         migrate.upgrade(server.dsn())
@@ -384,13 +386,13 @@ def main():
                 db.execute("SELECT set_config('turnlog.tenant', %s, false)", [tenant])
                 rows = [row for (row,) in db.execute(f"SELECT to_json(r) FROM ({query}) r")]
                 notes.append({"kind": kind, "tenant": tenant, "query": query, "rows": rows})
-            for table in TABLES:
+            for (table,) in db.execute(TABLES).fetchall():
                 dump = sql.SQL("COPY (TABLE turnlog.{} ORDER BY 1, 2) TO STDOUT (HEADER)")
                 with db.cursor().copy(dump.format(sql.Identifier(table))) as copy:
-                    (FOLDER / f"{table}.tsv").write_bytes(b"".join(copy))
+                    (folder / f"{table}.tsv").write_bytes(b"".join(copy))
     lines = (json.dumps(note, separators=(",", ":")) + "\n" for note in notes)
-    (FOLDER / "recorded.jsonl").write_text("".join(lines))
+    (folder / "recorded.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
-    main()
+    record("0001", write, reads)
