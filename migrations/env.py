@@ -12,9 +12,17 @@ from alembic import context
 from alembic.util import CommandError
 
 from turnlog.errors import TurnlogError
-from turnlog.migrate import LOCK_TIMEOUT_SECONDS, SCHEMA, connect
+from turnlog.migrate import LOCK_TIMEOUT_SECONDS, QUEUE_SECONDS, SCHEMA, connect, finish
 
 options = context.config.attributes
+
+# The server then notices a killed client in the middle of a statement. On Windows it cannot.
+END_WITH_CLIENT = """DO $$
+BEGIN
+    PERFORM set_config('client_connection_check_interval', '1s', true);
+EXCEPTION WHEN invalid_parameter_value THEN
+    NULL;
+END $$"""
 
 # READ COMMITTED lets a run that waited for the advisory lock see what the one before it did.
 # That wait blocks no other work, so it may be longer than the wait for a table.
@@ -23,7 +31,8 @@ PREAMBLE = (
     "SET LOCAL client_encoding = 'UTF8'",
     "SET LOCAL standard_conforming_strings = on",
     "SET LOCAL search_path = pg_catalog, pg_temp",
-    "SET LOCAL lock_timeout = '60s'",
+    END_WITH_CLIENT,
+    f"SET LOCAL lock_timeout = '{QUEUE_SECONDS}s'",
     f"SELECT pg_advisory_xact_lock({int.from_bytes(b'turnlog')})",
 )
 
@@ -50,11 +59,15 @@ def after_step(*_: object, **step: Any) -> None:
         context.execute("DROP SCHEMA turnlog CASCADE")
 
 
+def only_looks() -> bool:
+    """As `alembic current` does."""
+    return bool(context.get_context().opts.get("dont_mutate"))
+
+
 def migrate(**target: Any) -> None:
     context.configure(version_table_schema=SCHEMA, on_version_apply=after_step, **target)
     with context.begin_transaction():
-        # `alembic current` only looks.
-        if not context.get_context().opts.get("dont_mutate"):
+        if not only_looks():
             for statement in PREAMBLE:
                 context.execute(statement)
             context.execute(f"SET LOCAL lock_timeout = {lock_timeout_ms()}")
@@ -71,6 +84,8 @@ def migrate_named_database() -> None:
     try:
         with connect(dsn) as connection:
             migrate(connection=connection)
+        if not only_looks():
+            finish(dsn)
     except TurnlogError as error:
         raise CommandError(str(error)) from error
 
@@ -78,6 +93,8 @@ def migrate_named_database() -> None:
 options.update(context.get_x_argument(as_dictionary=True))
 if context.is_offline_mode():
     migrate(dialect_name="postgresql")
+    if "later_script" in options:
+        context.static_output(options["later_script"])
 elif "connection" in options:
     migrate(connection=options["connection"])
 else:

@@ -39,10 +39,10 @@ $$;
 -- they would go with the first table that needs them, and an owner who is no superuser cannot do that.
 DO $$
 BEGIN
-    EXECUTE format('CREATE FUNCTION turnlog.needs_every_type(%s) RETURNS int RETURN 0', (
+    EXECUTE format('CREATE FUNCTION turnlog._needs_every_type(%s) RETURNS int RETURN 0', (
         SELECT string_agg(reltype::regtype::text, ', ') FROM pg_class
         WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'c'));
-    DROP FUNCTION turnlog.needs_every_type;
+    DROP FUNCTION turnlog._needs_every_type;
 END
 $$;
 
@@ -102,18 +102,26 @@ $$;
 
 -- Upgrades run from here, once the new code is installed,
 -- A reader that takes several statements must see one snapshot, and each statement sent to a worker gets a new one.
--- So its body moves to NAME_here, which NAME calls on the task's worker, having first settled the tenant.
+-- So its body moves to _NAME_here, which NAME calls on the task's worker, having first settled the tenant.
 DO $$
 DECLARE
+    readers text[] := ARRAY[
+        'turnlog.both_versions',
+        'turnlog.changes',
+        'turnlog.context_rows',
+        'turnlog.explain',
+        'turnlog.full_feed'];
+    name text;
     reader pg_proc;
+    here text;
 BEGIN
-    FOR reader IN SELECT * FROM pg_proc
-                  WHERE pronamespace = 'turnlog'::regnamespace
-                    AND proname IN ('context_rows', 'explain', 'changes', 'full_feed', 'both_versions') AND proretset
-                    AND strpos(prosrc, proname || '_here(') = 0 LOOP
-        EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '\(', '_here(');
-        EXECUTE format('ALTER FUNCTION turnlog.%s_here SET citus.allow_nested_distributed_execution = on',
-            reader.proname);
+    FOREACH name IN ARRAY readers LOOP
+        SELECT * INTO STRICT reader FROM pg_proc
+        WHERE pronamespace = 'turnlog'::regnamespace AND 'turnlog.' || proname = name AND proretset;
+        here := format('turnlog._%s_here', ltrim(reader.proname, '_'));
+        CONTINUE WHEN to_regproc(here) IS NOT NULL;
+        EXECUTE regexp_replace(pg_get_functiondef(reader.oid), '[^ ]+\(', here || '(');
+        EXECUTE format('ALTER FUNCTION %s SET citus.allow_nested_distributed_execution = on', here);
         EXECUTE format($define$
             CREATE OR REPLACE FUNCTION turnlog.%1$s(%2$s) RETURNS %3$s
             LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog,
@@ -122,19 +130,19 @@ BEGIN
                 %4$s
                 RETURN QUERY SELECT r.*
                 FROM (SELECT count(*) FROM turnlog.task_heads h WHERE h.task_id = coalesce($1, '')) AS route,
-                                             turnlog.%1$s_here(%5$s) r;
+                     %6$s(%5$s) r;
             END
             $body$ $define$,
             reader.proname, pg_get_function_arguments(reader.oid), pg_get_function_result(reader.oid),
             CASE WHEN 'tenant' = ANY (reader.proargnames) THEN 'tenant := turnlog.current_tenant(tenant);' END,
-            (SELECT string_agg('$' || n, ', ') FROM generate_series(1, reader.pronargs) n));
+            (SELECT string_agg('$' || n, ', ') FROM generate_series(1, reader.pronargs) n), here);
     END LOOP;
 END
 $$;
 
 -- Citus runs a view's query on the workers with its reader's rights, and without the reader's settings. So the views
 -- go through functions, which run on the coordinator. A filter on task_id applies before that task's rows are fetched.
-CREATE OR REPLACE FUNCTION turnlog.served_tasks() RETURNS SETOF text
+CREATE OR REPLACE FUNCTION turnlog._served_tasks() RETURNS SETOF text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = auto AS $$
 DECLARE
     served text := turnlog.current_tenant();
@@ -144,7 +152,7 @@ END
 $$;
 
 -- A view of one tenant has a function list_VIEW, with the same columns. A view of all tenants keeps its own query.
--- VIEW_rows spells its columns out: Citus takes a view over a function of another view's row type for a cycle.
+-- _VIEW_rows spells its columns out: Citus takes a view over a function of another view's row type for a cycle.
 DO $$
 DECLARE
     name text;
@@ -161,7 +169,7 @@ BEGIN
         FROM pg_class c LEFT JOIN pg_proc p ON p.pronamespace = c.relnamespace AND p.proname = 'list_' || c.relname
         WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relkind = 'v'
           AND (p.oid IS NOT NULL OR c.relname = 'status' OR starts_with(c.relname, 'all_'))
-          AND to_regproc(format('turnlog.%I', c.relname || '_rows')) IS NULL
+          AND to_regproc(format('turnlog._%s_rows', c.relname)) IS NULL
           AND has_table_privilege('turnlog_admin', c.oid, 'SELECT')
     LOOP
         body := CASE WHEN name = 'status' THEN $body$
@@ -178,17 +186,17 @@ BEGIN
                string_agg(CASE WHEN per_task AND attname = 'task_id' THEN 't.' ELSE 'r.' END || quote_ident(attname)
                    || coalesce(' COLLATE ' || nullif(attcollation, 0)::regcollation, ''), ', ' ORDER BY attnum)
         INTO definitions, columns FROM pg_attribute WHERE attrelid = ('turnlog.' || name)::regclass AND attnum > 0;
-        EXECUTE format('CREATE OR REPLACE FUNCTION turnlog.%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE '
+        EXECUTE format('CREATE OR REPLACE FUNCTION turnlog._%s_rows(%s) RETURNS TABLE (%s) LANGUAGE plpgsql STABLE '
                        'AS %L SECURITY DEFINER SET search_path = pg_catalog, pg_temp',
             name, CASE WHEN per_task THEN 'id text' END, definitions,
             E'#variable_conflict use_column\nBEGIN ' || body || ' END');
         EXECUTE format('CREATE OR REPLACE VIEW turnlog.%1$s AS SELECT %2$s FROM ' || CASE
-            WHEN per_task THEN 'turnlog.served_tasks() AS t (task_id), turnlog.%1$s_rows(t.task_id) r'
-            ELSE 'turnlog.%1$s_rows() r' END, name, columns);
+            WHEN per_task THEN 'turnlog._served_tasks() AS t (task_id), turnlog._%1$s_rows(t.task_id) r'
+            ELSE 'turnlog._%1$s_rows() r' END, name, columns);
         FOR reader IN SELECT a.grantee FROM pg_class c, aclexplode(c.relacl) a
                       WHERE c.oid = ('turnlog.' || name)::regclass AND a.privilege_type = 'SELECT'
                         AND a.grantee NOT IN (0, c.relowner) LOOP
-            EXECUTE format('GRANT EXECUTE ON FUNCTION turnlog.served_tasks, turnlog.%s_rows TO %s', name, reader);
+            EXECUTE format('GRANT EXECUTE ON FUNCTION turnlog._served_tasks, turnlog._%s_rows TO %s', name, reader);
             EXECUTE format('GRANT SELECT ON turnlog.%s TO %s', name, reader); -- again, for the workers
         END LOOP;
     END LOOP;
@@ -197,7 +205,7 @@ $$;
 
 -- Row security is applied on the worker, which hears only of SET LOCAL. An empty setting there may hide any tenant on
 -- the coordinator, so the default tenant must be asked for.
-CREATE OR REPLACE FUNCTION turnlog.forwarded_tenant() RETURNS text
+CREATE OR REPLACE FUNCTION turnlog._forwarded_tenant() RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF turnlog.current_tenant() = '' AND current_setting('turnlog.default_tenant', true) IS DISTINCT FROM 'on' THEN
@@ -211,10 +219,10 @@ END
 $$;
 
 -- The column's default is computed on the coordinator, but a NULL given for it would be filled in on the worker.
-CREATE OR REPLACE FUNCTION turnlog.fill_tenant() RETURNS trigger
+CREATE OR REPLACE FUNCTION turnlog._fill_tenant() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    NEW.tenant := turnlog.forwarded_tenant();
+    NEW.tenant := turnlog._forwarded_tenant();
     RETURN NEW;
 END
 $$;
@@ -252,7 +260,7 @@ $$;
 
 -- Citus copies a function's grants to the workers, but not the absence of PUBLIC's.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA turnlog FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION turnlog.forwarded_tenant TO turnlog_service, turnlog_admin;
+GRANT EXECUTE ON FUNCTION turnlog._forwarded_tenant TO turnlog_service, turnlog_admin;
 
 DO $$
 DECLARE
@@ -262,11 +270,11 @@ BEGIN
     IF NOT EXISTS (SELECT FROM pg_trigger
         WHERE tgrelid = 'turnlog.trace_events'::regclass AND tgname = 'add_tenant') THEN
         CREATE TRIGGER add_tenant BEFORE INSERT ON turnlog.trace_events
-            FOR EACH ROW WHEN (NEW.tenant IS NULL) EXECUTE FUNCTION turnlog.fill_tenant();
+            FOR EACH ROW WHEN (NEW.tenant IS NULL) EXECUTE FUNCTION turnlog._fill_tenant();
     END IF;
     FOR guarded IN SELECT c.oid FROM pg_policy p JOIN pg_class c ON c.oid = p.polrelid
                    WHERE c.relnamespace = 'turnlog'::regnamespace AND p.polname = 'own_tenant' LOOP
-        EXECUTE format('ALTER POLICY own_tenant ON %s USING (tenant = turnlog.forwarded_tenant())', guarded);
+        EXECUTE format('ALTER POLICY own_tenant ON %s USING (tenant = turnlog._forwarded_tenant())', guarded);
     END LOOP;
     ALTER POLICY own_tenant ON turnlog.trace_events WITH CHECK (turnlog.current_tenant() IN (tenant, ''));
 END

@@ -15,10 +15,7 @@ BEGIN
         replace(pg_describe_object(d.classid, d.objid, d.objsubid), 'rule _RETURN on ', ''),
         pg_describe_object(d.refclassid, d.refobjid, 0)), ', ')
     INTO dependents FROM pg_depend d
-    WHERE d.deptype = 'n' AND (d.refclassid, d.refobjid) IN (TABLE old) AND (d.classid, d.objid) NOT IN (TABLE old)
-      -- turnlog's own columns are the revision's to change.
-      AND NOT (d.classid = 'pg_class'::regclass AND d.objid = ANY (current_setting('turnlog_upgrade.tables')::oid[])
-               AND d.refclassid = 'pg_type'::regclass);
+    WHERE d.deptype = 'n' AND (d.refclassid, d.refobjid) IN (TABLE old) AND (d.classid, d.objid) NOT IN (TABLE old);
     IF dependents IS NOT NULL THEN
         RAISE 'the upgrade replaces turnlog''s code, and cannot keep: %', dependents
             USING HINT = 'Drop each of these, migrate, and create it again.';

@@ -11,8 +11,7 @@ BEGIN
     FOR kept IN
         SELECT c.oid::regclass AS name, c.reloptions, pg_get_viewdef(c.oid) AS query, own.is_public
         FROM pg_class c, LATERAL (
-            SELECT c.relnamespace = 'turnlog'::regnamespace
-               AND c.relname = ANY (current_setting('turnlog_upgrade.public_views')::text[])) AS own (is_public)
+            SELECT c.oid = ANY (current_setting('turnlog_upgrade.public_views')::oid[])) AS own (is_public)
         WHERE c.relkind = 'v' AND c.oid <> ALL (relations) AND (own.is_public OR c.oid IN (
             SELECT r.ev_class FROM pg_rewrite r JOIN pg_depend d ON (d.classid, d.objid) = (r.tableoid, r.oid)
             WHERE d.refclassid = 'pg_proc'::regclass AND d.refobjid = ANY (functions)
@@ -45,23 +44,23 @@ BEGIN
 END
 $$;
 
--- turnlog's triggers, policies and checks that call functions go. A DBA's triggers sleep through the data moves.
+-- turnlog's triggers, policies and checks that call functions go. A DBA's triggers sleep through the table changes.
 DO $$
 DECLARE
-    names text[] := current_setting('turnlog_upgrade.names');
+    own oid[] := current_setting('turnlog_upgrade.own');
     tables oid[] := current_setting('turnlog_upgrade.tables');
     command text;
 BEGIN
     FOREACH command IN ARRAY ARRAY(
-        SELECT format(CASE WHEN tgname = ANY (names) THEN 'DROP TRIGGER %I ON %s'
+        SELECT format(CASE WHEN oid = ANY (own) THEN 'DROP TRIGGER %I ON %s'
                            ELSE 'ALTER TABLE %2$s DISABLE TRIGGER %1$I' END, tgname, tgrelid::regclass)
         FROM pg_trigger WHERE tgrelid = ANY (tables) AND NOT tgisinternal
         UNION ALL
         SELECT format('DROP POLICY %I ON %s', polname, polrelid::regclass)
-        FROM pg_policy WHERE polrelid = ANY (tables) AND polname = ANY (names)
+        FROM pg_policy WHERE oid = ANY (own)
         UNION ALL
         SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', c.conrelid::regclass, c.conname)
-        FROM pg_constraint c WHERE c.conrelid = ANY (tables) AND c.conname = ANY (names) AND EXISTS (
+        FROM pg_constraint c WHERE c.oid = ANY (own) AND EXISTS (
             SELECT FROM pg_depend d
             WHERE (d.classid, d.objid) = (c.tableoid, c.oid) AND d.refclassid = 'pg_proc'::regclass))
     LOOP

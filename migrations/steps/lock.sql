@@ -25,11 +25,14 @@ DO $$
 DECLARE
     patience text := current_setting('lock_timeout');
     deadline timestamptz := clock_timestamp() + patience::interval;
+    listed text[] := string_to_array(current_setting('turnlog_upgrade.listed'), E'\n');
     relations text := (
         SELECT string_agg(oid::regclass::text, ', ' ORDER BY relname <> 'trace_events', relkind, oid) FROM pg_class
-        WHERE relnamespace = 'turnlog'::regnamespace AND relkind IN ('r', 'v') AND relname <> 'alembic_version'
-          AND relname = ANY (current_setting('turnlog_upgrade.names')::text[]));
+        WHERE relnamespace = 'turnlog'::regnamespace AND relname <> 'alembic_version'
+          AND ARRAY['table ' || oid::regclass, 'view ' || oid::regclass] && listed);
 BEGIN
+    -- This wait blocks no reader or writer, and lasts long enough for autovacuum to give way.
+    EXECUTE format('LOCK %s IN SHARE UPDATE EXCLUSIVE MODE', relations);
     PERFORM set_config('lock_timeout', CASE WHEN patience::interval < '400ms' THEN patience ELSE '400ms' END, true);
     LOOP
         BEGIN

@@ -9,8 +9,8 @@ BEGIN
             SELECT * FROM json_to_recordset(current_setting('turnlog_upgrade.grants')::json)
                 AS (function name, grantee oid, is_grantable boolean, outsider boolean)
         ), used (view, classid, objid) AS (
-            SELECT oid, tableoid, oid FROM pg_class WHERE relnamespace = 'turnlog'::regnamespace
-              AND relname = ANY (current_setting('turnlog_upgrade.public_views')::text[])
+            SELECT oid, tableoid, oid FROM pg_class
+            WHERE oid = ANY (current_setting('turnlog_upgrade.public_views')::oid[])
             UNION
             SELECT u.view, d.refclassid, d.refobjid FROM used u
             LEFT JOIN pg_rewrite r ON u.classid = 'pg_class'::regclass AND r.ev_class = u.objid
@@ -18,6 +18,7 @@ BEGIN
         ), wanted (function, grantee, is_grantable) AS (
             SELECT p.oid, o.grantee, o.is_grantable
             FROM old o JOIN pg_proc p ON p.pronamespace = 'turnlog'::regnamespace AND p.proname = o.function
+            WHERE p.oid <> ALL (current_setting('turnlog_upgrade.existing')::oid[])
             UNION
             SELECT p.oid, o.grantee, false
             FROM (SELECT DISTINCT grantee FROM old WHERE outsider) o, used u

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from turnlog.revisions import apply, run_verbatim
+from turnlog._schema.revisions import apply, run_verbatim
 
 revision = "0001"
 down_revision = None
@@ -45,7 +45,7 @@ END $$;
 
 
 def upgrade() -> None:
-    apply(__file__, revision)
+    apply(__file__, revision, down_revision)
 
 
 def downgrade() -> None:

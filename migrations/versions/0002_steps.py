@@ -1,13 +1,13 @@
 """Rebuild the core around steps."""
 
-from turnlog.revisions import apply, pass_to_base
+from turnlog._schema.revisions import apply, pass_to_base
 
 revision = "0002"
 down_revision = "0001"
 
 
 def upgrade() -> None:
-    apply(__file__, revision)
+    apply(__file__, revision, down_revision)
 
 
 def downgrade() -> None:

@@ -1,13 +1,13 @@
 """Give a turn its whole life"""
 
-from turnlog.revisions import apply, pass_to_base
+from turnlog._schema.revisions import apply, pass_to_base
 
 revision = "0003"
 down_revision = "0002"
 
 
 def upgrade() -> None:
-    apply(__file__, revision)
+    apply(__file__, revision, down_revision)
 
 
 def downgrade() -> None:

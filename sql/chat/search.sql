@@ -48,8 +48,8 @@ RETURN hashtext(kind || ' ' || id);
 
 -- What the optional index holds of a row. One that is still streaming, or very long, has a key that every search asks
 -- for in place of its words, so the index bounds what an append costs and still misses nothing.
--- A DBA's index stores these: whoever changes them must rebuild it in the revision.
-CREATE FUNCTION turnlog.search_keys(tenant text, task_id text, content text) RETURNS int[]
+-- A DBA's index stores these and outlives an upgrade, so they must never change.
+CREATE OR REPLACE FUNCTION turnlog.search_keys(tenant text, task_id text, content text) RETURNS int[]
 LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE COST 10000 AS $$
 BEGIN
     RETURN ARRAY[turnlog.scope_key('tenant', tenant), turnlog.scope_key('task', task_id)] || CASE

@@ -101,7 +101,10 @@ def test_conversations_older_than_citus_survive_two_runs_and_leave_no_copy_behin
 
 @needs_citus
 def test_a_database_that_has_citus_but_is_not_distributed_is_upgraded_as_it_is(cluster):
-    with old_database(cluster, distributed=False) as name, connect(cluster.dsn(name, OWNER)) as db:
+    with (
+        old_database(cluster, "0002", distributed=False) as name,
+        connect(cluster.dsn(name, OWNER)) as db,
+    ):
         db.execute("CREATE VIEW mine AS SELECT count(*) FROM turnlog.list_messages('long')")
         runner(cluster.dsn(name, OWNER))("migrate")
         assert db.execute("TABLE mine").fetchall() == [(80,)]

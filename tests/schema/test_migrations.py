@@ -1,7 +1,6 @@
 """Installing, upgrading and removing the schema, as an owner who is no superuser."""
 
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,13 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.support.cluster import OWNER, ROLES, running_cluster
+from tests.support.command import invoke
 from tests.support.dumps import schema_dump
 from tests.support.needs import CHECKOUT
-from turnlog import migrate, revisions
+from tests.upgrade.old import COMMITS, old_database
+from tests.upgrade.project import copy_project, release
+from turnlog import migrate
+from turnlog._schema.sources import statements
 from turnlog.bundle import REVISION
 from turnlog.errors import SchemaError, Unavailable
 
@@ -75,11 +78,7 @@ def install(request, pg_bin):
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     """A copy of the project's schema with one more file to edit, and an unreleased revision."""
-    for folder in ("migrations", "sql"):
-        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
-    monkeypatch.setattr(migrate, "ROOT", tmp_path)
-    if migrate.head() in revisions.released(tmp_path):
-        succeeded(release(tmp_path, "next", "Say something"))
+    copy_project(tmp_path, monkeypatch)
     with (tmp_path / "sql/manifest.txt").open("a") as manifest:
         manifest.write("# A comment\n\nsay.sql\n")
     (tmp_path / "sql/not_listed.sql").write_text("SELECT 1 / 0;")
@@ -90,10 +89,6 @@ def tree(tmp_path, monkeypatch):
 def write_say(tree, text):
     sql = f"CREATE FUNCTION turnlog.say() RETURNS text LANGUAGE sql AS $$ SELECT '{text}' $$;\n"
     (tree / "sql/say.sql").write_text(sql, encoding="utf-8")
-
-
-def release(tree, *arguments):
-    return run(sys.executable, "migrations/release.py", *arguments, cwd=tree)
 
 
 def test_upgrade_says_whether_it_changed_anything(empty_dsn):
@@ -117,12 +112,26 @@ def test_the_printed_script_changes_nothing_the_second_time(pg_bin, dsn):
 
 
 @pytest.mark.not_on_citus("compares dumps with an undistributed schema")
-def test_the_revisions_build_what_sql_describes(pg_bin, dsn, empty_dsn):
-    execute(empty_dsn, "CREATE SCHEMA turnlog")
-    execute(empty_dsn, "CREATE TABLE turnlog.alembic_version (version_num varchar(32))")
-    execute(empty_dsn, revisions.current_sql(CHECKOUT))
-    rest = "--exclude-table=turnlog.alembic_version"
-    assert schema_dump(pg_bin, empty_dsn, rest) == schema_dump(pg_bin, dsn, rest)
+@pytest.mark.parametrize("start", COMMITS)
+def test_an_upgrade_builds_what_a_fresh_install_does(cluster, pg_bin, dsn, start):
+    with old_database(cluster, start) as name:
+        migrate.upgrade(cluster.dsn(name, OWNER))
+        assert schema_dump(pg_bin, cluster.dsn(name)) == schema_dump(pg_bin, dsn)
+
+
+def test_a_fresh_install_runs_no_revision():
+    script = migrate.script()
+    assert script.count("CREATE FUNCTION turnlog.append(") == 1
+    assert "-- migrations/" not in script
+
+
+@pytest.mark.parametrize("start", [None, "0002"])
+def test_the_table_changes_are_printed_apart_and_cannot_be_applied(pg_bin, empty_dsn, start):
+    printed = invoke("migrate", "--sql", "--tables", *(["--from", start] if start else [])).stdout
+    assert "CREATE TABLE turnlog.usage_reports" in printed
+    assert ("CREATE TABLE turnlog.trace_events" in printed) == (start is None)
+    assert "CREATE FUNCTION" not in printed
+    assert "read-only transaction" in psql(pg_bin, empty_dsn, printed).stderr
 
 
 @pytest.mark.not_on_citus("compares dumps with an undistributed schema")
@@ -315,12 +324,11 @@ def test_the_client_needs_the_newest_revision():
     assert migrate.head() == REVISION
 
 
-def test_a_released_revision_is_frozen_and_refuses_to_run_changed_sql(tree):
-    released = migrate.script()
+@pytest.mark.parametrize("changed", ["sql/say.sql", "migrations/versions/{head}.sql"])
+def test_a_released_revision_refuses_to_run_changed_sql(tree, changed):
     succeeded(release(tree, "pin"))
-    write_say(tree, "second")
-    assert migrate.script() == released
-    revisions.sql_path(tree, migrate.head()).write_text("SELECT 1;")
+    assert "CREATE TABLE turnlog.usage_reports" in migrate.script("0002")
+    (tree / changed.format(head=migrate.head())).write_text("SELECT 1;")
     with pytest.raises(SchemaError, match="is released, but its SQL has changed"):
         migrate.script()
     assert "has changed" in release(tree, "pin").stderr
@@ -332,16 +340,24 @@ def test_no_revision_is_cut_after_one_that_is_unreleased(tree):
     assert migrate.head() == head
 
 
-def test_the_next_revision_lays_down_changed_code_with_nothing_written_by_hand(tree, empty_dsn):
+def test_the_next_revision_lays_down_changed_code_with_nothing_written_by_hand(
+    tree, cluster, empty_dsn
+):
     migrate.upgrade(empty_dsn)
     head = migrate.head()
     succeeded(release(tree, "pin"))
     write_say(tree, "second")
     succeeded(release(tree, "next", "Say something else"))
 
-    assert migrate.upgrade(empty_dsn) is True
-    assert execute(empty_dsn, "SELECT turnlog.say()") == [("second",)]
-    assert int(migrate.current(empty_dsn)) == int(head) + 1
+    assert migrate.script("0002").count("CREATE FUNCTION turnlog.append(") == 1
+    with old_database(cluster, "0002") as name:
+        for dsn in (empty_dsn, cluster.dsn(name, OWNER)):
+            assert migrate.upgrade(dsn) is True
+            assert execute(dsn, "SELECT turnlog.say()") == [("second",)]
+            assert execute(dsn, "SELECT * FROM turnlog.verify()") == []
+            assert int(migrate.current(dsn)) == int(head) + 1
+    short = alembic("upgrade", f"0002:{head}", "--sql", cwd=tree / "migrations")
+    assert 'upgrade to "head"' in short.stderr + short.stdout
 
 
 def test_a_script_is_cut_only_between_statements():
@@ -351,4 +367,4 @@ def test_a_script_is_cut_only_between_statements():
         " CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN $1 END; END;",
         " SELECT 1",
     ]
-    assert list(revisions.statements("".join(script))) == script
+    assert list(statements("".join(script))) == script

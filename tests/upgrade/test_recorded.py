@@ -1,4 +1,4 @@
-"""After the upgrade, a 0001 database gives what it gave, and honours what its clients hold."""
+"""After the upgrade, an old database gives what it gave, and honours what its clients hold."""
 
 import dataclasses
 import json
@@ -8,7 +8,8 @@ import pytest
 import turnlog
 from tests.support.cluster import CITUS_DSN, OWNER
 from tests.support.talk import assistant, result, said, shown, story, user
-from tests.upgrade.old import connect, notes, old_database, upgrade_by_script
+from tests.upgrade.old import COMMITS, connect, notes, old_database, upgrade_by_script
+from tests.upgrade.record_0002 import adapters
 from turnlog import migrate
 
 LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text, meta::text,
@@ -17,7 +18,7 @@ LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text,
 UNORDERED = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
 ORDERED = ("status", "history", "changes", "snapshot")
 
-# All that the upgrade changes in the recorded database, and why.
+# All that the upgrade changes in the database of 0001, and why. In that of 0002 it changes nothing.
 
 # A fork holds nothing that was hidden when it was made: a retracted reply, a retracted stream
 # with the reply that went on from it, and a stream that the next attempt discarded.
@@ -56,10 +57,10 @@ REWRITTEN = {
 }
 
 
-def expected_context(note):
+def expected_context(upgraded, note):
     context = note["rows"][0]["context"]
     _, task, _, format, window = note["query"].split("'")
-    if "last_turns" not in window:  # those windows leave out what has changed
+    if upgraded.from_0001 and "last_turns" not in window:  # those leave out what has changed
         for old, new in REWRITTEN.get((task, format), []):
             assert old in context or "max_bytes" in window
             context = context.replace(old, new)
@@ -69,21 +70,38 @@ def expected_context(note):
 @dataclasses.dataclass
 class Upgraded:
     dsn: str
+    start: str
     old_log: list
 
+    @property
+    def from_0001(self):
+        return self.start == "0001"
 
-@pytest.fixture(scope="module", params=["online", "psql"])
-def upgraded(request, cluster, pg_bin):
-    with old_database(cluster) as name:
+    def notes(self, kind):
+        return notes(self.start, kind)
+
+
+def upgraded_database(cluster, pg_bin, start, how):
+    with old_database(cluster, start) as name:
         dsn = cluster.dsn(name, OWNER)
         with connect(dsn) as db:
             log = db.execute(LOG).fetchall()
-        if request.param == "online":
-            migrate.upgrade(dsn)
-        else:
-            upgrade_by_script(pg_bin, dsn)
+        migrate.upgrade(dsn) if how == "online" else upgrade_by_script(pg_bin, dsn, start)
         assert migrate.current(dsn) == migrate.head()
-        yield Upgraded(dsn, log)
+        yield Upgraded(dsn, start, log)
+
+
+WAYS = [(start, how) for start in COMMITS for how in ("online", "psql")]
+
+
+@pytest.fixture(scope="module", params=WAYS, ids=" ".join)
+def upgraded(request, cluster, pg_bin):
+    yield from upgraded_database(cluster, pg_bin, *request.param)
+
+
+@pytest.fixture(scope="module")
+def from_0002(cluster, pg_bin):
+    yield from upgraded_database(cluster, pg_bin, "0002", "online")
 
 
 @pytest.fixture
@@ -107,7 +125,8 @@ def read_again(db, note):
 def test_the_log_is_the_same(db, upgraded):
     assert len(upgraded.old_log) > 400
     assert db.execute(LOG).fetchall() == [
-        (*row[:6], "{}", *row[7:]) if row[:2] in SCRUBBED else row for row in upgraded.old_log
+        (*row[:6], "{}", *row[7:]) if upgraded.from_0001 and row[:2] in SCRUBBED else row
+        for row in upgraded.old_log
     ]
 
 
@@ -116,50 +135,74 @@ def test_verify_is_clean(db):
 
 
 @pytest.mark.parametrize("view", UNORDERED)
-def test_a_view_has_the_same_rows(db, view):
-    for note in notes(view):
-        kept = [r for r in note["rows"] if (view, r["task_id"], r.get("seq")) != COUNTED_TWICE]
-        now, then = sorted(read_again(db, note), key=str), sorted(kept, key=str)
-        for row, old in zip(now, then, strict=True):
-            if view == "tasks" and row["task_id"] in NO_LONGER_MOVED:
-                assert row["created_at"] <= row["updated_at"] < old["updated_at"]
-                row["updated_at"] = old["updated_at"]
-            if (view, row["task_id"], row.get("seq")) == WITH_HANDLE:
-                assert row["attachments"][0].pop("handle") == "1.1"
+def test_a_view_has_the_same_rows(db, upgraded, view):
+    for note in upgraded.notes(view):
+        now, then = sorted(read_again(db, note), key=str), sorted(note["rows"], key=str)
+        if upgraded.from_0001:
+            then = [r for r in then if (view, r["task_id"], r.get("seq")) != COUNTED_TWICE]
+            undo_changes_of_0002(view, now, then)
         assert now == then
 
 
+def undo_changes_of_0002(view, now, then):
+    for row, old in zip(now, then, strict=True):
+        if view == "tasks" and row["task_id"] in NO_LONGER_MOVED:
+            assert row["created_at"] <= row["updated_at"] < old["updated_at"]
+            row["updated_at"] = old["updated_at"]
+        if (view, row["task_id"], row.get("seq")) == WITH_HANDLE:
+            assert row["attachments"][0].pop("handle") == "1.1"
+
+
+@pytest.mark.parametrize("kind", ["all_usage", "search", "versions", "subtasks", "seen", "records"])
+def test_a_read_that_came_with_0002_has_the_same_rows(from_0002, kind):
+    with connect(from_0002.dsn) as db:
+        for note in from_0002.notes(kind):
+            assert sorted(read_again(db, note), key=str) == sorted(note["rows"], key=str) != []
+
+
+def test_each_framework_goes_on_with_its_conversation(cluster):
+    (note,) = notes("0002", "adapters")
+    with old_database(cluster, "0002") as name, turnlog.Store(cluster.dsn(name, OWNER)) as store:
+        migrate.upgrade(cluster.dsn(name, OWNER))
+        langgraph, pydantic, agents = note["lengths"]
+        # The test model of Pydantic AI calls its tool only in the first run.
+        assert adapters(cluster.dsn(name, OWNER)) == [2 * langgraph, pydantic + 2, 2 * agents]
+        assert store.verify() == []
+
+
 @pytest.mark.parametrize("kind", ORDERED)
-def test_a_function_returns_the_same_rows(db, kind):
-    for note in notes(kind):
+def test_a_function_returns_the_same_rows(db, upgraded, kind):
+    for note in upgraded.notes(kind):
         assert read_again(db, note) == note["rows"], note["query"]
 
 
 @pytest.mark.parametrize("kind", ["context", "window"])
 @pytest.mark.parametrize("read", [json.loads, str], ids=["as JSON", "as bytes"])
-def test_every_context_is_the_same(db, kind, read):
-    now = {note["query"]: read(read_again(db, note)[0]["context"]) for note in notes(kind)}
-    assert now == {note["query"]: read(expected_context(note)) for note in notes(kind)}
+def test_every_context_is_the_same(db, upgraded, kind, read):
+    now = {note["query"]: read(read_again(db, note)[0]["context"]) for note in upgraded.notes(kind)}
+    assert now == {
+        note["query"]: read(expected_context(upgraded, note)) for note in upgraded.notes(kind)
+    }
 
 
-def test_a_rebuild_changes_no_context(db):
-    before = [read_again(db, note) for note in notes("context")]
+def test_a_rebuild_changes_no_context(db, upgraded):
+    before = [read_again(db, note) for note in upgraded.notes("context")]
     store = turnlog.Store(db)
     for task in store.task_ids():
         store.rebuild(task)
-    assert [read_again(db, note) for note in notes("context")] == before
+    assert [read_again(db, note) for note in upgraded.notes("context")] == before
 
 
-def test_a_held_context_is_brought_up_to_date(db):
-    for note in notes("held"):
+def test_a_held_context_is_brought_up_to_date(db, upgraded):
+    for note in upgraded.notes("held"):
         store, held = store_for(db, note), turnlog.Context(note["context"])
         held.cursor, held.received = note["cursor"], note["context"]
         whole = store.context(note["task"], note["format"])
         assert store.context(note["task"], note["format"], held=held) == whole, note["task"]
 
 
-def test_a_ui_goes_on_from_its_cursor(db):
-    for note in notes("drawn"):
+def test_a_ui_goes_on_from_its_cursor(db, upgraded):
+    for note in upgraded.notes("drawn"):
         store, drawn = store_for(db, note), dict(note["drawn"])
         changes = store.changes(note["task"], note["cursor"])
         drawn |= {message.position: message.content for message in changes.redraw}
@@ -171,7 +214,7 @@ def test_a_ui_goes_on_from_its_cursor(db):
 
 
 def test_a_retry_gets_its_first_receipt_and_stores_nothing(db, upgraded):
-    for note in notes("retry"):
+    for note in upgraded.notes("retry"):
         method = getattr(store_for(db, note), note["method"])
         receipt = method(note["task"], *note["args"], **note["options"])
         assert {key: getattr(receipt, key) for key in note["receipt"]} == note["receipt"]
@@ -190,8 +233,9 @@ def test_a_redacted_events_key_cannot_test_a_guess(db):
     assert [store.append("redacted", guess, event_id="card").seq for guess in guesses] == [1, 1]
 
 
-@pytest.mark.parametrize("note", notes("claim"), ids=lambda note: note["task"])
-def test_a_live_claim_finishes_its_turn_and_fences_the_one_before(db, note):
+@pytest.mark.parametrize("state", ["claimed", "dispatched"])
+def test_a_live_claim_finishes_its_turn_and_fences_the_one_before(db, upgraded, state):
+    (note,) = (note for note in upgraded.notes("claim") if note["task"] == state)
     store, task, attempt = store_for(db, note), note["task"], note["attempt"]
     assert store.claim("other", task_id=task) is None
     with pytest.raises(turnlog.StaleAttempt), db.transaction():
@@ -228,9 +272,12 @@ def test_an_open_stream_and_an_open_call_can_be_finished(db):
     assert store.verify() == []
 
 
-def test_every_task_takes_a_new_turn_but_the_erased_one(db):
+def test_every_task_takes_a_new_turn_but_the_erased_one(db, upgraded):
     store = turnlog.Store(db)
-    for task in {row["task_id"] for row in notes("tasks")[0]["rows"]} - {"lapsed"}:
+    for task in {row["task_id"] for row in upgraded.notes("tasks")[0]["rows"]} - {
+        "lapsed",
+        "agent",
+    }:
         store.append(task, [user("Still there?"), assistant("Yes")], turn_id="new")
         assert said(store.context(task))[-1] == shown(store, task)[-1] == ("assistant", "Yes"), task
     assert store.verify() == []

@@ -1,4 +1,4 @@
-"""The released package and the examples in its docs work against today's schema."""
+"""Each released package and the examples in its docs work against today's schema."""
 
 import os
 import re
@@ -7,31 +7,37 @@ import sys
 
 import pytest
 
-from tests.upgrade.old import released_files
+from tests.upgrade.old import COMMITS, released_files
 
 # Every method that the fixture's conversations use, and then every read.
 EXERCISE = """
 import sys, psycopg, turnlog
-from tests.upgrade import record_0001
+from tests.upgrade import record_{revision} as recorded
 
 with psycopg.connect(sys.argv[1], autocommit=True) as db:
-    record_0001.write(db, [])
+    recorded.write(db, [])
     store = turnlog.Store(db)
     for task in store.tasks():
         for read in "messages changes tool_calls reasoning usage history events".split():
             getattr(store, read)(task.task_id)
     held = store.context("long")
-    store.append("long", {"role": "user", "content": "Again"})
+    store.append("long", dict(role="user", content="Again"))
     assert store.context("long", held=held) == store.context("long") != held
     assert store.load_snapshot("summary", "whole").events_behind > 0
     assert len(store.queue()) > 0 and store.status().pending > 0
 """
 
 
+@pytest.fixture(scope="module", params=COMMITS)
+def revision(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(revision, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    released_files("pyshim", "docs", "README.md").extractall(folder, filter="data")
+    files = released_files(revision, "pyshim", "migrations", "docs", "README.md")
+    files.extractall(folder, filter="data")
     return folder
 
 
@@ -55,15 +61,20 @@ def examples(page, language):
     return "\n".join(found)
 
 
-def test_the_released_store_writes_and_reads_every_kind_of_event(python, dsn_as, admin):
-    python(EXERCISE, dsn_as("turnlog_admin"))
+def test_the_released_store_writes_and_reads_every_kind_of_event(revision, python, dsn_as, admin):
+    python(EXERCISE.format(revision=revision), dsn_as("turnlog_admin"))
     assert admin.messages("long")[-1].content == "Again"
     assert admin.verify() == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_released_python_examples_run(page, released, python, dsn_as, admin):
-    program = "import sys; dsn = sys.argv[1]\n" + examples(released / page, "python")
+# The README of 0002 calls a provider.
+PAGES = {"0001": ["README.md", "docs/python.md"], "0002": ["docs/python.md", "docs/chat.md"]}
+
+
+@pytest.mark.parametrize("nth", [0, 1])
+def test_the_released_python_examples_run(nth, revision, released, python, dsn_as, admin):
+    page = released / PAGES[revision][nth]
+    program = "import sys; dsn = sys.argv[1]\n" + examples(page, "python")
     python(program + "\nstore.close()", dsn_as("turnlog_service"))
     assert admin.task_ids() != []
     assert admin.verify() == []
@@ -75,9 +86,9 @@ ONE_SERVER = pytest.mark.not_on_citus("makes roles, a publication and a NOTIFY t
 @pytest.mark.parametrize(
     "page", ["docs/sql.md", "docs/context.md", pytest.param("docs/operations.md", marks=ONE_SERVER)]
 )
-def test_the_released_sql_examples_run(page, released, pg_bin, dsn, admin):
+def test_the_released_sql_examples_run(page, revision, released, pg_bin, dsn, admin):
     # Roles span the cluster, and today's docs make the same two.
-    script = examples(released / page, "sql").replace("CREATE ROLE ", "CREATE ROLE released_")
+    script = examples(released / page, "sql").replace("CREATE ROLE ", f"CREATE ROLE of_{revision}_")
     command = [pg_bin / "psql", "-X", "-v", "ON_ERROR_STOP=1", dsn]
     done = subprocess.run(command, input=script, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

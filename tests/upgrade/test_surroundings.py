@@ -1,7 +1,6 @@
 """The upgrade keeps what an application or a DBA has built on the schema, or changes nothing."""
 
 import re
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -14,18 +13,26 @@ from tests.support.checks import wait_until_blocked_by
 from tests.support.cluster import CITUS_DSN, OWNER
 from tests.support.dumps import schema_dump
 from tests.support.every_event import contents
-from tests.support.needs import CHECKOUT
 from tests.support.talk import user
-from tests.upgrade.old import connect, old_database, upgrade_by_script
-from turnlog import migrate, revisions
+from tests.upgrade.old import COMMITS, connect, old_database, upgrade_by_script
+from tests.upgrade.project import copy_project
+from turnlog import migrate
 
 VIEWS = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue", "status")
 
 
+from_each_release = pytest.mark.parametrize("start", COMMITS)
+
+
 @pytest.fixture
-def dbname(cluster):
-    """So `db` and the DSNs are of a database at revision 0001."""
-    with old_database(cluster) as name:
+def start():
+    return "0002"
+
+
+@pytest.fixture
+def dbname(cluster, start):
+    """So `db` and the DSNs are of a database at revision `start`."""
+    with old_database(cluster, start) as name:
         yield name
 
 
@@ -40,17 +47,13 @@ def reporter(cluster, dbname):
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """Appends to a file of a copy of the project, from which the upgrade is then generated."""
-    for folder in ("migrations", "sql"):
-        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
-    monkeypatch.setattr(migrate, "ROOT", tmp_path)
+    copy_project(tmp_path, monkeypatch)
 
     def extend(name, sql):
-        path = tmp_path / name.replace("HEAD", f"migrations/versions/{migrate.head()}")
+        path = tmp_path / name.replace("HEAD", f"migrations/versions/{migrate.head()}/zz.sql")
         with path.open("a") as file:
             file.write(f"\n{sql}\n")
 
-    if migrate.head() in revisions.released(CHECKOUT):
-        pytest.skip("the newest revision is frozen")
     return extend
 
 
@@ -71,7 +74,6 @@ def test_the_public_views_keep_their_columns_and_what_is_built_on_them(db, dsn):
     db.execute("CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM turnlog.messages")
     counts = " UNION ALL ".join(f"SELECT '{view}', count(*) FROM my_{view}" for view in VIEWS)
     before = dict(rows(db, counts)), rows(db, "TABLE totals")
-    before[0]["usage"] -= 1  # one response is logged twice, and now counts once
     migrate.upgrade(dsn)
     assert (dict(rows(db, counts)), rows(db, "TABLE totals")) == before
     db.execute("REFRESH MATERIALIZED VIEW totals")
@@ -91,7 +93,7 @@ def test_views_that_call_public_functions_are_bound_to_the_new_ones(db, dsn, pg_
         "SELECT reloptions FROM pg_class WHERE relname ~ '^My'",
     )
     before = [rows(db, query) for query in queries]
-    migrate.upgrade(dsn) if online else upgrade_by_script(pg_bin, dsn)
+    migrate.upgrade(dsn) if online else upgrade_by_script(pg_bin, dsn, "0002")
     assert [rows(db, query) for query in queries] == before
 
 
@@ -112,6 +114,7 @@ def test_a_function_may_gain_an_argument_under_a_view_and_a_grant(db, dsn, proje
 
 
 @pytest.mark.not_on_citus("grants the functions that the views call on one server")
+@pytest.mark.parametrize("start", ["0001"])
 def test_a_dbas_own_role_still_reads_and_gains_nothing(cluster, dbname, db, dsn, reporter):
     db.execute(f"""
         GRANT USAGE ON SCHEMA turnlog TO {reporter};
@@ -146,7 +149,7 @@ def test_another_owners_view_needs_a_login_with_both_roles(pg_bin, db, dsn, supe
 
 
 @pytest.mark.not_on_citus("makes a publication")
-def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_data_moves(db, dsn, project):
+def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_table_changes(db, dsn, project):
     db.execute("""
         CREATE INDEX mine_by_time ON turnlog.trace_events (created_at);
         ALTER TABLE turnlog.trace_events ADD mine_note text,
@@ -168,10 +171,32 @@ def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_data_moves(d
         UNION ALL SELECT polname FROM pg_policy WHERE polname ~ '^mine'
         UNION ALL SELECT tgname FROM pg_trigger WHERE tgname ~ '^mine' AND tgenabled = 'O'
         UNION ALL SELECT pubname FROM pg_publication_tables WHERE tablename = 'trace_events'"""
-    for part in ("HEAD.before.sql", "HEAD.after.sql"):
-        project(part, "UPDATE turnlog.trace_events SET meta = meta;")
+    project("HEAD", "UPDATE turnlog.trace_events SET meta = meta;")
     migrate.upgrade(dsn)
     assert len(rows(db, mine)) == 7
+
+
+@from_each_release
+def test_a_dbas_objects_stay_whatever_their_names(db, dsn):
+    db.execute("""CREATE FUNCTION turnlog.usage() RETURNS trigger LANGUAGE plpgsql
+                  AS $$ BEGIN RETURN NULL; END $$""")
+    db.execute("CREATE FUNCTION turnlog.tenant(n int) RETURNS int RETURN n + 1")
+    db.execute("CREATE VIEW turnlog.owner AS SELECT 1 AS one")
+    theirs = [
+        "POLICY tenant ON turnlog.transcript AS RESTRICTIVE USING (task_id <> 'long')",
+        "POLICY own_tenant ON turnlog.task_heads USING (true)",
+        "TRIGGER usage AFTER UPDATE ON turnlog.trace_events EXECUTE FUNCTION turnlog.usage()",
+        "TRIGGER notify AFTER UPDATE ON turnlog.transcript EXECUTE FUNCTION turnlog.usage()",
+    ]
+    for each in theirs:
+        db.execute(f"CREATE {each}")
+    catalog = """SELECT oid, polname, polpermissive::text FROM pg_policy
+                 UNION ALL SELECT oid, tgname, tgenabled::text FROM pg_trigger ORDER BY 1"""
+    before = rows(db, catalog)[-len(theirs) :]
+    migrate.upgrade(dsn)
+    assert [row[1] for row in before] == ["tenant", "own_tenant", "usage", "notify"]
+    assert set(before) <= set(rows(db, catalog))
+    assert rows(db, "SELECT turnlog.tenant(one) FROM turnlog.owner") == [(2,)]
 
 
 @pytest.mark.not_on_citus("makes a publication")
@@ -188,7 +213,7 @@ def test_a_publication_of_the_whole_transcript_gets_the_new_tables(cluster, dbna
     old = set(rows(db, tables))
     migrate.upgrade(dsn)
     new = set(rows(db, tables)) - old
-    assert ("turns",) in new
+    assert ("usage_reports",) in new
     assert set(rows(db, published.format("whole"))) == {("transcript",), *new}
     for name in ("filtered", "log", "not_mine"):
         assert len(rows(db, published.format(name))) == 1
@@ -206,7 +231,7 @@ def test_notify_stays_as_it_was(db, dsn, switch, state):
     "dependent",
     [
         "CREATE MATERIALIZED VIEW mine AS SELECT seq FROM turnlog.history('long')",
-        "CREATE TABLE mine (line turnlog.every_message)",
+        "CREATE TABLE mine (line turnlog.every_line)",
         "CREATE FUNCTION mine() RETURNS json RETURN turnlog.context('long')",
         "CREATE INDEX mine ON turnlog.transcript (turnlog.is_visible(status))",
         "CREATE VIEW mine AS SELECT scratch FROM turnlog.trace_events",
@@ -216,7 +241,7 @@ def test_notify_stays_as_it_was(db, dsn, switch, state):
 )
 def test_what_cannot_be_kept_is_named_and_nothing_changes(pg_bin, db, dsn, project, dependent):
     db.execute("ALTER TABLE turnlog.trace_events ADD scratch int")
-    project("HEAD.before.sql", "ALTER TABLE turnlog.trace_events DROP scratch;")
+    project("HEAD", "ALTER TABLE turnlog.trace_events DROP scratch;")
     db.execute(dependent)
     assert_refused(pg_bin, db, dsn, r"(cannot keep:|other objects depend).*\bmine\b")
 
@@ -232,26 +257,12 @@ def test_a_revision_can_add_a_table_change_columns_and_move_data(db, dsn, projec
     )
     project("sql/manifest.txt", "tables/counts.sql\nadmin/counts.sql")
     project(
-        "HEAD.before.sql",
+        "HEAD",
         """-- include sql/tables/counts.sql
-        ALTER TABLE turnlog.task_heads ADD scratch int;
         ALTER TABLE turnlog.trace_events ALTER attempt TYPE bigint;
         ALTER TABLE turnlog.trace_events ALTER attempt TYPE int;
-        ALTER TABLE turnlog.trace_events ALTER format TYPE varchar;
-        ALTER TABLE turnlog.trace_events ALTER format TYPE text;
-        DO $$ BEGIN PERFORM turnlog.digest(e) FROM turnlog.trace_events e WHERE false; END $$;
-        UPDATE turnlog.task_heads SET scratch = 1;""",
-    )
-    project(
-        "HEAD.after.sql",
-        """DO $$ DECLARE task text; BEGIN
-            FOR task IN SELECT task_id FROM turnlog.task_heads LOOP
-                PERFORM turnlog.rebuild(task);
-                INSERT INTO turnlog.counts
-                SELECT task_id, count(*) FROM turnlog.trace_events WHERE task_id = task GROUP BY 1;
-            END LOOP;
-        END $$;
-        ALTER TABLE turnlog.task_heads DROP scratch;""",
+        INSERT INTO turnlog.counts
+        SELECT task_id, count(*) FROM turnlog.trace_events GROUP BY 1;""",
     )
     migrate.upgrade(dsn)
     total = rows(db, "SELECT count(*) FROM turnlog.trace_events")
@@ -263,13 +274,13 @@ def test_a_revision_can_add_a_table_change_columns_and_move_data(db, dsn, projec
 
 @pytest.mark.not_on_citus("compares dumps with an undistributed schema")
 def test_an_upgrade_killed_at_its_end_changes_nothing(pg_bin, db, dsn, project):
-    project("HEAD.after.sql", "SELECT pg_advisory_xact_lock(7);")
+    project("sql/access/grants.sql", "SELECT pg_advisory_xact_lock(7);")
     before = schema_dump(pg_bin, dsn), contents(db)
     with connect(dsn) as holder:
         holder.execute("SELECT pg_advisory_lock(7)")
         command = [pg_bin / "psql", "-Xq", "-v", "ON_ERROR_STOP=1", dsn]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as psql:
-            psql.stdin.write(migrate.script("0001", lock_timeout=60).encode())
+            psql.stdin.write(migrate.script("0002", lock_timeout=60).encode())
             psql.stdin.flush()
             wait_until_blocked_by(db, holder)
             psql.kill()
@@ -277,6 +288,17 @@ def test_an_upgrade_killed_at_its_end_changes_nothing(pg_bin, db, dsn, project):
     assert migrate.upgrade(dsn) is True
 
 
+def test_a_result_type_may_change(db, dsn, project, tmp_path):
+    (path,) = (
+        f for f in tmp_path.glob("sql/*/*.sql") if "TYPE turnlog.search_hit" in f.read_text()
+    )
+    path.write_text(path.read_text().replace("snippet text, seq", "excerpt text, seq"))
+    migrate.upgrade(dsn)
+    assert rows(db, "SELECT excerpt FROM turnlog.search('cached', max_rows => 0)") == []
+    assert rows(db, "SELECT FROM pg_type WHERE typname ~ '^old '") == []
+
+
+@from_each_release
 def test_a_prepared_call_outlives_the_upgrade(db, dsn):
     call = "SELECT turnlog.append_event('t', 'trace.note')"
     db.execute(call, prepare=True)
@@ -290,7 +312,7 @@ def test_an_open_transaction_makes_the_upgrade_give_up(db, dsn):
         db.execute("""SELECT turnlog.append('long', '{"role": "user", "content": "Hi"}')""")
         with pytest.raises(turnlog.SchemaError, match="gave up waiting for a lock"):
             migrate.upgrade(dsn, lock_timeout=0.05)
-    assert migrate.current(dsn) == "0001"
+    assert migrate.current(dsn) == "0002"
 
 
 @pytest.mark.not_on_citus("there the upgrade can lose a deadlock to a writer, and change nothing")
@@ -332,17 +354,18 @@ def test_a_new_client_is_refused_until_the_upgrade_and_both_are_served_after(db,
         turnlog.Store(db).append("long", user("Too soon"))
     migrate.upgrade(dsn)
     assert len(turnlog.Store(db).events("long")) == 80
-    for served in ("0001", migrate.head()):
+    for served in (*COMMITS, migrate.head()):
         db.execute("SELECT turnlog.require_revision(%s)", [served])
     for other in ("0000", "9999", "0001x", None):
         with pytest.raises(psycopg.Error, match="this client needs"):
             db.execute("SELECT turnlog.require_revision(%s)", [other])
 
 
-def test_the_script_refuses_a_database_at_another_revision(pg_bin, dsn):
+@from_each_release
+def test_the_script_refuses_a_database_at_another_revision(pg_bin, dsn, start):
     migrate.upgrade(dsn)
-    with pytest.raises(AssertionError, match="starts from revision 0001"):
-        upgrade_by_script(pg_bin, dsn)
+    with pytest.raises(AssertionError, match=f"starts from revision {start}"):
+        upgrade_by_script(pg_bin, dsn, start)
 
 
 @pytest.mark.tampers

@@ -6,18 +6,15 @@ from typing import Any
 import click
 import psycopg
 
+from turnlog._schema.sources import Sources
 from turnlog.bundle import ROOT
 from turnlog.cli import database
 from turnlog.cli.terminal import say
 
 
-def _script() -> str:
-    return (ROOT / "sql" / "citus.sql").read_text(encoding="utf-8")
-
-
 def distribute_schema(connection: psycopg.Connection[Any]) -> None:
     """`connection` is the owner's, in autocommit mode: the script is its own transaction."""
-    connection.execute(_script().encode())
+    connection.execute(Sources(ROOT).citus().encode())
 
 
 @click.command()
@@ -25,7 +22,7 @@ def distribute_schema(connection: psycopg.Connection[Any]) -> None:
 def distribute(sql: bool) -> None:
     """Spread the schema over a Citus cluster, by task."""
     if sql:
-        sys.stdout.buffer.write(_script().encode())
+        sys.stdout.buffer.write(Sources(ROOT).citus().encode())
     elif database.given_dsn() is None:
         raise click.UsageError("name the Citus coordinator with --dsn or TURNLOG_DSN")
     else:

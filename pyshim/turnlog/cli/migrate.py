@@ -1,11 +1,12 @@
 """`turnlog migrate` and `turnlog downgrade`. Alembic is slow to import, so --help does not."""
 
 import sys
+from functools import partial
 
 import click
 
 from turnlog.cli import database
-from turnlog.cli.terminal import say
+from turnlog.cli.terminal import progress, say
 
 _lock_timeout = click.option(
     "--lock-timeout",
@@ -19,16 +20,19 @@ _lock_timeout = click.option(
 @click.command()
 @click.option("--sql", is_flag=True, help="Print a script for psql, and touch no database.")
 @click.option("--from", "start", metavar="REVISION", help="With --sql: the database's revision.")
+@click.option("--tables", is_flag=True, help="With --sql: only the table changes, for reading.")
 @_lock_timeout
-def migrate(sql: bool, start: str | None, lock_timeout: int) -> None:
+def migrate(sql: bool, start: str | None, tables: bool, lock_timeout: int) -> None:
     """Install or upgrade the schema."""
-    from turnlog.migrate import head, script, upgrade
+    from turnlog.migrate import head, script, tables_script, upgrade
 
+    bar = partial(progress, "Bringing tasks up to date")
     if sql:
-        sys.stdout.buffer.write(script(start, lock_timeout=lock_timeout).encode())
-    elif start is not None:
-        raise click.UsageError("--from goes with --sql")
-    elif upgrade(database.dsn(migrated=False), lock_timeout=lock_timeout):
+        text = tables_script(start) if tables else script(start, lock_timeout=lock_timeout)
+        sys.stdout.buffer.write(text.encode())
+    elif start is not None or tables:
+        raise click.UsageError(f"{'--tables' if tables else '--from'} goes with --sql")
+    elif upgrade(database.dsn(migrated=False), lock_timeout=lock_timeout, progress=bar):
         say(f"Migrated to revision {head()}.")
     else:
         say(f"Already at revision {head()}.")
