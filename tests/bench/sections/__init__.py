@@ -13,6 +13,7 @@ from tests.bench.sections import (
     scaling,
     shapes,
     steps,
+    upgrade,
 )
 
 SECTIONS = {
@@ -35,6 +36,7 @@ SECTIONS = {
     "search": chat.search,
     "tasks": chat.task_list,
     "linear": linear.run,
+    "upgrade": upgrade.run,
     "interfaces": interfaces.run,
     "command": interfaces.command,
     "recorded": interfaces.on_recorded,
