@@ -180,6 +180,11 @@ BEGIN
             WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
             RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
             WHEN source IS NOT NULL THEN format('RETURN QUERY %s;', source)
+            WHEN name = 'usage' THEN $body$
+            RETURN QUERY SELECT * FROM turnlog.list_usage(id) r WHERE r.task_id = id;
+            IF id IS NULL THEN
+                RETURN QUERY SELECT * FROM turnlog.past_usage p WHERE p.tenant = turnlog.current_tenant();
+            END IF; $body$
             WHEN per_task THEN format('RETURN QUERY SELECT * FROM turnlog.list_%s(id) r WHERE r.task_id = id;', name)
             ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s();', name) END;
         SELECT string_agg(format('%I %s', attname, atttypid::regtype), ', ' ORDER BY attnum),
@@ -191,6 +196,9 @@ BEGIN
             name, CASE WHEN per_task THEN 'id text' END, definitions,
             E'#variable_conflict use_column\nBEGIN ' || body || ' END');
         EXECUTE format('CREATE OR REPLACE VIEW turnlog.%1$s AS SELECT %2$s FROM ' || CASE
+            WHEN name = 'usage' -- the sums of deleted conversations have no task
+                THEN '(SELECT * FROM turnlog._served_tasks() UNION ALL SELECT NULL) AS t (task_id), '
+                     'turnlog._%1$s_rows(t.task_id) r'
             WHEN per_task THEN 'turnlog._served_tasks() AS t (task_id), turnlog._%1$s_rows(t.task_id) r'
             ELSE 'turnlog._%1$s_rows() r' END, name, columns);
         FOR reader IN SELECT a.grantee FROM pg_class c, aclexplode(c.relacl) a

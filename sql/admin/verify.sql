@@ -156,7 +156,7 @@ DECLARE
 BEGIN
     FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
         IF EXISTS (SELECT FROM turnlog.upgrade_progress p WHERE task > p.after_task AND task <= p.through_task) THEN
-            RETURN NEXT ROW(task, 'upgrade_progress'::text, task, 'unfinished'::text, NULL::text[]);
+            RETURN NEXT ROW(task, 'upgrade_progress'::text, task, 'unfinished'::text, '{}'::text[]);
         ELSE
             RETURN QUERY SELECT * FROM turnlog.differences(task);
         END IF;

@@ -35,7 +35,7 @@ FROM (
     SELECT * FROM turnlog.logged_usage
     WHERE task_id > (SELECT after_task FROM turnlog.upgrade_progress)
       AND task_id <= (SELECT through_task FROM turnlog.upgrade_progress)
-      AND EXISTS (SELECT FROM turnlog.upgrade_progress)
+      AND EXISTS (SELECT 1 FROM turnlog.upgrade_progress)
 ) u, turnlog.counts_of(u.usage, u.format, u.in_meta) c;
 
 -- What is left of the conversations that are gone, in the same columns.

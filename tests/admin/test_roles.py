@@ -37,16 +37,25 @@ SERVICE_CALLS = UI_CALLS | {
     *("seen", "explain"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),
-    *("regenerate", "switch", "delete", "record_usage", "annotate", "spawn", "attachment"),
+    *(
+        "regenerate",
+        "switch",
+        "delete",
+        "delete_owner",
+        "record_usage",
+        "annotate",
+        "spawn",
+        "attachment",
+    ),
 }
 ADMIN_CALLS = SERVICE_CALLS | {
-    *("verify", "rebuild", "erase", "redact", "prune", "task_ids"),
+    *("verify", "rebuild", "erase", "redact", "prune", "task_ids", "expire", "finish_upgrade"),
     "projections",  # for the view status, whose Citus form does without it
 }
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
 
 # A view's helper has its caller's rights, but for these, which work on their arguments alone.
-DEFINER_HELPERS = {"join_deltas", "reasoning_text", "usage_of"}
+DEFINER_HELPERS = {"join_deltas", "reasoning_text", "usage_of", "counts_of"}
 
 CALLERS_COLUMNS = {
     *("task_id", "event_id", "turn_id", "event_type", "format", "data", "meta", "attempt"),

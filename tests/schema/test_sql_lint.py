@@ -10,7 +10,7 @@ from pglast import ast, parse_sql, split
 from pglast.stream import RawStream
 
 from tests.support.needs import CHECKOUT, require
-from turnlog import revisions
+from turnlog._schema.sources import Sources
 
 # A trigger function is checked once for each table that it is attached to. Two warnings are left
 # out. One is raised for every untyped literal, as in `parts turnlog.part[] := '{}'`, and the other
@@ -89,7 +89,7 @@ def test_plpgsql_check_would_find_a_missing_column(checker):
 
 
 def test_pgspot_finds_nothing():
-    assert pgspot_findings("CREATE SCHEMA turnlog;\n" + revisions.current_sql(CHECKOUT)) == ""
+    assert pgspot_findings("CREATE SCHEMA turnlog;\n" + Sources(CHECKOUT).install()) == ""
 
 
 @pytest.mark.parametrize("body", ["AS 'SELECT 1'", "RETURN 1"])
