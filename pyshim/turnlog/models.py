@@ -50,6 +50,8 @@ class Message:
     summarised: bool
     created_at: datetime
     annotations: list[Any] | None = None
+    finish: str | None = None
+    """`length` on a reply that was cut off, and `refusal` on one that was refused."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,6 +168,7 @@ BEGIN
     call.asked_seq := asked_seq;
     call.approved_seq := approved_seq;
     call.dispatched_seq := dispatched_seq;
+    call.voided := CASE WHEN dispatched_seq IS NULL THEN call.voided END; -- revision 0002 let it be dispatched
     RETURN call;
 END
 $$;

@@ -12,6 +12,7 @@ $$;
 
 -- Returns NULL for a retry. A cancel needs no attempt, and neither does the ending of a turn that nobody holds.
 -- Only a dispatched turn may be ended after its lease, since nobody else will have been given it.
+-- If a reply has failed its turn, the writer of that reply may still complete or fail it, which changes nothing.
 CREATE FUNCTION turnlog.admit_ending(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -23,7 +24,9 @@ BEGIN
         PERFORM turnlog.refuse_attempt(turn, e.attempt);
     ELSIF turn.ending IS NOT NULL THEN
         first := turnlog.event_at(e.task_id, turn.moved_seq);
-        IF first.event_type <> e.event_type THEN
+        IF first.no_answer IS NOT NULL AND ending <> 'cancelled' THEN
+            RETURN NULL;
+        ELSIF first.event_type <> e.event_type THEN
             PERFORM turnlog.refuse_ended(turn);
         END IF;
         PERFORM turnlog.require_same(first, e);

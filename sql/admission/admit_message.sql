@@ -47,7 +47,7 @@ BEGIN
 END
 $$;
 
--- Assistant messages in a row are one reply, and so one step.
+-- Assistant messages in a row are one reply, and so one step, unless the first has void calls.
 CREATE FUNCTION turnlog.place_reply(
     e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads, last turnlog.neighbour
 ) RETURNS turnlog.trace_events
@@ -70,8 +70,13 @@ BEGIN
     IF last.role IS NULL OR turnlog.turn_of(last.step) <> e.turn_no OR said.signed THEN
         last := turnlog.last_message(e.task_id, e.turn_no);
     END IF;
-    e.step := CASE WHEN last.role = 'assistant' OR last.continues THEN last.step
-                   ELSE turnlog.position_of(e.turn_no, e.seq) END;
+    e.step := turnlog.position_of(e.turn_no, e.seq);
+    IF last.role = 'assistant' OR last.continues THEN
+        e.step := CASE WHEN turnlog._has_void_calls(e.task_id, last.seq) THEN e.step ELSE last.step END;
+    END IF;
+    IF said.has_calls IS NULL AND (said.text IS NULL OR said.finish = 'malformed') THEN
+        e.no_answer := turnlog._why_no_answer(e, said, last);
+    END IF;
     IF said.signed OR e.seen IS NOT NULL THEN
         e.seen := turnlog.what_was_seen(e, head, greatest(last.seq, e.attempt));
     END IF;

@@ -64,7 +64,7 @@ DECLARE
     turn turnlog.turns;
 BEGIN
     IF e.event_type = 'call_approved' THEN
-        call := turnlog.required_call(head, turnlog.readable(e.data) ->> 'call');
+        call := turnlog._named_call(head, turnlog.readable(e.data) ->> 'call');
         turn := turnlog.turn_at(e.task_id, turnlog.turn_of(call.step));
         PERFORM turnlog.require_undecided(call, turn);
         e := turnlog.with_call(turnlog.in_turn(e, turn), call);

@@ -6,7 +6,7 @@ DECLARE
 BEGIN
     PERFORM turnlog.check_id('task_id', task);
     head := turnlog.lock_task(task, turnlog.current_tenant(for_tenant));
-    RETURN turnlog.required_call(head, handle); -- a statement of its own, to see what the lock's last holder wrote
+    RETURN turnlog._named_call(head, handle); -- a statement of its own, to see what the lock's last holder wrote
 END
 $$;
 

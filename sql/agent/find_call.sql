@@ -1,5 +1,5 @@
 -- The call that a handle names. A call that has been hidden is not found.
-CREATE FUNCTION turnlog.required_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+CREATE FUNCTION turnlog._named_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := head.task_id;
@@ -21,11 +21,27 @@ LANGUAGE sql STABLE
 RETURN turnlog.refuse(reason, format('call %s of task %s %s',
     turnlog.call_handle((call).key, (call).seq, (call).part_no), (call).task_id, problem));
 
+-- The same, for what would have it run: a request for approval, a dispatch or a sub-agent.
+CREATE FUNCTION turnlog.required_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    call turnlog.calls := turnlog._named_call(head, handle);
+BEGIN
+    IF call.voided IS NOT NULL THEN
+        PERFORM turnlog.refuse_call(call, 'wrong_state',
+            format('must not run: its reply was cut short (%s)', call.voided));
+    END IF;
+    RETURN call;
+END
+$$;
+
+-- The calls that await a result. A void one does not.
 CREATE FUNCTION turnlog.unanswered_calls(task text, steps int8range) RETURNS SETOF turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT c.* FROM turnlog.calls c
     WHERE c.task_id = task AND c.result_seq IS NULL AND c.step >= lower(steps) AND c.step < upper(steps)
+      AND c.voided IS NULL
     ORDER BY c.step;
 END
 $$;

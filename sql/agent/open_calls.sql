@@ -45,4 +45,5 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION turnlog.open_calls IS 'The calls that have no result, in order: of every turn, or of one.';
+COMMENT ON FUNCTION turnlog.open_calls IS
+    'The calls that have no result, in order: of every turn, or of one. Never those of a reply that was cut short.';

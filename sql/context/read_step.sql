@@ -142,6 +142,33 @@ BEGIN
 END
 $$;
 
+-- The parts of a reply that did not end in the ordinary way. A paused one leaves the model something to do. A void call
+-- gets an object as its arguments, which some hosts insist on, and the reason in place of a result. But a framework
+-- runs its own tools, whatever the finish, so of its calls that is not known.
+CREATE FUNCTION turnlog._as_finished(parts turnlog.part[], finish text, format text) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    finished turnlog.part[] := '{}';
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF finish = 'paused' AND part.kind NOT IN ('call', 'result') THEN
+            part.pending := true;
+        ELSIF finish <> 'paused' AND part.kind = 'call' THEN
+            part.pending := NULL;
+            part.output := CASE WHEN (turnlog.traits(format)).list_key IS NOT NULL
+                                THEN to_json(turnlog._why_not_run(finish)) END;
+            IF part.variant IS NULL AND turnlog.arguments_object(part.text) <> part.text THEN
+                part.text := turnlog.arguments_object(part.text);
+                part.changed := true;
+            END IF;
+        END IF;
+        finished := finished || part;
+    END LOOP;
+    RETURN finished;
+END
+$$;
+
 -- One message's parts, with what admission decided about it, less what the format being written cannot use.
 -- is_stale: its signed reasoning no longer holds. follows_reply: it is not the first message of its step.
 CREATE FUNCTION turnlog.message_parts(f turnlog.frame, e turnlog.step_event, is_stale boolean, follows_reply boolean)
@@ -150,6 +177,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     native boolean := e.format = f.format AND (e.plain IS NULL OR (f.rules).takes_plain);
     read turnlog.part[] := turnlog.stored_parts(f, e);
+    finish text := CASE WHEN e.role IN ('assistant', 'system') THEN turnlog._stored_finish(e.format, e.data) END;
     part turnlog.part;
     part_no int := 0;
     ids text[] := '{}';
@@ -157,6 +185,9 @@ DECLARE
     item_ids int := 0;
     parts turnlog.part[] := '{}';
 BEGIN
+    IF finish IS NOT NULL THEN
+        read := turnlog._as_finished(read, finish, e.format);
+    END IF;
     IF e.message_type IS NOT NULL THEN
         read := turnlog.through_gate(f.task_id, e, read);
     END IF;

@@ -24,14 +24,16 @@ BEGIN
 END
 $$;
 
--- The seq of the message, other than an assistant's, that came last before a reply in its turn, in the model's order.
+-- The seq of the input that came last before a reply in its turn, in the model's order. A reply that was paused or cut
+-- short counts as one, since the model was sent it.
 CREATE FUNCTION turnlog.last_input_before(task text, reply turnlog.trace_events) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT m.seq FROM turnlog.trace_events m
             WHERE m.task_id = task AND m.step >= turnlog.position_of(reply.turn_no)
               AND m.step < turnlog.position_of(reply.turn_no, reply.seq)
-              AND m.role <> 'assistant' AND turnlog.was_there(m.seq, reply.seq)
+              AND turnlog.was_there(m.seq, reply.seq)
+              AND (m.role <> 'assistant' OR turnlog._stored_finish(m.format, m.data) IS NOT NULL)
             ORDER BY m.step DESC, m.seq DESC LIMIT 1);
 END
 $$;

@@ -17,6 +17,9 @@ BEGIN
             ('receive', 'payload json', 'json', 'STABLE', 'payload'),
             -- The request items inside an SDK's response. NULL if the payload is a request item already.
             ('unwrap', 'payload json', 'text[]', 'STABLE', 'NULL'),
+            -- How a reply finished (see finish.sql), and whether the payload is a provider's whole response.
+            ('finish', 'payload json', 'turnlog._finish', 'STABLE', 'NULL'),
+            ('is_response', 'payload json', 'boolean', 'STABLE', 'false'),
             -- One item as parts: at least one.
             ('read', 'item json', 'turnlog.part[]', 'STABLE', 'NULL'),
             -- The format's own rules, for neighbouring steps whose calls all have their results.

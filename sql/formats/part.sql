@@ -14,7 +14,7 @@ CREATE TYPE turnlog.part AS (
     is_error boolean,
     item_id  text,    -- what a request may hold only once
     caller   text,    -- call: the id of the hosted call that made it
-    pending  boolean, -- a call that may stay unanswered, a result that leaves its call open, or unfinished text
+    pending  boolean, -- a call that may stay unanswered, a result that leaves its call open, or an unfinished reply
     signed   boolean, -- reasoning that is signed over everything before it
     doubtful boolean, -- whether it can be sent depends on its neighbours
     changed  boolean, -- it cannot be sent as stored

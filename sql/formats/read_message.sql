@@ -21,7 +21,8 @@ CREATE TYPE turnlog.reading AS (
     attachments  json,
     interactions json,
     problem      text,    -- the first that any part has
-    digest       text     -- of a provider's own summary: 'digest' or 'restart'. See context/digests.sql
+    digest       text,    -- of a provider's own summary: 'digest' or 'restart'. See context/digests.sql
+    finish       text     -- of a reply that did not end in the ordinary way; see finish.sql
 );
 
 -- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
@@ -244,10 +245,13 @@ DECLARE
 BEGIN
     IF marks IS NOT NULL THEN
         items := ARRAY[turnlog.with_marks(format, coalesce(items[1], readable), '{}')::json];
-    ELSIF items IS NULL THEN
-        RETURN turnlog.read_parts(format, turnlog.read(format, readable));
     END IF;
-    IF cardinality(items) = 1 THEN
+    IF items IS NULL THEN
+        said := turnlog.read_parts(format, turnlog.read(format, readable));
+        IF said.role <> 'assistant' THEN
+            RETURN said;
+        END IF;
+    ELSIF cardinality(items) = 1 THEN
         said := coalesce(turnlog.read_plain(items[1]), turnlog.read_parts(format, turnlog.read(format, items[1])));
     ELSE
         said := turnlog.read_parts(format, turnlog.read_items(format, items));
@@ -255,6 +259,10 @@ BEGIN
     END IF;
     said.wire := array_to_string(items, ',');
     said.marks := marks;
+    said.finish := (turnlog.finish(format, readable)).kind;
+    IF said.finish IS NOT NULL THEN -- a pause and a void call are both dealt with while rendering
+        said.flawed := said.flawed OR said.has_calls OR nullif(said.finish = 'paused', false);
+    END IF;
     RETURN said;
 END
 $$;

@@ -13,7 +13,7 @@ BEGIN
         calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
             NULL, NULL, said.pauses, cardinality(calls) + 1 = ANY (e.reused), e.task_id, part.id,
             left(turnlog.sanitised(part.name), 256), part.variant, said.excerpts[cardinality(calls) + 1], NULL,
-            NULL, NULL, NULL)::turnlog.calls;
+            NULL, NULL, NULL, nullif(said.finish, 'paused'))::turnlog.calls;
     END LOOP;
     RETURN calls;
 END

@@ -3,7 +3,7 @@
 -- The transcript's own columns, to which a DBA may have added others.
 CREATE VIEW turnlog.lines AS
 SELECT task_id, position, seq, turn_id, tenant, kind, role, status, created_at,
-       message_seq, message_type, content, attachments, interactions, delivery_status, ending
+       message_seq, message_type, content, attachments, interactions, delivery_status, ending, finish
 FROM turnlog.transcript;
 
 CREATE FUNCTION turnlog.is_visible(status text) RETURNS boolean
@@ -34,7 +34,7 @@ SELECT ROW(
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
     'complete', (e).created_at, (e).seq, (e).message_type, (said).text,
     CASE WHEN (said).attachments IS NOT NULL THEN turnlog.with_handles(said, (e).seq) END, (said).interactions,
-    CASE WHEN (e).role = 'user' THEN (e).delivery END, NULL
+    CASE WHEN (e).role = 'user' THEN (e).delivery END, NULL, turnlog._shown_finish((said).finish)
 )::turnlog.lines
 $$;
 
@@ -45,7 +45,7 @@ RETURN ROW(
     (e).task_id, at_position, (e).seq, (e).turn_id, (e).tenant,
     CASE WHEN (e).ending = 'failed' THEN 'notice' ELSE 'message' END, 'assistant',
     CASE WHEN (e).ending = 'failed' THEN 'notice' ELSE 'streaming' END, (e).created_at, NULL, NULL,
-    CASE WHEN (e).ending = 'failed' THEN 'Task execution failed.' END, NULL, NULL, NULL, NULL
+    CASE WHEN (e).ending = 'failed' THEN 'Task execution failed.' END, NULL, NULL, NULL, NULL, NULL
 )::turnlog.lines;
 
 -- A row after an event has given it a new status. A stream that has stopped holds its text, joined once and for all.
@@ -58,6 +58,7 @@ BEGIN
         line.content := NULL;
         line.attachments := NULL;
         line.interactions := NULL;
+        line.finish := NULL;
     ELSIF line.message_seq IS NULL THEN
         line.content := turnlog.stream_text(e.task_id, line.seq, e.seq);
     END IF;
@@ -92,7 +93,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO turnlog.transcript
         (task_id, position, seq, turn_id, tenant, kind, role, status, created_at,
-         message_seq, message_type, content, attachments, interactions, delivery_status, ending)
+         message_seq, message_type, content, attachments, interactions, delivery_status, ending, finish)
     VALUES (line.*);
     RETURN true;
 END
@@ -112,8 +113,9 @@ BEGIN
             PERFORM turnlog.add_line(line);
         ELSE
             UPDATE turnlog.transcript t
-            SET (status, message_seq, message_type, content, attachments, interactions) =
-                (line.status, line.message_seq, line.message_type, line.content, line.attachments, line.interactions)
+            SET (status, message_seq, message_type, content, attachments, interactions, finish) =
+                (line.status, line.message_seq, line.message_type, line.content, line.attachments, line.interactions,
+                 line.finish)
             WHERE t.task_id = e.task_id AND t.position = at_position;
         END IF;
     END LOOP;

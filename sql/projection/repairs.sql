@@ -1,6 +1,7 @@
 -- Why a step cannot simply be sent as stored. A step with an open call has no row here: turnlog.calls says so.
 --
---   flawed     a message that its own format may refuse, alone or beside its neighbours
+--   flawed     a message that its own format may refuse, alone or beside its neighbours; or a reply that was paused,
+--              or has void calls
 --   instruction  the same, of a message for the model alone
 --   stranded   a message that ends in reasoning, until the output that it led to arrives
 --   guest      a result for this step stands in a later one; see pair_results

@@ -119,7 +119,7 @@ CREATE FUNCTION turnlog.changes(task_id text, after_seq bigint DEFAULT 0, tenant
 RETURNS TABLE (
     next_seq bigint, removed boolean, "position" bigint, seq int, turn_id text, role text, content text, status text,
     delivery_status text, turn_ending text, attachments json, interactions json, message_type text, gated boolean,
-    summarised boolean, created_at timestamptz, annotations json
+    summarised boolean, created_at timestamptz, annotations json, finish text
 )
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -134,7 +134,7 @@ BEGIN
     RETURN QUERY
     SELECT news.next_seq, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
            m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
-           m.gated, m.summarised, t.created_at, m.annotations
+           m.gated, m.summarised, t.created_at, m.annotations, m.finish
     FROM turnlog.redrawn_lines(task_id, wanted, news.since) r,
          LATERAL (SELECT (r.line).*) t, LATERAL (SELECT (r.shown).*) m;
 END

@@ -19,6 +19,7 @@ SELECT t.task_id, t.position, t.seq, t.turn_id, t.tenant, t.role, t.status, t.cr
        CASE WHEN NOT t.gated THEN t.message_type END AS message_type,
        CASE WHEN NOT t.gated THEN t.attachments END AS attachments,
        CASE WHEN NOT t.gated THEN t.interactions END AS interactions,
+       CASE WHEN NOT t.gated THEN t.finish END AS finish,
        CASE
            WHEN t.gated THEN coalesce(
                (SELECT p.placeholder FROM turnlog.placeholders p WHERE p.message_type = t.message_type),

@@ -5,7 +5,8 @@ SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.d
        CASE WHEN h.annotated_seq > t.seq AND NOT t.gated THEN (
            SELECT json_agg(a.data ORDER BY a.seq) FROM turnlog.trace_events a
            WHERE a.task_id = t.task_id AND a.target_seq BETWEEN t.seq AND t.seq AND a.event_type = 'annotated'
-             AND a.scrubbed IS NULL) END AS annotations
+             AND a.scrubbed IS NULL) END AS annotations,
+       t.finish
 FROM turnlog.every_line t JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
 WHERE turnlog.is_visible(t.status) AND NOT t.position <@ h.hidden;
 
@@ -22,6 +23,7 @@ COMMENT ON COLUMN turnlog.messages.status IS
 COMMENT ON COLUMN turnlog.messages.turn_ending IS 'On the message that opens a turn: completed, failed or cancelled.';
 COMMENT ON COLUMN turnlog.messages.summarised IS 'The model has this message only in summary.';
 COMMENT ON COLUMN turnlog.messages.annotations IS 'What annotate has added, as a list, oldest first.';
+COMMENT ON COLUMN turnlog.messages.finish IS 'On a reply that was cut off, length. On one that was refused, refusal.';
 
 CREATE FUNCTION turnlog.list_messages(
     task_id text, after bigint DEFAULT NULL, before bigint DEFAULT NULL, first int DEFAULT NULL, last int DEFAULT NULL,

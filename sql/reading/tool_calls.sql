@@ -1,6 +1,7 @@
 CREATE VIEW turnlog.every_tool_call AS
 SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name,
-       CASE WHEN c.is_error THEN 'error' WHEN c.result_seq IS NULL THEN 'open' ELSE 'answered' END AS state,
+       CASE WHEN c.is_error THEN 'error' WHEN c.result_seq IS NOT NULL THEN 'answered'
+            WHEN c.voided IS NOT NULL THEN 'error' ELSE 'open' END AS state,
        c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant,
        turnlog.call_handle(c.key, c.seq, c.part_no) AS call,
        CASE WHEN c.approved_seq IS NOT NULL THEN 'approved' WHEN c.asked_seq IS NULL THEN NULL
@@ -16,6 +17,7 @@ SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tool_calls IS
     'Each call''s name, state (open, answered or error) and approval (asked, approved or denied), without payload. '
+    'A call of a reply that was cut short is an error with no result_seq. '
     'position sorts it among turnlog.messages.';
 
 CREATE FUNCTION turnlog.list_tool_calls(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_tool_call

@@ -20,6 +20,10 @@ CREATE TABLE turnlog.calls (
     asked_seq      int,
     approved_seq   int,
     dispatched_seq int,
+
+    -- How its reply finished, if that was cut short; see formats/finish.sql. The call is then void: it is never handed
+    -- out, though it still takes a result from whoever has run it anyway.
+    voided         text,
     PRIMARY KEY (task_id, seq, nth)
 );
 

@@ -46,6 +46,10 @@ CREATE TABLE turnlog.trace_events (
     bytes        int,          -- of its request form, less inline images and files
     media        int,          -- how many images and files it has
     gist         text,         -- what another format gets of it, if that is simple; see formats/gist.sql
+
+    -- See admission/admit_finish.sql.
+    followed     boolean,      -- message: another of its batch comes next
+    no_answer    text,         -- a response, and the failure that it causes: why it leaves the user no answer
     PRIMARY KEY (task_id, seq)
 );
 

@@ -17,6 +17,8 @@ CREATE TABLE turnlog.transcript (
     -- On the message that opens a turn, as turnlog.turns has them.
     delivery_status text,
     ending          text,
+
+    finish          text,          -- length or refusal, on a reply that was cut short
     PRIMARY KEY (task_id, position)
 );
 

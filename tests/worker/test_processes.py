@@ -67,15 +67,21 @@ def test_on_sigterm_a_worker_finishes_its_turns_and_claims_no_more(store, dsn_as
     assert states(store) == ["completed", "pending"]
 
 
-def test_on_sigterm_a_worker_gives_up_what_outlasts_its_grace(store, dsn_as, fleet):
-    for name in ("free", "once"):
-        fleet.hold(name)
+def test_on_sigterm_a_worker_gives_up_what_outlasts_its_grace_but_a_guarded_tool(
+    store, dsn_as, fleet
+):
+    holds = {name: fleet.hold(name) for name in ("free", "once")}
+    for name in holds:
         store.submit(name, user(name), name)
     worker = fleet.start(dsn_as("turnlog_service"), grace=0.1)
     wait_until(lambda: len(fleet.runs()) == 2)
     worker.terminate()
+    wait_until(lambda: states(store, "free") == ["pending"])
+    assert (states(store, "once"), worker.poll()) == (["claimed"], None)
+    holds["once"].unlink()
     assert worker.wait(60) == 0
-    assert states(store, "free") + states(store, "once") == ["pending", "outcome_unknown"]
+    assert states(store, "once") == ["pending"]
+    assert [call.state for call in store.tool_calls("once")] == ["answered"]
 
 
 @pytest.mark.not_on_citus("starts a server of its own")

@@ -22,7 +22,8 @@ async def attempt(lease: Lease, handler: Handler, contexts: HeldContexts) -> Non
     try:
         await asyncio.wait([handling, keeping], return_when=asyncio.FIRST_COMPLETED)
         has_finished = handling.done()
-        await _stop(lease, handling, keeping)
+        await _stop_handler(lease, handling)
+        await _settle(lease, handling, keeping)
         if has_finished:
             await _end(lease, turn, handling)
         else:
@@ -42,10 +43,15 @@ async def _handle(handler: Handler, turn: Turn) -> None:
         await handler(turn)
 
 
-async def _stop(lease: Lease, *tasks: asyncio.Task[None]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
+async def _stop_handler(lease: Lease, handling: asyncio.Task[None]) -> None:
+    """The lease is still kept while a guarded tool runs to its end."""
+    handling.cancel()
+    await lease.outlast_guarded()
+
+
+async def _settle(lease: Lease, handling: asyncio.Task[None], keeping: asyncio.Task[None]) -> None:
+    keeping.cancel()
+    await asyncio.shield(asyncio.gather(handling, keeping, return_exceptions=True))
     await lease.settle()
 
 
@@ -65,12 +71,15 @@ async def _end(lease: Lease, turn: Turn, handling: asyncio.Task[None]) -> None:
         await patiently(store.complete, *lease.fence)
 
 
-async def _give_up(lease: Lease, *tasks: asyncio.Task[None]) -> None:
+async def _give_up(lease: Lease, handling: asyncio.Task[None], keeping: asyncio.Task[None]) -> None:
     task_id, turn_id, _ = lease.fence
     try:
+        await _stop_handler(lease, handling)
         async with asyncio.timeout(_GIVE_UP_SECONDS):
-            await _stop(lease, *tasks)
+            await _settle(lease, handling, keeping)
             await lease.release()
     except Exception as error:
         log.warning("turn %r of task %r is left to its lease: %r", turn_id, task_id, error)
+    finally:
+        keeping.cancel()
         lease.abandon()

@@ -30,6 +30,7 @@ class Lease:
         self._seconds = seconds
         self._changing = asyncio.Lock()  # or a turn that has just been handed over would look lost
         self._owed: set[asyncio.Task[None]] = set()
+        self._guarded: set[asyncio.Task[None]] = set()
 
     @property
     def fence(self) -> tuple[str, str, int]:
@@ -74,15 +75,23 @@ class Lease:
                 attempt=attempt,
             )
 
-    async def despite_cancel(self, write: Coroutine[Any, Any, None]) -> None:
-        """Record what has already happened, even if the handler is cancelled meanwhile."""
-        task = asyncio.create_task(write)
+    async def despite_cancel(self, work: Coroutine[Any, Any, None], guarded: bool = False) -> None:
+        """Record what has happened, or run a guarded tool, even if the handler is cancelled."""
+        task = asyncio.create_task(work)
         self._owed.add(task)
+        if guarded:
+            self._guarded.add(task)
+            task.add_done_callback(self._guarded.discard)
         try:
             await asyncio.shield(task)
         finally:
             if task.done():
                 self._owed.discard(task)
+
+    async def outlast_guarded(self) -> None:
+        """Wait until each guarded tool has ended and has its result stored, with no time limit."""
+        if self._guarded:
+            await asyncio.wait(self._guarded)
 
     async def settle(self) -> None:
         """Wait for the writes that a cancelled handler has left behind."""
@@ -90,6 +99,6 @@ class Lease:
             await asyncio.shield(asyncio.gather(*self._owed, return_exceptions=True))
 
     def abandon(self) -> None:
-        """Cancel those writes."""
+        """Cancel those writes and tools."""
         for task in self._owed:
             task.cancel()

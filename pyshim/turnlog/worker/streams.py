@@ -78,6 +78,17 @@ class Reply:
 class _OpenAIChat(Reply):
     _state: Any = None
 
+    async def _read_stream(self, stream: AsyncIterable[Any], show: Show) -> None:
+        """With a strict tool or a schema, `.stream()` raises at a reply that was cut short."""
+        try:
+            await super()._read_stream(stream, show)
+        except Exception as error:
+            stopped = ("LengthFinishReasonError", "ContentFilterFinishReasonError")
+            completion = getattr(error, "completion", None)
+            if type(error).__name__ not in stopped or completion is None:
+                raise
+            self.response, self.is_finished = completion, True
+
     def take(self, event: Any, show: Show) -> None:
         if hasattr(event, "choices"):  # from create(stream=True)
             from openai.lib.streaming.chat import ChatCompletionStreamState

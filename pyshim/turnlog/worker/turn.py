@@ -83,7 +83,8 @@ class Turn:
     ) -> None:
         """Call `tool(**call.arguments)`, and store its output or its failure.
 
-        With `once` it runs at most once. With `ask` it does so too, and only when approved.
+        With `once` it runs at most once, and no cancel stops it halfway. `ask` does the same,
+        and runs it only when approved.
         """
         if call.dispatched:
             return await self.answer(call, _MAY_HAVE_RUN, is_error=True)
@@ -94,7 +95,14 @@ class Turn:
         if call.approval == "asked" or (ask and call.approval is None):
             return self.asking.append(call.call)
         if once or call.approval:
-            await patiently(self.store.dispatch, *self._lease.fence, call.call)
+            return await self._lease.despite_cancel(self._run_once(call, run_tool), guarded=True)
+        await self._run(call, run_tool)
+
+    async def _run_once(self, call: OpenCall, run_tool: Callable[[], Any]) -> None:
+        await patiently(self.store.dispatch, *self._lease.fence, call.call)
+        await self._run(call, run_tool)
+
+    async def _run(self, call: OpenCall, run_tool: Callable[[], Any]) -> None:
         try:
             output = await run_tool()
         except ToolError as error:

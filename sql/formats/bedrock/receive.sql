@@ -35,6 +35,9 @@ $$;
 -- The response that the events of a ConverseStream add up to.
 CREATE FUNCTION turnlog.bedrock_assembled(events json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    unstopped text := (SELECT '"stopReason":null,' FROM unnest(events) AS e
+                       HAVING count(e #>> '{messageStop,stopReason}') = 0);
 BEGIN
     IF (SELECT count(e -> 'messageStart') > 1
                OR bool_or(turnlog.bedrock_key(e::text) !~ '^(message|contentBlock|metadata)')
@@ -43,7 +46,7 @@ BEGIN
     END IF;
     RETURN turnlog.with_keys(
         turnlog.last_values(ARRAY(SELECT coalesce(e -> 'messageStop', e -> 'metadata') FROM unnest(events) AS e)),
-        format('{"output":{"message":{"role":"assistant","content":%s}}}', turnlog.as_list(ARRAY(
+        format('{%s"output":{"message":{"role":"assistant","content":%s}}}', unstopped, turnlog.as_list(ARRAY(
             SELECT turnlog.bedrock_streamed_block(min(body ->> 'start')::json, array_agg(body -> 'delta' ORDER BY n))
             FROM unnest(events) WITH ORDINALITY AS event (e, n),
                  coalesce(e -> 'contentBlockStart', e -> 'contentBlockDelta') AS body

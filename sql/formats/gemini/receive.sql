@@ -39,12 +39,16 @@ DECLARE
         SELECT chunk #> '{candidates,0}' FROM unnest(chunks) AS chunk
         WHERE coalesce(chunk #>> '{candidates,0,index}', '0') = '0'));
 BEGIN
+    IF turnlog.gemini_field(candidate, 'finishReason', 'finish_reason') IS NULL THEN -- the stream broke off
+        candidate := turnlog.with_keys(coalesce(candidate, '{}'), '{"finishReason":"FINISH_REASON_UNSPECIFIED"}');
+    END IF;
     RETURN turnlog.with_keys(turnlog.last_values(chunks), format('{"candidates":[%s]}', turnlog.with_keys(
         candidate, format('{"content":{"role":"model","parts":%s}}', turnlog.gemini_streamed_parts(chunks)))));
 END
 $$;
 
 -- A list is one stream if it has only responses, and they share an id or at most one of them is finished.
+-- One finished response needs no joining.
 CREATE FUNCTION turnlog.gemini_receive(payload json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -56,11 +60,12 @@ BEGIN
         RETURN turnlog.gemini_without_extras(payload);
     END IF;
     chunks := ARRAY(SELECT json_array_elements(turnlog.readable(payload)));
-    IF (SELECT count(*) > 1 AND bool_and(turnlog.gemini_is_response(c)) AND CASE
+    IF (SELECT (count(*) > 1 OR count(reason) = 0) AND bool_and(turnlog.gemini_is_response(c)) AND CASE
                    count(DISTINCT turnlog.gemini_field(c, 'responseId', 'response_id')::text)
-               WHEN 0 THEN count(turnlog.gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason')) <= 1
+               WHEN 0 THEN count(reason) <= 1
                WHEN 1 THEN true END
-        FROM unnest(chunks) AS c) THEN
+        FROM unnest(chunks) AS c,
+             turnlog.gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason') AS reason) THEN
         RETURN turnlog.gemini_without_extras(turnlog.gemini_assembled(chunks));
     END IF;
     RETURN turnlog.as_list(ARRAY(SELECT turnlog.gemini_without_extras(m)::text FROM json_array_elements(payload) AS m));
