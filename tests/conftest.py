@@ -1,13 +1,14 @@
-"""Every test gets its own clone of a database that a non-superuser migrated.
+"""Every test gets an empty database that a non-superuser migrated.
 
-With TURNLOG_TEST_CITUS, a superuser's DSN of a coordinator, it gets an emptied, distributed one.
+With TURNLOG_TEST_CITUS, a superuser's DSN of a coordinator, it gets a distributed one.
 """
 
+import gc
 import os
 import random
-import secrets
 import tempfile
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +16,8 @@ import psycopg
 import pytest
 from pytest_postgresql import factories
 
-import turnlog
 from tests.support.cluster import CITUS_DSN, OWNER, install_template, login_for, running_cluster
+from tests.support.databases import Databases
 from tests.support.needs import SHARED, require
 from turnlog.local import LocalServer, find_binaries
 
@@ -42,14 +43,13 @@ def pytest_configure(config):
     """Nothing else in the developer's environment may lead a test to one of their servers."""
     config.addinivalue_line("markers", "not_on_citus(reason): cannot apply to a Citus cluster")
     config.addinivalue_line("markers", "tampers: may leave a database that `verify` rejects")
+    config.addinivalue_line("markers", "fresh_database: needs files and sessions never used")
     config.addinivalue_line("markers", "slow: left out of `make quick`")
     for name in list(os.environ):
         if name.startswith("PG") or name == "TURNLOG_DSN":
             del os.environ[name]
     # In the environment, so that xdist's workers get the same one.
-    os.environ.setdefault(
-        "TURNLOG_SEED", "1" if os.environ.get("CI") else str(secrets.randbits(32))
-    )
+    os.environ.setdefault("TURNLOG_SEED", "1")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -70,6 +70,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if CITUS_DSN and (marker := item.get_closest_marker("not_on_citus")):
             item.add_marker(pytest.mark.skip(f"not on Citus: {marker.args[0]}"))
+
+
+def pytest_collection_finish():
+    """The SDKs that are now imported stay for good, so the garbage collector may pass them by."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -95,29 +100,33 @@ def cluster(pg_bin):
         yield running
 
 
+@pytest.fixture(scope="session")
+def databases(cluster, template):
+    with closing(Databases(cluster, template.template_dbname)) as lender:
+        yield lender
+
+
 @pytest.fixture
-def dbname(cluster, template):
+def dbname(request, cluster, databases):
     if CITUS_DSN:
-        with cluster.database(template.template_dbname) as name:
-            yield name
-        return
-    # With fsync off, copying the files takes half as long as the default strategy.
-    name = f"clone_{secrets.token_hex(4)}"
-    clone = "CREATE DATABASE {} TEMPLATE {} OWNER {} STRATEGY FILE_COPY"
-    cluster.execute(clone, name, template.template_dbname, OWNER)
-    yield name
-    cluster.execute("DROP DATABASE {} WITH (FORCE)", name)
+        lent = cluster.database(databases.template)
+    elif request.node.get_closest_marker("fresh_database"):
+        lent = databases.fresh()
+    else:
+        lent = databases.emptied()
+    with lent as name:
+        yield name
 
 
 @pytest.fixture(autouse=True)
 def projections_match_the_log(request):
     """A test that has a database must leave `verify` clean, unless it is marked `tampers`."""
-    checked = "dbname" in request.fixturenames and not request.node.get_closest_marker("tampers")
-    dsn = request.getfixturevalue("dsn") if checked else None
+    if "dbname" not in request.fixturenames or request.node.get_closest_marker("tampers"):
+        yield
+        return
+    databases, dsn = request.getfixturevalue("databases"), request.getfixturevalue("dsn")
     yield
-    if checked:
-        with psycopg.connect(dsn, autocommit=True) as connection:
-            assert connection.execute("SELECT * FROM turnlog.verify()").fetchall() == []
+    assert databases.differences(dsn) == []
 
 
 @pytest.fixture
@@ -152,14 +161,14 @@ def db(dsn):
 
 
 @pytest.fixture
-def store(dsn_as):
-    with turnlog.Store(dsn_as("turnlog_service")) as opened:
+def store(databases, dsn_as):
+    with databases.store(dsn_as("turnlog_service")) as opened:
         yield opened
 
 
 @pytest.fixture
-def admin(dsn_as):
-    with turnlog.Store(dsn_as("turnlog_admin")) as opened:
+def admin(databases, dsn_as):
+    with databases.store(dsn_as("turnlog_admin")) as opened:
         yield opened
 
 

@@ -71,6 +71,7 @@ def test_rebuild_renews_gists_and_verify_notices_a_wrong_one(admin, db):
     assert_story(admin, [("user", "q"), *told, ("assistant", "a")])
 
 
+@pytest.mark.fresh_database
 @pytest.mark.not_on_citus("looks at one node's files")
 def test_a_result_of_a_few_kilobytes_leaves_nothing_outside_its_row(store, db):
     task, key = "task-" + "0" * 36, "key-" + "0" * 36

@@ -7,7 +7,7 @@ from tests.support.every_event import relations
 from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
 
-pytestmark = pytest.mark.not_on_citus("reads one node's statistics")
+pytestmark = [pytest.mark.fresh_database, pytest.mark.not_on_citus("reads one node's statistics")]
 
 TURNS = 300
 ROWS_READ = """

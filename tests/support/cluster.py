@@ -18,8 +18,8 @@ from turnlog.local.server import PORT, SUPERUSER
 
 OWNER = "app_owner"
 ROLES = ("turnlog_ui", "turnlog_service", "turnlog_admin")
-# Tests of durability start servers of their own.
-SETTINGS = {"fsync": "off", "full_page_writes": "off", "max_connections": 200}
+# Tests of durability start servers of their own. Statistics change only when a test says so.
+SETTINGS = {"fsync": "off", "full_page_writes": "off", "max_connections": 200, "autovacuum": "off"}
 
 CITUS_DSN = os.environ.get("TURNLOG_TEST_CITUS")
 CITUS_SETTINGS = {"enable_unsafe_triggers": "on", "shard_count": 4}
