@@ -1,9 +1,10 @@
 # Every target sets up what it needs. TURNLOG_POSTGRES picks the server: 18, or a bin directory.
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= -n auto
+PYTEST_ARGS ?= -n auto --dist worksteal
+MINUTES ?= 10
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test sweep fuzz lint bench
 
 demo: $(VENV)/.has-core
 	$(VENV)/bin/turnlog demo
@@ -13,7 +14,19 @@ quick: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest --quick $(PYTEST_ARGS) $(addprefix tests/,log context views admin shim)
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest --sample-sweeps $(PYTEST_ARGS)
+
+# Every case of the long tests, of which `test` runs only a sample.
+sweep: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest -m sweep $(PYTEST_ARGS)
+
+# The seeded tests, with one new seed after another until one fails or MINUTES have passed.
+fuzz: $(VENV)/.has-test
+	@end=$$(($$(date +%s) + 60 * $(MINUTES))); while :; do \
+		TURNLOG_SEED=$$($(VENV)/bin/python -c 'import secrets; print(secrets.randbits(32))') \
+			$(VENV)/bin/python -m pytest -m seeded -q -x $(PYTEST_ARGS) || exit; \
+		[ $$(date +%s) -lt $$end ] || break; \
+	done
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

@@ -6,13 +6,14 @@ With TURNLOG_TEST_CITUS, a superuser's DSN of a coordinator, it gets a distribut
 import gc
 import os
 import random
+import shlex
+import sys
 import tempfile
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
-import psycopg
 import pytest
 from pytest_postgresql import factories
 
@@ -37,6 +38,7 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+    parser.addoption("--sample-sweeps", action="store_true", help="of each sweep, only its sample")
 
 
 def pytest_configure(config):
@@ -45,6 +47,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "tampers: may leave a database that `verify` rejects")
     config.addinivalue_line("markers", "fresh_database: needs files and sessions never used")
     config.addinivalue_line("markers", "slow: left out of `make quick`")
+    config.addinivalue_line("markers", "sweep(sample=0): `make test` runs only that many cases")
+    config.addinivalue_line("markers", "seeded: depends on TURNLOG_SEED, so `make fuzz` runs it")
     for name in list(os.environ):
         if name.startswith("PG") or name == "TURNLOG_DSN":
             del os.environ[name]
@@ -54,19 +58,40 @@ def pytest_configure(config):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"TURNLOG_SEED={os.environ['TURNLOG_SEED']}")
+    names = [f"TURNLOG_{name}" for name in ("SEED", "EXAMPLES", "POSTGRES")]
+    settings = [f"{name}={shlex.quote(os.environ[name])}" for name in names if name in os.environ]
+    for outcome in ("failed", "error"):
+        for report in terminalreporter.getreports(outcome):
+            if "seeded" in report.keywords:
+                command = shlex.join([sys.executable, "-m", "pytest", report.nodeid])
+                terminalreporter.write_line(f"To repeat: {' '.join(settings)} {command}")
 
 
-def one_case_of_each(items):
-    cases = defaultdict(list)
+def sampled(items, how_many):
+    """Of each test's cases, `how_many(test)`. The choice is the same whatever else is collected."""
+    cases, chosen = defaultdict(list), set()
     for item in items:
-        if not item.get_closest_marker("slow"):
-            cases[item.path, item.originalname].append(item)
-    return list(map(random.Random(os.environ["TURNLOG_SEED"]).choice, cases.values()))
+        cases[item.path, item.originalname].append(item)
+    for (_, name), all_cases in cases.items():
+        chance = random.Random(os.environ["TURNLOG_SEED"] + name)
+        chosen.update(chance.sample(all_cases, min(len(all_cases), how_many(all_cases[0]))))
+    return [item for item in items if item in chosen]
+
+
+def cases_in_quick(test):
+    return 0 if test.get_closest_marker("slow") or test.get_closest_marker("sweep") else 1
+
+
+def cases_in_sample(test):
+    sweep = test.get_closest_marker("sweep")
+    return sweep.kwargs.get("sample", 0) if sweep else sys.maxsize
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        items[:] = one_case_of_each(items)
+        items[:] = sampled(items, cases_in_quick)
+    elif config.getoption("sample_sweeps"):
+        items[:] = sampled(items, cases_in_sample)
     for item in items:
         if CITUS_DSN and (marker := item.get_closest_marker("not_on_citus")):
             item.add_marker(pytest.mark.skip(f"not on Citus: {marker.args[0]}"))
@@ -155,8 +180,8 @@ def empty_dsn(cluster):
 
 
 @pytest.fixture
-def db(dsn):
-    with psycopg.connect(dsn, autocommit=True) as connection:
+def db(databases, dsn):
+    with databases.connection(dsn) as connection:
         yield connection
 
 

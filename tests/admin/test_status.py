@@ -77,6 +77,7 @@ def test_a_task_is_no_backlog_from_the_first_batch_of_its_erasure(store, admin):
     assert counts(admin) == {}
 
 
+@pytest.mark.fresh_database
 def test_sizes_grow_with_the_log_and_with_the_projections(store, admin):
     empty = admin.status()
     store.append_event("t", "trace.blob", {"blob": secrets.token_hex(500_000)})

@@ -1,5 +1,6 @@
 """Running adoption again: after an interruption, after the source has changed, after the switch."""
 
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,10 +207,11 @@ def play(old, chance, between):
     return truth
 
 
+@pytest.mark.seeded
 @pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [0, 0.15])
 def test_randomly_drifted_conversations_come_back_as_they_happened(old, store, catch_up):
-    chance = random.Random(5)
+    chance = random.Random(os.environ["TURNLOG_SEED"])
 
     def between():
         if chance.random() < catch_up:

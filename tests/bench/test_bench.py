@@ -11,6 +11,7 @@ from tests.bench.text import Author
 from tests.support.needs import CHECKOUT
 
 
+@pytest.mark.sweep
 @pytest.mark.not_on_citus("starts servers of its own")
 def test_the_benchmark_gives_a_ratio_for_each_measure():
     sections = ["held-short", "append", "response", "step", "large", "translated", "streamed"]

@@ -1,5 +1,6 @@
 """The conversation list is exactly ordered, filters on its details, and pages by an index."""
 
+import os
 import random
 from datetime import UTC, datetime, timedelta
 
@@ -17,9 +18,10 @@ def listed(store, *owner, **options):
     return [task.task_id for task in store.tasks(*owner, **options)]
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(3))
 def test_pages_are_in_the_order_of_what_was_last_said(store, seed):
-    chance, now, said = random.Random(seed), START, {}
+    chance, now, said = random.Random(f"{os.environ['TURNLOG_SEED']} {seed}"), START, {}
     for _ in range(200):
         now += timedelta(seconds=chance.choice([0, 0, 0.001, 0.3, 2, 20, -1, -15]))
         task = f"t{chance.randrange(25)}"

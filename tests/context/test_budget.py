@@ -109,6 +109,7 @@ def test_an_image_has_a_fixed_cost_and_the_oldest_give_way(store, format):
     assert 1 <= sum(has_image) <= 3
 
 
+@pytest.mark.sweep(sample=1)
 @every_format
 def test_the_cut_moves_about_once_in_each_quarter_of_the_budget(store, format):
     store.append("t", user("question", format), format)
@@ -121,6 +122,8 @@ def test_the_cut_moves_about_once_in_each_quarter_of_the_budget(store, format):
     assert 1 <= moves <= quarters + 2
 
 
+@pytest.mark.seeded
+@pytest.mark.sweep(sample=3)
 @every_format
 @pytest.mark.parametrize("target", FORMATS)
 def test_a_growing_conversation_always_fits_and_a_held_read_equals_a_cold_one(

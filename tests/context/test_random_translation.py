@@ -33,6 +33,8 @@ def growing_conversations(store, formats):
             yield task
 
 
+@pytest.mark.seeded
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("formats", [*([format] for format in FORMATS), FORMATS], ids="+".join)
 def test_a_step_has_the_same_bytes_whether_it_is_translated_or_rendered(db, formats):
     store, held, past = turnlog.Store(db), {}, []
@@ -51,6 +53,8 @@ def test_a_step_has_the_same_bytes_whether_it_is_translated_or_rendered(db, form
         assert not seq or store.context_json(task, format, at_seq=seq) == translated, (task, seq)
 
 
+@pytest.mark.seeded
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_conversation_and_a_question_are_strictly_valid_in_every_other_format(db, format):
     store = turnlog.Store(db)

@@ -80,7 +80,7 @@ def test_translating_a_recording_loses_no_visible_text(store, format):
             assert all(letter in told for letter in squeezed(shown(store, task))), (task, target)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(
     ("format", "shard"), [(format, n) for format in FORMATS for n in range(SHARDS[format])]
 )

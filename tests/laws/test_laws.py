@@ -375,10 +375,13 @@ class LongConversation(Conversation):
         self.append(made, None, turn_id=self.turn(index), attempt=None)
 
 
-@pytest.mark.slow
+@pytest.mark.seeded
+@pytest.mark.sweep(sample=2)
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("kind", "share"), [(Conversation, 1), (LongConversation, 0.25)])
-def test_the_laws_hold_over_random_events(admin, db, dsn_as, format, kind, share):
+def test_the_laws_hold_over_random_events(admin, db, dsn_as, format, kind, share, monkeypatch):
+    # The numbers shape the events, so they must not depend on which tests ran before.
+    monkeypatch.setitem(globals(), "numbers", itertools.count())
     as_admin = dsn_as("turnlog_admin")
     with (
         psycopg.connect(as_admin, autocommit=True) as connection,

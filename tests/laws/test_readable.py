@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import random
 from contextlib import suppress
 
 import psycopg
@@ -99,8 +101,9 @@ def spoiled(value, odd):
 class OddInput(RuleBasedStateMachine):
     """Each step spoils a few sound events, each in one place, and offers them."""
 
-    def __init__(self, admin, connection):
+    def __init__(self, admin, connection, chance):
         super().__init__()
+        self.chance = chance
         self.admin, self.connection, self.task = admin, connection, f"task {next(numbers)}"
         admin.append(self.task, [user("q"), *calls("openai_chat", "a")])
 
@@ -118,10 +121,10 @@ class OddInput(RuleBasedStateMachine):
         except psycopg.Error as error:
             assert error.sqlstate.startswith("TL"), (error, values)
 
-    @rule(random=st.randoms(use_true_random=True))
-    def client_sends_odd_events(self, random):
+    @rule()
+    def client_sends_odd_events(self):
         for _ in range(4):
-            self.offer(random.choice)
+            self.offer(self.chance.choice)
 
     @rule(how=st.sampled_from(["append", "submit"]))
     def user_asks_again(self, how):
@@ -140,6 +143,9 @@ class OddInput(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
+@pytest.mark.seeded
 def test_whatever_is_admitted_every_read_works(admin, dsn_as):
+    # Hypothesis draws large numbers partly from the modules that happen to be imported.
+    chance = random.Random(os.environ["TURNLOG_SEED"])
     with psycopg.connect(dsn_as("turnlog_admin"), autocommit=True) as connection:
-        search(lambda: OddInput(admin, connection), steps=12, share=2)
+        search(lambda: OddInput(admin, connection, chance), steps=12, share=2)

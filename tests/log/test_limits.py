@@ -84,7 +84,8 @@ def test_a_payload_may_have_64_mib(db, store):
     assert stored == [(PAYLOAD_BYTES,)]
 
 
-@pytest.mark.slow
+@pytest.mark.fresh_database
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_20_mb_tool_result_is_stored_and_read_back(store, admin, format):
     output = incompressible(20_000_000)
@@ -95,7 +96,7 @@ def test_a_20_mb_tool_result_is_stored_and_read_back(store, admin, format):
     assert admin.status().projection_bytes < 1_000_000
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_20_mb_tool_result_is_translated_and_verified(store, admin):
     rows = json.dumps([{"id": n, "note": incompressible(1000)} for n in range(20_000)])
     store.append("t", [user("Hi"), *calls("openai_chat", "a"), result("openai_chat", "a", rows)])
@@ -144,7 +145,7 @@ def test_deep_json_inside_tool_arguments_cannot_break_a_context(store, depth):
         assert ("call", "a") in story(store.context("t", format))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_batch_may_have_100000_messages(store):
     batch = [user("Hi"), assistant("Hello")] * (BATCH // 2)
     with pytest.raises(turnlog.TooLarge, match="100000"):

@@ -141,7 +141,7 @@ def test_a_message_past_the_limit_is_refused_in_little_memory(dsn, batch):
 
 
 @measures_memory
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.not_on_citus("reads the server's memory")
 def test_a_snapshot_past_the_limit_is_refused_in_little_memory(dsn, store):
     for _ in range(100):

@@ -25,7 +25,7 @@ asyncio.run(follow())
 """
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.not_on_citus("migrates a database of its own")
 def test_the_lowest_allowed_dependencies_migrate_write_and_read(tmp_path, empty_dsn, monkeypatch):
     run(*UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)

@@ -6,10 +6,11 @@ times as much as the usual test. Whether a database can serve again is read from
 
 import secrets
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.pq import TransactionStatus
 
 import turnlog
 from tests.support.cluster import OWNER
@@ -40,13 +41,23 @@ SELECT FROM pg_stat_activity
 WHERE datname = current_database() AND pid <> pg_backend_pid()
   AND (application_name, state) IS DISTINCT FROM (%s, 'idle')
 """
+# DISCARD ALL, but for the plans.
+RESET_SESSION = """
+CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; DEALLOCATE ALL; UNLISTEN *;
+SELECT pg_advisory_unlock_all()
+"""
+# Once set, such a setting is empty after a reset, and not missing as in a new session.
+NAMED_A_TENANT = """
+SELECT coalesce(current_setting('turnlog.tenant', true),
+                current_setting('turnlog.default_tenant', true)) IS NOT NULL
+"""
 
 
 class KeptDatabase:
     """A clone that serves one test after another, and the sessions that stay open on it."""
 
     def __init__(self, cluster, name):
-        self.name, self.stores, self.lent_a_store = name, {}, False
+        self.name, self.stores, self.connections, self.lent_a_session = name, {}, {}, False
         # As a replica, a session deletes rows without running their triggers.
         options = "-c session_replication_role=replica -c jit=off"
         self.keeper = psycopg.connect(
@@ -68,10 +79,22 @@ class KeptDatabase:
         return [name for (name,) in self.keeper.execute(TABLES, [schema])]
 
     def store(self, dsn):
-        self.lent_a_store = True
+        self.lent_a_session = True
         if dsn not in self.stores:
             self.stores[dsn] = turnlog.Store(make_conninfo(dsn, application_name=KEPT))
         return self.stores[dsn].for_tenant(None)
+
+    @contextmanager
+    def connection(self, dsn):
+        self.lent_a_session = True
+        connection = self.connections.pop(dsn, None)
+        if connection is None or was_ended(connection):
+            connection = psycopg.connect(dsn, autocommit=True, application_name=KEPT)
+        yield connection
+        if was_reset(connection):
+            self.connections[dsn] = connection
+        else:
+            connection.close()
 
     def is_left_alone(self):
         deadline = time.monotonic() + SECONDS_TO_LEAVE
@@ -85,8 +108,8 @@ class KeptDatabase:
         """Empty it. False if the test has left more behind than rows."""
         # The test may have ended the keeper's session, dropped a table or closed a store.
         with suppress(psycopg.Error, turnlog.TurnlogError):
-            assert not self.lent_a_store or self.value(SETTINGS) == self.first_settings, (
-                "`store` and `admin` were connected before this test changed the database's "
+            assert not self.lent_a_session or self.value(SETTINGS) == self.first_settings, (
+                "`db`, `store` and `admin` were connected before this test changed the database's "
                 "settings, and so ran without them: mark it `fresh_database`"
             )
             if (
@@ -95,12 +118,12 @@ class KeptDatabase:
                 and self.value(self.size) < MAX_BYTES
             ):
                 self.keeper.execute(self.emptying, prepare=False)
-                self.lent_a_store = False
+                self.lent_a_session = False
                 return not any(store.tasks() for store in self.stores.values())
         return False
 
     def close(self):
-        for opened in (self.keeper, *self.stores.values()):
+        for opened in (self.keeper, *self.stores.values(), *self.connections.values()):
             opened.close()
 
 
@@ -140,13 +163,13 @@ class Databases:
     def is_kept(self, dsn):
         return self.kept is not None and conninfo_to_dict(dsn)["dbname"] == self.kept.name
 
-    @contextmanager
     def store(self, dsn):
+        return nullcontext(self.kept.store(dsn)) if self.is_kept(dsn) else turnlog.Store(dsn)
+
+    def connection(self, dsn):
         if self.is_kept(dsn):
-            yield self.kept.store(dsn)
-        else:
-            with turnlog.Store(dsn) as opened:
-                yield opened
+            return self.kept.connection(dsn)
+        return psycopg.connect(dsn, autocommit=True)
 
     def differences(self, dsn):
         """What `verify` finds."""
@@ -164,3 +187,12 @@ def was_ended(connection):
     with suppress(psycopg.OperationalError):
         connection.execute("SELECT")
     return connection.closed
+
+
+def was_reset(connection):
+    """Make a session as good as new, if that can be done."""
+    with suppress(psycopg.OperationalError):
+        if connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE:
+            connection.execute(RESET_SESSION, prepare=False)
+            return not connection.execute(NAMED_A_TENANT, prepare=False).fetchone()[0]
+    return False

@@ -226,6 +226,7 @@ def test_another_tenants_task_is_empty_and_an_erased_one_is_refused(store, admin
         ui.feed("t", 1)
 
 
+@pytest.mark.fresh_database
 @counts_rows
 def test_a_poll_reads_no_more_of_a_long_task_turn_and_stream(store, db):
     def cost(task, size):
@@ -250,6 +251,7 @@ def test_a_poll_reads_no_more_of_a_long_task_turn_and_stream(store, db):
     assert cost("long", 200) == cost("short", 5)
 
 
+@pytest.mark.fresh_database
 @counts_rows
 def test_reasoning_is_linear_in_the_streams_of_one_turn(store, db):
     def cost(task, attempts):
