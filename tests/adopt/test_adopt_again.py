@@ -10,6 +10,8 @@ import pytest
 from tests.support.xagent import Xagent, event_count, sent, shown
 from turnlog.adopt import Source, adopt_tasks
 
+pytestmark = pytest.mark.fresh_database
+
 
 @pytest.fixture
 def old(db, dsn):

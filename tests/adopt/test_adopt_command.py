@@ -11,6 +11,8 @@ from tests.support.xagent import START, Xagent, shown
 from turnlog.adopt import Source
 from turnlog.adopt.drift import Drift
 
+pytestmark = pytest.mark.fresh_database
+
 PAGE = CHECKOUT / "docs/adopting.md"
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.xagent import FAILED, START, TICK, Xagent, sent, shown
 
+pytestmark = pytest.mark.fresh_database
+
 FILE = {"file_id": "f1", "name": "a.png", "size": 3, "type": "image/png"}
 APPENDIX = "\n\n\nPlease answer the following questions:\n- Sure"
 

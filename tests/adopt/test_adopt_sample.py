@@ -10,6 +10,8 @@ from tests.support.talk import FORMATS
 from tests.support.wire import assert_valid
 from tests.support.xagent import CLAIMABLE, event_count, sent, shown
 
+pytestmark = pytest.mark.fresh_database
+
 TABLES = ("trace_events", "task_chat_messages", "task_execution_events")
 
 
