@@ -8,6 +8,8 @@ from hypothesis.stateful import invariant, rule
 import turnlog
 from tests.support import talk
 
+WINDOWS = [{}, {}, {"last_turns": 2}, {}, {"max_bytes": 700}, {}, {"max_tokens": 1500}]
+
 
 class PastRules:
     """`past` has each context read since the last redaction, prune or change of the gate."""
@@ -39,13 +41,14 @@ class PastRules:
         if conditions != getattr(self, "conditions", None):
             self.conditions, self.past = conditions, []
         format = talk.FORMATS[len(events) % len(talk.FORMATS)]
-        self.past.append((format, self.reader.context(self.task, format)))
-        for format, context in (
+        window = WINDOWS[len(events) % len(WINDOWS)]
+        self.past.append((format, window, self.reader.context(self.task, format, **window)))
+        for format, window, context in (
             self.past[0],
             *self.past[len(self.past) // 2 :][:1],
             *self.past[-2:-1],
         ):
-            assert self.reader.context(self.task, format, at_seq=context.seq) == context
+            assert self.reader.context(self.task, format, at_seq=context.seq, **window) == context
 
     @invariant()
     def explain_accounts_for_every_message(self):
