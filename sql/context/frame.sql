@@ -9,6 +9,7 @@ CREATE TYPE turnlog.frame AS (
     seq          int,            -- the log up to this event
     nonce        int,            -- of the log's last event
     is_past      boolean,        -- the log has gone on since
+    past_streams bigint[],       -- if so: the steps of the streams that were unfinished then
     standing     int8multirange, -- the positions of the turns that were not rewound, up to the claimed one
     summarised   int8multirange, -- the positions that a summary stands for
     shown        int8multirange, -- the positions whose steps are read
@@ -48,6 +49,19 @@ BEGIN
 END
 $$;
 
+-- unfinished_streams as it was at some event. The transcript knows only what has become of each stream since.
+CREATE FUNCTION turnlog.unfinished_streams_at(task text, at_seq int) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT l.row_position FROM turnlog.trace_events l
+        WHERE l.task_id = task AND l.seq <= at_seq AND l.row_status IS NOT NULL
+        GROUP BY l.row_position
+        HAVING bool_or(l.event_type = 'delta') AND bool_or(l.role = 'assistant') IS NOT TRUE
+           AND (array_agg(l.row_status ORDER BY l.seq DESC))[1] <> 'blank');
+END
+$$;
+
 -- All of a conversation: up to the claimed turn, less what is rewound or summarised.
 CREATE FUNCTION turnlog.whole_frame(head turnlog.task_heads, format text, at_seq int) RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
@@ -62,6 +76,8 @@ BEGIN
     f.is_past := (at_seq < last.seq) IS TRUE;
     IF f.is_past THEN
         head := turnlog.head_at(head, at_seq);
+        f.past_streams := CASE WHEN head.has_streams THEN turnlog.unfinished_streams_at(f.task_id, at_seq)
+                               ELSE '{}' END;
         -- With no claim then, the frame ends with the last turn that had been opened.
         head.live_turn := coalesce(head.live_turn, (
             SELECT max(t.turn_no) FROM turnlog.turns t WHERE t.task_id = f.task_id AND t.seq <= at_seq));

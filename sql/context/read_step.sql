@@ -41,7 +41,8 @@ BEGIN
     END IF;
     SELECT t.settled_content AS text, t.gated, t.message_seq, t.status INTO line
     FROM turnlog.gated_transcript t WHERE t.task_id = task AND t.position = e.row_position;
-    IF line.message_seq <= f.seq OR line.status = 'blank' AND NOT f.is_past THEN
+    IF (CASE WHEN f.is_past THEN e.row_position <> ALL (f.past_streams)
+             ELSE line.message_seq IS NOT NULL OR line.status = 'blank' END) THEN
         RETURN '{}';
     ELSIF line.text IS NULL OR f.is_past AND NOT line.gated THEN
         line.text := turnlog.stream_text(task, e.seq, f.seq);

@@ -45,9 +45,11 @@ BEGIN
             UNION ALL -- a guest's results change their call's step
             SELECT r.step, r.since, NULL FROM turnlog.repairs r
             WHERE r.task_id = task AND r.step >= lower(span) AND r.step < upper(span) AND r.since <= f.seq
-              AND (r.reason = 'guest' OR r.reason = 'stream'
+              AND (r.reason = 'guest' OR r.reason = 'stream' AND NOT f.is_past
                    AND (SELECT true FROM turnlog.unfinished_streams u WHERE u.task_id = task AND u.step = r.step))
         ) AS events
+        UNION ALL
+        SELECT stream, turnlog.slot_of(stream), NULL FROM unnest(f.past_streams) AS stream WHERE stream <@ f.shown
         UNION ALL -- an outdated digest came before the reasoning of its own step too
         SELECT d.step - 1, d.since, NULL FROM unnest(f.outdated) d WHERE d.step <@ whole
     )

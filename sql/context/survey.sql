@@ -9,9 +9,10 @@ CREATE TYPE turnlog.survey AS (
 );
 
 -- Whether a repair counts in a read up to some event. What was redacted is hidden in a read of the past too.
+-- A later guest has closed a call that was open then, so its host must be rendered.
 CREATE FUNCTION turnlog.repair_applies(reason text, since int, up_to int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.was_there(since, up_to) OR reason = 'redacted';
+RETURN turnlog.was_there(since, up_to) OR reason IN ('redacted', 'guest');
 
 -- Whether the event at at_seq had been retracted, redacted or discarded by up_to. A rewind does not count.
 CREATE FUNCTION turnlog.is_hidden(task text, in_step bigint, at_seq int, up_to int) RETURNS boolean

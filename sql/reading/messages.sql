@@ -1,7 +1,11 @@
 CREATE VIEW turnlog.every_message AS
 SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.delivery_status, t.ending AS turn_ending,
        t.attachments, t.interactions, t.message_type, t.gated,
-       (t.position <@ (h.summaries[1]).covers) IS TRUE AS summarised, t.created_at, t.tenant,
+       -- A summary covers steps, and a reply that took over a stream's row may be in a later step than that row.
+       (CASE WHEN h.summaries IS NOT NULL AND t.message_seq > t.seq THEN (
+            SELECT e.step FROM turnlog.trace_events e WHERE e.task_id = t.task_id AND e.seq = t.message_seq)
+        ELSE t.position END <@ (h.summaries[1]).covers) IS TRUE AS summarised,
+       t.created_at, t.tenant,
        CASE WHEN h.annotated_seq > t.seq AND NOT t.gated THEN (
            SELECT json_agg(a.data ORDER BY a.seq) FROM turnlog.trace_events a
            WHERE a.task_id = t.task_id AND a.target_seq BETWEEN t.seq AND t.seq AND a.event_type = 'annotated'

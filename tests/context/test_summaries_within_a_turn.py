@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checks import assert_story, chat, every_format, held
-from tests.support.talk import assistant, calls, result, story, user
+from tests.support.talk import assistant, calls, result, said, story, user
 from turnlog import InvalidInput, WrongState
 
 SUMMARY = ("user", "Summary of the earlier conversation:\ngist")
@@ -108,3 +108,18 @@ def test_a_summary_of_nothing_is_refused(store, through_seq):
     chat(store, 1)
     with pytest.raises(InvalidInput):
         store.compact("t", "gist", through_seq=through_seq)
+
+
+def test_a_reply_that_took_over_a_stream_is_summarised_only_while_its_step_is(store):
+    format = "openai_responses"
+    thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+    store.submit("t", user("question"), format=format)
+    fence = {"attempt": store.claim("w").attempt}
+    store.delta("t", "So", **fence)
+    work(store, format, "a", **fence)
+    store.append("t", [thought, assistant("So far") | {"id": "msg_1"}], format, **fence)
+    summarise(store)
+    assert [message.summarised for message in store.messages("t")] == [False, True]
+    work(store, format, "b", **fence)
+    assert ("assistant", "So far") in said(store.context("t"))
+    assert [message.summarised for message in store.messages("t")] == [False, False]

@@ -37,6 +37,58 @@ def test_at_seq_gives_what_was_read_at_the_time(store, format):
         assert store.context("t", target, at_seq=context.seq, **window) == context
 
 
+def assert_the_past_stays(store, *moves):
+    """What was read after any of these moves is what `at_seq` gives after each later one."""
+    read = []
+    for move in moves:
+        move()
+        for format, context in read:
+            assert store.context("t", format, at_seq=context.seq) == context
+        read += [(format, store.context("t", format)) for format in FORMATS]
+
+
+@pytest.mark.parametrize("meta", [None, {"message_type": "draft"}], ids=["shown", "gated"])
+def test_a_stream_is_in_the_past_only_while_it_was_more_than_blank(store, meta):
+    assert_the_past_stays(
+        store,
+        lambda: store.append("t", user("q")),
+        lambda: store.delta("t", " ", meta=meta),
+        lambda: store.delta("t", "words"),
+        lambda: store.delta("t", "\n", offset=0),
+        lambda: store.append_event("t", "trace.note", {}),
+        lambda: store.delta("t", "more"),
+        lambda: store.append("t", assistant("more words")),
+    )
+
+
+@pytest.mark.parametrize("first", ["words", " "])
+def test_thinking_in_the_past_is_judged_by_the_streams_as_they_were(store, first):
+    thought = {"type": "thinking", "thinking": "Hmm.", "signature": "signed"}
+    reply = assistant([thought, {"type": "text", "text": "a2"}], "anthropic")
+    store.append("t", user("q1"), turn_id="1")
+    store.append("t", user("q2"), turn_id="2")
+    assert_the_past_stays(
+        store,
+        lambda: store.append("t", reply, "anthropic", seen=store.context("t", "anthropic")),
+        lambda: store.delta("t", first, turn_id="1"),
+        lambda: store.delta("t", "other words", turn_id="1", offset=0),
+        lambda: store.delta("t", " ", turn_id="1", offset=0),
+        lambda: store.append("t", assistant("a1"), turn_id="1"),
+    )
+
+
+def test_a_call_is_open_in_the_past_if_its_result_came_later_among_the_users_words(store):
+    late = result("anthropic", "b", "late")
+    late["content"].append({"type": "text", "text": "and also"})
+    assert_the_past_stays(
+        store,
+        lambda: store.append("t", [user("q"), *calls("anthropic", "a", "b")], "anthropic"),
+        lambda: store.append("t", result("anthropic", "a", "soon"), "anthropic"),
+        lambda: store.append("t", assistant("Still waiting."), "anthropic"),
+        lambda: store.append("t", late, "anthropic"),
+    )
+
+
 def test_the_past_has_nothing_that_was_redacted_since(store, admin):
     chat(store, 1)
     secret = store.append("t", [user("secret")])

@@ -142,6 +142,7 @@ def assert_answered_once_and_in_order(store, task):
     assert said(store.context(task)) == shown(store, task)
 
 
+@pytest.mark.sweep
 def test_killing_the_server_and_workers_loses_nothing_and_repeats_nothing(server, tmp_path):
     workers = Workers(dsn_of(server, "turnlog_service"), tmp_path / "acknowledged")
     run_and_kill(server, workers)

@@ -56,7 +56,7 @@ async def assert_all_name_the_lock(writers):
         assert 'task "locked" is locked' in str(outcome)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep(sample=1)
 @pytest.mark.not_on_citus("the writer waits on a worker")
 @pytest.mark.parametrize("kind", COMMITTING)
 async def test_writers_of_a_locked_task_fail_and_others_go_on(connect, dsn, holder, db, start):

@@ -84,6 +84,7 @@ def test_on_sigterm_a_worker_gives_up_what_outlasts_its_grace_but_a_guarded_tool
     assert [call.state for call in store.tool_calls("once")] == ["answered"]
 
 
+@pytest.mark.sweep
 @pytest.mark.not_on_citus("starts a server of its own")
 @pytest.mark.parametrize(("lease", "outage", "claims"), [(600, 0.2, 1), (3, 3.2, 2)])
 def test_a_result_that_comes_while_the_database_is_down_is_stored(fleet, lease, outage, claims):
@@ -114,7 +115,8 @@ def tend(store, denied):
                     store.answer(entry.task_id, call.call, "Checked by hand")
 
 
-@pytest.mark.slow
+@pytest.mark.seeded
+@pytest.mark.sweep
 def test_500_turns_are_each_answered_once_while_workers_are_killed(store, dsn_as, fleet):
     chance = random.Random(os.environ["TURNLOG_SEED"])
     tasks = {f"t{t}": [f"{t}.{n}" for n in range(10)] for t in range(50)}

@@ -149,6 +149,7 @@ async def test_a_stream_that_breaks_off_is_no_reply(store, async_store, client, 
     assert store.tool_calls("t") == []
 
 
+@pytest.mark.sweep(sample=2)
 @every_client
 @every_stream
 async def test_a_cancel_closes_the_stream_and_keeps_the_cost_so_far(
