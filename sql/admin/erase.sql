@@ -33,8 +33,8 @@ BEGIN
         IF NOT head.erased THEN
             PERFORM turnlog.keep_usage(head.task_id);
             link := json_strip_nulls(json_build_object('parent', head.parent_task));
-            INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, target_seq, tenant)
-            VALUES (head.task_id, 'erased', link, '~0', 0, head.tenant);
+            INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, trusted, tenant)
+            VALUES (head.task_id, 'erased', link, '~0', true, head.tenant);
         END IF;
         IF budget > 0 THEN
             budget := budget - turnlog.erase_rows(head.task_id, budget);

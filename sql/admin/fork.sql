@@ -1,15 +1,15 @@
 -- A fork has no claims, so it keeps of a claim's move only what it did to the turn, its calls or its stream.
--- It has one line of turns, so the same goes for a rewind or a switch. NULL if the fork does not need it.
+-- It has one branch of turns, so the same goes for a rewind or a switch. NULL if the fork does not need it.
 CREATE FUNCTION turnlog.forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF turnlog.changes_line(e.event_type) THEN
+    IF turnlog.changes_branch(e.event_type) THEN
         e.turn_no := turnlog.turn_of(e.row_position);
         e.covers := NULL;
     END IF;
     IF e.event_type = 'delivery_dispatched' AND e.answers IS NOT NULL THEN
         e.event_type := 'call_dispatched';
-    ELSIF e.event_type LIKE 'delivery\_%' OR turnlog.changes_line(e.event_type) THEN
+    ELSIF e.event_type LIKE 'delivery\_%' OR turnlog.changes_branch(e.event_type) THEN
         IF e.ending IS NULL AND e.row_position IS NULL THEN
             RETURN NULL;
         END IF;

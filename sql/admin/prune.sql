@@ -37,7 +37,7 @@ BEGIN
         WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (first, last)
           AND coalesce(e.event_id, e.row_status) IS NULL AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
         IF NOT FOUND THEN
-            PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_digest => true);
+            PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_checksum => true);
         END IF;
     END LOOP;
     span := turnlog.next_span(NULL, turnlog.updated_at(task)); -- a delta may have been the last thing said

@@ -7,7 +7,7 @@ DECLARE
 BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
         e := turnlog.with_digests_cut(turnlog.event_at(task, at_seq));
-        UPDATE turnlog.trace_events l SET (data, digest) = (e.data, e.digest) WHERE l.task_id = task AND l.seq = at_seq;
+        UPDATE turnlog.trace_events l SET (data, checksum) = (e.data, e.checksum) WHERE l.task_id = task AND l.seq = at_seq;
     END LOOP;
 END
 $$;
@@ -31,10 +31,10 @@ DECLARE
     scrubbed int;
 BEGIN
     FOREACH target IN ARRAY targets LOOP
-        INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, covers, tenant)
-        VALUES (task, 'redacted', json_build_object('seq', target), target, summarised, head.tenant);
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, trusted, covers, tenant)
+        VALUES (task, 'redacted', json_build_object('seq', target), true, summarised, head.tenant);
     END LOOP;
-    scrubbed := turnlog.scrub(task, copies, keep_digest => false);
+    scrubbed := turnlog.scrub(task, copies, keep_checksum => false);
     IF digests <> '{}' THEN
         PERFORM turnlog.cut_digests(task, digests);
         PERFORM turnlog.rebuild(task);
@@ -57,7 +57,7 @@ DECLARE
           AND CASE WHEN e.event_type = 'task_described' THEN turnlog.details_repeating(e.data, words) <> '{}' END);
 BEGIN
     IF described <> '{}' THEN
-        PERFORM turnlog.scrub(task, described, keep_digest => false);
+        PERFORM turnlog.scrub(task, described, keep_checksum => false);
         PERFORM turnlog.rebuild_head(task);
         PERFORM turnlog.append_event(task, 'task_described', kept, tenant => head.tenant);
     END IF;
@@ -111,7 +111,7 @@ BEGIN
         targets := ARRAY(SELECT d.seq FROM turnlog.trace_events d
                          WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
                          ORDER BY d.target_seq, d.seq);
-        RETURN turnlog.scrub(task_id, targets, keep_digest => false);
+        RETURN turnlog.scrub(task_id, targets, keep_checksum => false);
     END IF;
     targets := turnlog.with_repeats(target);
     sought := turnlog.redaction_of(task_id, targets);

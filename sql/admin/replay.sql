@@ -36,7 +36,7 @@ DECLARE
     hidden int8multirange := '{}';
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l
-             WHERE l.task_id = task AND turnlog.changes_line(l.event_type) ORDER BY l.seq LOOP
+             WHERE l.task_id = task AND turnlog.changes_branch(l.event_type) ORDER BY l.seq LOOP
         changes := changes || e;
     END LOOP;
     FOR e IN

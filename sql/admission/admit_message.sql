@@ -122,11 +122,9 @@ CREATE FUNCTION turnlog.admit_message(
     e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads, last turnlog.neighbour
 ) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
-DECLARE
-    leads_in boolean := e.role = 'system'; -- no caller can give a role: append_batch and regenerate mark lead-ins so
 BEGIN
     e.role := said.role;
-    IF e.role = 'user' OR leads_in THEN
+    IF e.role = 'user' OR e.placement = 'lead-in' THEN
         e := turnlog.place_in_new_turn(e, head);
     ELSIF e.delivery IS NOT NULL THEN
         PERFORM turnlog.refuse_delivery();

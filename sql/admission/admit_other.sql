@@ -44,8 +44,7 @@ BEGIN
             RETURN e;
         WHEN e.event_type IN ('retracted', 'rewound', 'switched', 'annotated', 'compacted', 'snapshot',
                               'task_described', 'configured')
-             -- Only turnlog's own functions may write these. They set target_seq, if only to 0, which no caller can.
-             OR e.event_type IN ('redacted', 'erased', 'deleted', 'spawned') AND e.target_seq IS NOT NULL THEN
+             OR e.event_type IN ('redacted', 'erased', 'deleted', 'spawned') AND e.trusted THEN
             RETURN turnlog.admit_edit(e, head);
         ELSE
             PERFORM turnlog.refuse('invalid_input',

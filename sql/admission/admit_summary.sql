@@ -38,12 +38,12 @@ $$;
 CREATE FUNCTION turnlog.is_running(task text, last_turn int, seen_seq int) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    ending record := turnlog.last_stored(task, turnlog.whole_turns(last_turn, last_turn));
+    tail record := turnlog.last_stored(task, turnlog.whole_turns(last_turn, last_turn));
 BEGIN
-    RETURN ending.awaits_reply IS TRUE
+    RETURN tail.awaits_reply IS TRUE
         OR NOT turnlog.position_of(last_turn) <@ turnlog.summarised_turns(task, last_turn, seen_seq)
         OR EXISTS (SELECT FROM turnlog.recorded_repairs r
-                   WHERE r.task_id = task AND r.step = ending.resume AND r.reason IN ('open call', 'stream'));
+                   WHERE r.task_id = task AND r.step = tail.resume AND r.reason IN ('open call', 'stream'));
 END
 $$;
 

@@ -43,8 +43,8 @@ CREATE FUNCTION turnlog.is_rewound(turn_no int, hidden int8multirange) RETURNS b
 LANGUAGE sql IMMUTABLE
 RETURN turnlog.position_of(turn_no) <@ hidden;
 
--- Whether an event changes which line of turns is shown; see chat/versions.sql. This is no line of the transcript.
-CREATE FUNCTION turnlog.changes_line(event_type text) RETURNS boolean
+-- Whether an event changes which branch of turns is shown; see chat/versions.sql.
+CREATE FUNCTION turnlog.changes_branch(event_type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN event_type IN ('rewound', 'switched');
 
@@ -87,7 +87,7 @@ END
 $$;
 
 -- The same for a reply or a delta. After a rewind, one that names no turn is late, and stays with the rewound turn,
--- which refuses it. After a switch, the line that is shown goes on.
+-- which refuses it. After a switch, the branch that is shown goes on.
 CREATE FUNCTION turnlog.replied_turn(task text, name text, attempt int, head turnlog.task_heads) RETURNS turnlog.turns
 LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
     SELECT CASE WHEN (head).switched_seq IS NULL THEN turnlog.meant_turn(task, name, attempt, (head).live_turn)

@@ -22,8 +22,8 @@ BEGIN
     IF e.event_type = 'message' THEN
         e.format := turnlog.known_format(e.format);
         said := turnlog.read_message(e.format, e.data, e.meta);
-        IF said.problem IS NOT NULL THEN -- append_batch passes the message's index in nonce, for this error
-            PERFORM turnlog.refuse_problem(e.format, e.data, said.problem, e.nonce);
+        IF said.problem IS NOT NULL THEN
+            PERFORM turnlog.refuse_problem(e.format, e.data, said.problem, e.batch_index);
         END IF;
     END IF;
 

@@ -2,7 +2,7 @@
 
 -- Spacing and key order are not content, so a retry may come from another serialiser. jsonb cannot hold a NUL, so the
 -- last element tells one from U+FFFD; nor every number, and then the text has to do.
-CREATE FUNCTION turnlog.digest(event_type text, format text, data json, meta json) RETURNS bytea
+CREATE FUNCTION turnlog.checksum(event_type text, format text, data json, meta json) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     content json := json_build_array(event_type, format, data, meta, strpos(concat(data, meta), '\u0000') > 0);
@@ -18,11 +18,11 @@ CREATE FUNCTION turnlog.has_content(e turnlog.trace_events, event_type text, for
 RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (e).event_type = event_type AND CASE
-    WHEN (e).scrubbed THEN coalesce((e).digest = turnlog.digest(event_type, format, data, meta), true)
+    WHEN (e).scrubbed THEN coalesce((e).checksum = turnlog.checksum(event_type, format, data, meta), true)
     WHEN ((e).format, (e).data::text, (e).meta::text) IS NOT DISTINCT FROM (format, data::text, meta::text) THEN true
-    WHEN (e).digest IS NOT NULL -- a redaction has cut a provider's summary out of it
-        THEN (e).digest = turnlog.digest(event_type, format, turnlog.without_digests(format, data), meta)
-    ELSE turnlog.digest(event_type, (e).format, (e).data, (e).meta) = turnlog.digest(event_type, format, data, meta)
+    WHEN (e).checksum IS NOT NULL -- a redaction has cut a provider's summary out of it
+        THEN (e).checksum = turnlog.checksum(event_type, format, turnlog.without_digests(format, data), meta)
+    ELSE turnlog.checksum(event_type, (e).format, (e).data, (e).meta) = turnlog.checksum(event_type, format, data, meta)
 END;
 
 -- The stored event that holds a retry key: the event_id if that is taken, else the opener of the turn.

@@ -128,7 +128,7 @@ BEGIN
         END IF;
     END IF;
     IF previous.scrubbed AND (NOT of_text OR status = 'retracted') THEN -- it goes on from what was redacted
-        RETURN turnlog.scrubbed(e, keep_digest => false);
+        RETURN turnlog.scrubbed(e, keep_checksum => false);
     END IF;
     RETURN e;
 END

@@ -21,8 +21,8 @@ BEGIN
         WHEN 'message' THEN role IN ('user', 'system') -- these start it again
         WHEN 'configured' THEN true -- this and an owner may come first, and next_head lists the task for neither
         WHEN 'task_described' THEN ARRAY(SELECT json_object_keys(turnlog.readable(e.data))) = '{owner}'
-        -- An edit finds its target gone, and says so. Only turnlog's own functions can set target_seq.
-        ELSE e.event_type IN ('retracted', 'annotated', 'rewound', 'switched') OR e.target_seq IS NOT NULL END;
+        -- An edit finds its target gone, and says so.
+        ELSE e.event_type IN ('retracted', 'annotated', 'rewound', 'switched') OR e.trusted IS TRUE END;
 END
 $$;
 

@@ -42,8 +42,8 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM turnlog.retire_ids(task), turnlog.keep_usage(task);
-    INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, target_seq, last_turn, tenant)
-    VALUES (task, 'deleted', '~0', 0, latest, head.tenant) RETURNING e.seq INTO tombstone;
+    INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, trusted, last_turn, tenant)
+    VALUES (task, 'deleted', '~0', true, latest, head.tenant) RETURNING e.seq INTO tombstone;
     DELETE FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq < tombstone;
     PERFORM turnlog.delete_projections(task, NULL);
     PERFORM turnlog.add_turn(turnlog.turn_zero(task));

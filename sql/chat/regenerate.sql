@@ -51,8 +51,8 @@ BEGIN
         ORDER BY l.step, l.seq
     LOOP
         CONTINUE WHEN turnlog.is_hidden(e.task_id, e.step, e.seq, turnlog.last_seq(e.task_id));
-        INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, meta, format, tenant, role)
-        VALUES (e.task_id, 'message', e.data, new_turn, e.meta, e.format, e.tenant, 'system');
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, meta, format, tenant, placement)
+        VALUES (e.task_id, 'message', e.data, new_turn, e.meta, e.format, e.tenant, 'lead-in');
     END LOOP;
 END
 $$;

@@ -98,8 +98,8 @@ BEGIN
     ELSIF turn.ending = 'cancelled' THEN
         PERFORM turnlog.refuse_ended(turn);
     END IF;
-    INSERT INTO turnlog.trace_events (task_id, event_type, data, target_seq, tenant)
-    VALUES (child.task_id, 'spawned', link, 0, child.tenant);
+    INSERT INTO turnlog.trace_events (task_id, event_type, data, trusted, tenant)
+    VALUES (child.task_id, 'spawned', link, true, child.tenant);
     IF child.owner IS NULL AND parent.owner IS NOT NULL THEN
         PERFORM turnlog.append_event(child.task_id, 'task_described', json_build_object('owner', parent.owner),
             tenant => child.tenant);

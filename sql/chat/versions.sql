@@ -1,5 +1,5 @@
--- Turns that follow the same turn are versions of each other, so a task's turns are a tree, of which one line is shown.
--- The rest is task_heads.hidden. A rewind cuts the line, and a switch moves it; neither touches a row.
+-- Turns that follow the same turn are versions of each other, so a task's turns are a tree, of which one branch is shown.
+-- The rest is task_heads.hidden. A rewind cuts the branch, and a switch moves it; neither touches a row.
 
 -- The rewind or switch that last hid a turn, or showed it again.
 CREATE FUNCTION turnlog.last_flip(task text, of_turn int) RETURNS turnlog.trace_events
@@ -8,13 +8,13 @@ DECLARE
     flip turnlog.trace_events;
 BEGIN
     SELECT e.* INTO flip FROM turnlog.trace_events e
-    WHERE e.task_id = task AND turnlog.changes_line(e.event_type) AND turnlog.position_of(of_turn) <@ e.covers
+    WHERE e.task_id = task AND turnlog.changes_branch(e.event_type) AND turnlog.position_of(of_turn) <@ e.covers
     ORDER BY e.seq DESC LIMIT 1;
     RETURN flip;
 END
 $$;
 
--- The turn that ended the line when this one was last on it.
+-- The turn that ended the branch when this one was last on it.
 CREATE FUNCTION turnlog.last_follower(turn turnlog.turns) RETURNS turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -35,8 +35,8 @@ BEGIN
 END
 $$;
 
--- What is hidden while the line ends in this turn.
-CREATE FUNCTION turnlog.off_the_line(turn turnlog.turns) RETURNS int8multirange
+-- What is hidden while the branch ends in this turn.
+CREATE FUNCTION turnlog.off_the_branch(turn turnlog.turns) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     hidden int8multirange := turnlog.whole_turns(turn.turn_no + 1, (turnlog.turn_at(turn.task_id, NULL)).turn_no);
@@ -49,7 +49,7 @@ BEGIN
 END
 $$;
 
--- Returns NULL if the turn is shown already. The event's turn_no is where the two lines part, as a rewind's is.
+-- Returns NULL if the turn is shown already. The event's turn_no is where the two branches part, as a rewind's is.
 CREATE FUNCTION turnlog.admit_switch(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -58,15 +58,15 @@ BEGIN
     IF NOT turnlog.is_rewound(turn.turn_no, head.hidden) THEN
         RETURN NULL;
     END IF;
-    e.covers := turnlog.flipped(head.hidden, turnlog.off_the_line(turnlog.last_follower(turn)));
+    e.covers := turnlog.flipped(head.hidden, turnlog.off_the_branch(turnlog.last_follower(turn)));
     e.turn_no := turnlog.turn_of(lower(e.covers));
     e.turn_id := turn.turn_id;
     RETURN turnlog.interrupt_hidden(e, head);
 END
 $$;
 
--- A reply that was made from another line must not join this one.
-CREATE FUNCTION turnlog.require_same_line(e turnlog.trace_events, switched_seq int) RETURNS void
+-- A reply that was made from another branch must not join this one.
+CREATE FUNCTION turnlog.require_same_branch(e turnlog.trace_events, switched_seq int) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF e.turn_no >= (turnlog.event_at(e.task_id, switched_seq)).turn_no THEN

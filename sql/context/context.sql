@@ -8,16 +8,16 @@ RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"' || tools_
 
 -- All that an answer has beside its items, as JSON.
 CREATE FUNCTION turnlog.trailer(
-    rules turnlog.format_traits, now turnlog.cursor, ending turnlog.context_end, replaces int
+    rules turnlog.format_traits, now turnlog.cursor, tail turnlog.context_tail, replaces int
 ) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    now.resume := ending.resume;
-    now.items := ending.items;
+    now.resume := tail.resume;
+    now.items := tail.items;
     RETURN concat(
-        '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (ending.awaits_reply IS NOT FALSE)::text,
-        ',"system":' || ending.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
-        ',"tools":' || ending.tools || ',"tools_key":"' || rules.tools_key || '"',
+        '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (tail.awaits_reply IS NOT FALSE)::text,
+        ',"system":' || tail.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
+        ',"tools":' || tail.tools || ',"tools_key":"' || rules.tools_key || '"',
         CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(json_strip_nulls(to_json(now))::text)::text END,
         '}');
 END
@@ -56,7 +56,7 @@ BEGIN
     -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
     RETURN QUERY
     SELECT turnlog.turn_of(coalesce(m.step, p.step)),
-           coalesce(m.text, p.messages, turnlog.trailer(f.rules, now, p.ending, held.items))
+           coalesce(m.text, p.messages, turnlog.trailer(f.rules, now, p.tail, held.items))
     FROM turnlog.pieces(f, whole) p
     LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
                        WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until

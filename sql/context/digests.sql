@@ -9,7 +9,7 @@ CREATE FUNCTION turnlog.with_digests_cut(e turnlog.trace_events) RETURNS turnlog
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     e.data := turnlog.without_digests(e.format, e.data);
-    e.digest := turnlog.digest(e.event_type, e.format, e.data, e.meta);
+    e.checksum := turnlog.checksum(e.event_type, e.format, e.data, e.meta);
     RETURN e;
 END
 $$;

@@ -67,9 +67,9 @@ BEGIN
 END
 $$;
 
--- A frame's rendered pieces, and its ending. Each step is arranged and written by itself, unless it runs on from the
--- one before. ending is that of the last step that is not rendered, and stands unless a rendered piece comes after it.
-CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, ending turnlog.context_end)
+-- A frame's rendered pieces, and its tail. Each step is arranged and written by itself, unless it runs on from the
+-- one before. tail is that of the last step that is not rendered, and stands unless a rendered piece comes after it.
+CREATE FUNCTION turnlog.written_pieces(f turnlog.frame, survey turnlog.survey, tail turnlog.context_tail)
 RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -107,7 +107,7 @@ BEGIN
                                           THEN turnlog.media_bytes(waiting, piece.messages, f.media_cost) END;
                 RETURN NEXT piece;
                 f.at_start := false;
-                IF (piece.step > ending.resume) IS NOT FALSE THEN
+                IF (piece.step > tail.resume) IS NOT FALSE THEN
                     last := piece;
                     last_parts := waiting;
                 END IF;
@@ -127,42 +127,42 @@ BEGIN
     END LOOP;
     IF last.step IS NOT NULL THEN
         -- A later read cannot resume at a piece that begins with a message which only the start of a context gets.
-        ending := ROW(CASE WHEN (last_parts[1]).message IS NOT NULL THEN last.step END,
+        tail := ROW(CASE WHEN (last_parts[1]).message IS NOT NULL THEN last.step END,
                       turnlog.count_items(last.messages), turnlog.awaits_reply(last_parts), NULL, NULL);
-    ELSIF ending.resume <@ survey.translated THEN
-        ending.items := (SELECT coalesce(turnlog.count_items(t.messages), ending.items)
-                         FROM turnlog.translate(f, int8multirange(turnlog.only_step(ending.resume))) t);
+    ELSIF tail.resume <@ survey.translated THEN
+        tail.items := (SELECT coalesce(turnlog.count_items(t.messages), tail.items)
+                         FROM turnlog.translate(f, int8multirange(turnlog.only_step(tail.resume))) t);
     END IF;
-    ending.tools := tools;
-    ending.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
-    RETURN NEXT ROW(NULL, NULL, NULL, NULL, ending)::turnlog.piece;
+    tail.tools := tools;
+    tail.preamble := CASE WHEN preamble <> '{}' THEN turnlog.write_preamble(f.format, preamble::json[]) END;
+    RETURN NEXT ROW(NULL, NULL, NULL, NULL, tail)::turnlog.piece;
 END
 $$;
 
--- The pieces of a frame in order, and last one that has only the ending. whole is as for survey.
+-- The pieces of a frame in order, and last one that has only the tail. whole is as for survey.
 CREATE FUNCTION turnlog.pieces(f turnlog.frame, whole int8multirange DEFAULT NULL) RETURNS SETOF turnlog.piece
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     survey turnlog.survey := turnlog.survey(f, whole);
-    ending turnlog.context_end := turnlog.last_stored(f.task_id, f.shown - survey.steps);
+    tail turnlog.context_tail := turnlog.last_stored(f.task_id, f.shown - survey.steps);
 BEGIN
     IF isempty(survey.steps + survey.translated)
        AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
         RETURN QUERY -- nothing to render
-        SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.context_end FROM unnest(f.shown) AS span
-        UNION ALL SELECT NULL, NULL, NULL, NULL, ending;
+        SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.context_tail FROM unnest(f.shown) AS span
+        UNION ALL SELECT NULL, NULL, NULL, NULL, tail;
         RETURN;
     END IF;
-    IF ending.resume <@ survey.translated AND NOT ending.awaits_reply
-       AND turnlog.reply_ends_in_whitespace(f.task_id, ending.resume) THEN
-        survey.steps := survey.steps + int8multirange(turnlog.only_step(ending.resume));
-        ending := turnlog.last_stored(f.task_id, f.shown - survey.steps);
+    IF tail.resume <@ survey.translated AND NOT tail.awaits_reply
+       AND turnlog.reply_ends_in_whitespace(f.task_id, tail.resume) THEN
+        survey.steps := survey.steps + int8multirange(turnlog.only_step(tail.resume));
+        tail := turnlog.last_stored(f.task_id, f.shown - survey.steps);
     END IF;
     -- All that follows the last unrendered step is rendered or empty. As one range, it shows which piece is the last.
-    survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(ending.resume + 1, 0)));
+    survey.steps := survey.steps + (f.shown - turnlog.positions(0, coalesce(tail.resume + 1, 0)));
     survey.translated := survey.translated - survey.steps;
     RETURN QUERY
-    SELECT * FROM turnlog.written_pieces(f, survey, ending)
+    SELECT * FROM turnlog.written_pieces(f, survey, tail)
     UNION ALL SELECT * FROM turnlog.translate(f, survey.translated) WHERE NOT isempty(survey.translated)
     UNION ALL SELECT lower(span), upper(span), NULL, NULL, NULL
               FROM unnest(f.shown - survey.steps - survey.translated - turnlog.summary_span(f)) AS span

@@ -15,7 +15,7 @@ BEGIN
     IF seen.task <> hashtext(e.task_id) OR seen.seq >= e.seq THEN
         PERFORM turnlog.refuse('invalid_input', format('seen is not the cursor of a context of task %s', e.task_id));
     ELSIF seen.seq < head.switched_seq THEN
-        PERFORM turnlog.require_same_line(e, head.switched_seq);
+        PERFORM turnlog.require_same_branch(e, head.switched_seq);
     END IF;
     -- Only what the model saw is kept. The other fields serve held reads.
     RETURN json_strip_nulls(to_json(ROW(

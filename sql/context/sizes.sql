@@ -13,7 +13,7 @@ BEGIN
     RETURN QUERY
     SELECT * FROM (
         SELECT coalesce(m.step, p.step, 0), CASE
-                   WHEN p.step IS NULL THEN CASE WHEN f.at_start THEN turnlog.bytes_outside(f, p.ending) END
+                   WHEN p.step IS NULL THEN CASE WHEN f.at_start THEN turnlog.bytes_outside(f, p.tail) END
                    WHEN p.messages IS NOT NULL THEN octet_length(p.messages) + 1 + coalesce(p.media_bytes, 0)
                    WHEN m.media IS NULL OR media_cost IS NOT NULL
                        THEN m.bytes + 1 + coalesce(m.media::bigint * media_cost, 0)
@@ -29,11 +29,11 @@ END
 $$;
 
 -- Less one, because each item is counted with a comma.
-CREATE FUNCTION turnlog.bytes_outside(f turnlog.frame, ending turnlog.context_end) RETURNS int
+CREATE FUNCTION turnlog.bytes_outside(f turnlog.frame, tail turnlog.context_tail) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN octet_length(turnlog.fragment(
-        (f.rules).list_key, (f.rules).preamble_key, ending.preamble, (f.rules).tools_key, ending.tools, '')) - 1;
+        (f.rules).list_key, (f.rules).preamble_key, tail.preamble, (f.rules).tools_key, tail.tools, '')) - 1;
 END
 $$;
 

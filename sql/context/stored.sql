@@ -5,7 +5,7 @@ SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wi
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
 
 -- How a context ends, and what it has outside its list.
-CREATE TYPE turnlog.context_end AS (
+CREATE TYPE turnlog.context_tail AS (
     resume       bigint, -- its last step, or the first of the last few if they were written together
     items        int,    -- from there on
     awaits_reply boolean, -- NULL if it is empty
@@ -19,7 +19,7 @@ CREATE TYPE turnlog.piece AS (
     stored_until bigint, -- stored: the position after its last
     messages     text,   -- translated or rendered: its items, joined by commas,
     media_bytes  bigint, -- and what a budget adds to their length for media
-    ending       turnlog.context_end -- the last piece has only this
+    tail         turnlog.context_tail -- the last piece has only this
 );
 
 CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
@@ -42,21 +42,21 @@ BEGIN
 END
 $$;
 
--- The last step with a message among these positions, as the ending of a context that sends it as stored.
-CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.context_end
+-- The last step with a message among these positions, as the tail of a context that sends it as stored.
+CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.context_tail
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    ending turnlog.context_end;
+    tail turnlog.context_tail;
 BEGIN
     WHILE NOT isempty(within) LOOP
         SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
-        INTO ending
+        INTO tail
         FROM turnlog.stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
         GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
-        IF ending.resume IS NULL OR ending.resume <@ within THEN
-            RETURN ending;
+        IF tail.resume IS NULL OR tail.resume <@ within THEN
+            RETURN tail;
         END IF;
-        within := within * turnlog.positions(0, ending.resume);
+        within := within * turnlog.positions(0, tail.resume);
     END LOOP;
     RETURN NULL;
 END

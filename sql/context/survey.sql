@@ -83,7 +83,7 @@ CREATE FUNCTION turnlog.with_neighbours(
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     run int8range;
-    before turnlog.context_end;
+    before turnlog.context_tail;
     after record;
     reach int8range[];
 BEGIN

@@ -116,17 +116,17 @@ BEGIN
     END IF;
     FOR n IN 1..size LOOP
         next.batch := CASE WHEN n = opener OR n = 1 AND retry_key IS NOT NULL THEN ARRAY[n - 1, size - n] END;
-        next.role := CASE WHEN n <@ leading_in THEN 'system' END; -- tells admit_message that it leads in
+        next.placement := CASE WHEN n <@ leading_in THEN 'lead-in' END;
         next.turn_id := CASE WHEN n >= coalesce(opener, 1) OR int4range(n, opener) <@ leading_in THEN named_turn END;
         next.followed := nullif(n < size, false);
         next.data := messages[n];
         next.meta := metas[n];
-        next.nonce := n - 1; -- for an error to name the message by. The trigger then draws the real one
+        next.batch_index := n - 1;
         INSERT INTO turnlog.trace_events AS e
                (task_id, event_type, data, turn_id, event_id, attempt, meta,
-                expected_seq, created_at, format, tenant, seen, batch, role, nonce, followed)
+                expected_seq, created_at, format, tenant, seen, batch, placement, batch_index, followed)
         VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
-                expected, at, in_format, for_tenant, cursor, next.batch, next.role, next.nonce, next.followed)
+                expected, at, in_format, for_tenant, cursor, next.batch, next.placement, next.batch_index, next.followed)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := CASE WHEN expected IS NOT NULL THEN receipt.seq END;

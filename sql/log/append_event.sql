@@ -27,7 +27,7 @@ BEGIN
     ELSIF event_type = 'snapshot' THEN
         RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
     END IF;
-    IF turnlog.changes_line(event_type) THEN
+    IF turnlog.changes_branch(event_type) THEN
         turn := turnlog.turn_named(task, coalesce(turnlog.readable(data) ->> 'turn_id', turn_id));
         first := turnlog.last_flip(task, turn.turn_no);
         IF first.seq IS NULL OR event_type = 'switched' AND first.turn_id <> turn.turn_id THEN

@@ -18,7 +18,7 @@ BEGIN
     END IF;
     meta := turnlog.with_keys(to_json(report), json_build_object('format', format)::text);
     IF event_id IS NULL AND report.response_id <> '' THEN
-        event_id := 'turnlog.usage:' || encode(turnlog.digest('trace.usage', turn_id, '{}', meta), 'hex');
+        event_id := 'turnlog.usage:' || encode(turnlog.checksum('trace.usage', turn_id, '{}', meta), 'hex');
     END IF;
     RETURN turnlog.append_event(task_id, 'trace.usage', '{}', turn_id, event_id, meta => meta, tenant => tenant);
 END

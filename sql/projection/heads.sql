@@ -15,7 +15,7 @@ $$;
 -- The event hides a message, or turns.
 CREATE FUNCTION turnlog.takes_away(event_type text, step bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.changes_line(event_type) OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
+RETURN turnlog.changes_branch(event_type) OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
 
 -- The earliest place at which an event changes what the model reads, if it does. Marking a stream changes no text.
 CREATE FUNCTION turnlog.touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
@@ -112,7 +112,7 @@ BEGIN
         head := turnlog.new_head(e.task_id, e.tenant, false);
         head.deleted_seq := e.seq;
         head.deleted_turns := e.last_turn;
-    ELSIF turnlog.changes_line(e.event_type) THEN
+    ELSIF turnlog.changes_branch(e.event_type) THEN
         head.hidden := turnlog.flipped(head.hidden, e.covers);
         head.switched_seq := CASE WHEN e.event_type = 'switched' THEN e.seq END;
         head.live_turn := CASE WHEN head.live_turn < e.turn_no THEN head.live_turn END;

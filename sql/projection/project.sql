@@ -6,7 +6,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     after turnlog.task_heads := turnlog.next_head(head, e);
 BEGIN
-    IF e.delivery IS NOT NULL OR turnlog.changes_line(e.event_type) THEN
+    IF e.delivery IS NOT NULL OR turnlog.changes_branch(e.event_type) THEN
         after.ready_at := turnlog.task_ready_at(e.task_id);
     END IF;
     RETURN after *<> head AND turnlog.save_head(after); -- *<> compares bytes, since json has no equality
@@ -73,7 +73,7 @@ BEGIN
     IF coalesce(e.delivery, e.ending) IS NOT NULL THEN
         done := turnlog.move_turn(turnlog.turn_at(e.task_id, e.turn_no), e);
     END IF;
-    IF turnlog.changes_line(e.event_type) THEN
+    IF turnlog.changes_branch(e.event_type) THEN
         FOR turn IN SELECT q.* FROM turnlog.queued_turns q WHERE q.task_id = e.task_id AND q.turn_no >= e.turn_no LOOP
             done := turnlog.move_turn(turn, e);
         END LOOP;

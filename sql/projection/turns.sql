@@ -13,7 +13,7 @@ RETURN ROW((e).turn_no, (e).seq, turnlog.last_standing((e).turn_no - 1, hidden),
 CREATE FUNCTION turnlog.moved_turn(turn turnlog.turns, e turnlog.trace_events) RETURNS turnlog.turns
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF turnlog.changes_line(e.event_type) THEN
+    IF turnlog.changes_branch(e.event_type) THEN
         e.delivery := 'cancelled';
         e.ending := 'cancelled';
     ELSIF e.event_type = 'delivery_claimed' THEN

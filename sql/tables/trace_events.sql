@@ -31,7 +31,7 @@ CREATE TABLE turnlog.trace_events (
     last_turn    int,          -- compacted: the last turn that it summarises, in whole or in part; deleted: the last
     name         text COLLATE "C", -- snapshot: its name; record: its key
     batch        int[],        -- in a keyed batch: how many events come {before, after} this one
-    digest       bytea,        -- what a retry must match, once prune has removed the payload, or redact a part of it
+    checksum     bytea,        -- what a retry must match, once prune has removed the payload, or redact a part of it
     copied       boolean,      -- made by fork
     scrubbed     boolean,      -- payload removed by redact or prune
     step         bigint,       -- the step that it belongs to, if it bears on the context; see base/positions.sql
@@ -50,6 +50,11 @@ CREATE TABLE turnlog.trace_events (
     -- See admission/admit_finish.sql.
     followed     boolean,      -- message: another of its batch comes next
     no_answer    text,         -- a response, and the failure that it causes: why it leaves the user no answer
+
+    -- What turnlog's own functions tell admission. No caller is granted these.
+    trusted      boolean,      -- it is of a type that only they may write
+    placement    text,         -- message: 'lead-in' if it belongs to the turn of the question that follows it
+    batch_index  int,          -- message: its place in a list, from 0, for an error to name it by
     PRIMARY KEY (task_id, seq)
 );
 
