@@ -106,7 +106,7 @@ $$;
 DO $$
 DECLARE
     readers text[] := ARRAY[
-        'turnlog.both_versions',
+        'turnlog._both_versions',
         'turnlog.changes',
         'turnlog.context_rows',
         'turnlog.explain',
@@ -178,12 +178,12 @@ BEGIN
             SELECT sum(citus_total_relation_size(c.oid)) INTO projection_bytes
             FROM pg_class c JOIN pg_dist_partition d ON d.logicalrelid = c.oid AND d.partmethod = 'h'
             WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
-            RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog.backlog b; $body$
+            RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog._backlog b; $body$
             WHEN source IS NOT NULL THEN format('RETURN QUERY %s;', source)
             WHEN name = 'usage' THEN $body$
             RETURN QUERY SELECT * FROM turnlog.list_usage(id) r WHERE r.task_id = id;
             IF id IS NULL THEN
-                RETURN QUERY SELECT * FROM turnlog.past_usage p WHERE p.tenant = turnlog.current_tenant();
+                RETURN QUERY SELECT * FROM turnlog._past_usage p WHERE p.tenant = turnlog.current_tenant();
             END IF; $body$
             WHEN per_task THEN format('RETURN QUERY SELECT * FROM turnlog.list_%s(id) r WHERE r.task_id = id;', name)
             ELSE format('RETURN QUERY SELECT * FROM turnlog.list_%s();', name) END;

@@ -12,7 +12,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.versions, turnlog.search, turnlog.subtasks,
     turnlog.feed,
     -- A view calls these with its reader's rights. None reads a table.
-    turnlog.current_tenant, turnlog.call_handle, turnlog.is_visible, turnlog.is_said, turnlog.join_deltas
+    turnlog.current_tenant, turnlog._call_handle, turnlog._is_visible, turnlog._is_said, turnlog._join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
@@ -33,8 +33,8 @@ GRANT EXECUTE ON FUNCTION
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
     turnlog.full_feed, turnlog.append_events, turnlog.records,
     -- For the views, as above.
-    turnlog.is_live, turnlog.hides, turnlog.reasoning_text, turnlog.usage_of, turnlog.may_report,
-    turnlog.mentions_usage, turnlog.counts_of, turnlog.day_of
+    turnlog._is_live, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of, turnlog._may_report,
+    turnlog._mentions_usage, turnlog._counts_of, turnlog._day_of
 TO turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.status, turnlog.all_queue, turnlog.all_usage TO turnlog_admin;
@@ -43,7 +43,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.verify, turnlog.rebuild, turnlog.erase, turnlog.redact, turnlog.prune, turnlog.task_ids,
     turnlog.expire, turnlog.finish_upgrade,
     -- For the check on placeholders, and for status.
-    turnlog.is_blank, turnlog.whitespace, turnlog.projections
+    turnlog._is_blank, turnlog._whitespace, turnlog._projections
 TO turnlog_admin;
 
 -- The views and functions run with the owner's rights and filter by tenant themselves. These cover direct reads.

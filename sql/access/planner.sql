@@ -9,10 +9,10 @@ BEGIN
         SELECT p.oid FROM pg_proc p
         WHERE p.pronamespace = 'turnlog'::regnamespace AND (
             p.prosecdef AND p.proname NOT IN (
-                'append', 'append_event', 'context_since', 'join_deltas', 'reasoning_text',
-                'record_usage', 'require_revision', 'usage_of', 'counts_of')
+                'append', 'append_event', 'context_since', '_join_deltas', '_reasoning_text',
+                'record_usage', 'require_revision', '_usage_of', '_counts_of')
             -- append itself only inserts. These are where it looks something up.
-            OR p.proname IN ('append_batch', 'cancel_subtasks', 'receipt_of', 'repeated_event'))
+            OR p.proname IN ('_append_batch', '_cancel_subtasks', '_receipt_of', '_repeated_event'))
         ORDER BY p.proname
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '

@@ -1,6 +1,6 @@
 -- The next task after a place in heads_by_tenant. That is in order of tenant, length of span and start of span, so each
 -- run of one tenant and one length has its idlest tasks first.
-CREATE FUNCTION turnlog.next_by_span(of_tenant text, of_length interval, after_start timestamptz, after_task text)
+CREATE FUNCTION turnlog._next_by_span(of_tenant text, of_length interval, after_start timestamptz, after_task text)
 RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
@@ -17,20 +17,20 @@ $$;
 
 -- Locks a task and its sub-agents, and tells whether none has said anything since then. One that is locked is being
 -- written to. Nothing here waits, so the order in which expire comes to its tasks can cause no deadlock.
-CREATE FUNCTION turnlog.lock_if_idle(task text, since timestamptz) RETURNS boolean
+CREATE FUNCTION turnlog._lock_if_idle(task text, since timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     child turnlog.task_heads;
 BEGIN
-    IF turnlog.updated_at(task) >= since THEN
+    IF turnlog._updated_at(task) >= since THEN
         RETURN false;
     END IF;
     PERFORM FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
-    IF NOT FOUND OR turnlog.updated_at(task) >= since THEN
+    IF NOT FOUND OR turnlog._updated_at(task) >= since THEN
         RETURN false;
     END IF;
-    FOR child IN SELECT * FROM turnlog.children_of(task) LOOP
-        IF NOT turnlog.lock_if_idle(child.task_id, since) THEN
+    FOR child IN SELECT * FROM turnlog._children_of(task) LOOP
+        IF NOT turnlog._lock_if_idle(child.task_id, since) THEN
             RETURN false;
         END IF;
     END LOOP;
@@ -42,21 +42,21 @@ CREATE FUNCTION turnlog.expire(idle_for interval, max_rows int DEFAULT NULL, onl
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     since timestamptz := now() - least(idle_for, '2000 years');
-    head turnlog.task_heads := turnlog.next_by_span(coalesce(only_tenant, ''), '0', '-infinity', '');
+    head turnlog.task_heads := turnlog._next_by_span(coalesce(only_tenant, ''), '0', '-infinity', '');
     start timestamptz;
     expired int := 0;
 BEGIN
     IF (idle_for > '0') IS NOT TRUE OR max_rows < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'idle_for must be a time above 0, and max_rows at least 1');
+        PERFORM turnlog._refuse('invalid_input', 'idle_for must be a time above 0, and max_rows at least 1');
     END IF;
     WHILE head.tenant = coalesce(only_tenant, head.tenant) AND expired IS DISTINCT FROM max_rows LOOP
         start := CASE WHEN lower(head.active) < since THEN lower(head.active) ELSE 'infinity' END; -- to the next run
         IF start < since AND head.parent_task IS NULL THEN
-            IF turnlog.lock_if_idle(head.task_id, since) THEN
-                expired := expired + turnlog.delete_family(head.task_id)::int;
+            IF turnlog._lock_if_idle(head.task_id, since) THEN
+                expired := expired + turnlog._delete_family(head.task_id)::int;
             END IF;
         END IF;
-        head := turnlog.next_by_span(head.tenant, upper(head.active) - lower(head.active), start, head.task_id);
+        head := turnlog._next_by_span(head.tenant, upper(head.active) - lower(head.active), start, head.task_id);
     END LOOP;
     RETURN expired;
 END

@@ -2,14 +2,14 @@
 -- and is written only if today's code would project it otherwise. Until then its usage is read from its log.
 -- Lock order: the row of progress, then heads by id.
 
-CREATE FUNCTION turnlog.bring_up_to_date(task text) RETURNS void
+CREATE FUNCTION turnlog._bring_up_to_date(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    outdated text[] := ARRAY(SELECT DISTINCT d.projection FROM turnlog.differences(task) d);
+    outdated text[] := ARRAY(SELECT DISTINCT d.projection FROM turnlog._differences(task) d);
 BEGIN
     IF outdated = '{usage_reports}' THEN
-        PERFORM turnlog.lock_task(task, NULL);
-        PERFORM turnlog.rebuild_usage(task);
+        PERFORM turnlog._lock_task(task, NULL);
+        PERFORM turnlog._rebuild_usage(task);
     ELSIF outdated <> '{}' THEN
         PERFORM turnlog.rebuild(task);
     END IF;
@@ -24,7 +24,7 @@ DECLARE
     tasks text[];
 BEGIN
     IF coalesce(max_rows, 0) < 1 THEN
-        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1');
+        PERFORM turnlog._refuse('invalid_input', 'max_rows must be at least 1');
     END IF;
     SELECT p.after_task, p.through_task INTO after, through FROM turnlog.upgrade_progress p FOR UPDATE;
     IF NOT FOUND THEN
@@ -33,7 +33,7 @@ BEGIN
     tasks := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.task_id > after AND h.task_id <= through
                    ORDER BY h.task_id LIMIT max_rows);
     FOREACH after IN ARRAY tasks LOOP
-        PERFORM turnlog.bring_up_to_date(after);
+        PERFORM turnlog._bring_up_to_date(after);
     END LOOP;
     IF cardinality(tasks) < max_rows OR after = through THEN
         DELETE FROM turnlog.upgrade_progress;

@@ -1,15 +1,15 @@
 -- A fork has no claims, so it keeps of a claim's move only what it did to the turn, its calls or its stream.
 -- It has one branch of turns, so the same goes for a rewind or a switch. NULL if the fork does not need it.
-CREATE FUNCTION turnlog.forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._forked_event(e turnlog.trace_events, new_task text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF turnlog.changes_branch(e.event_type) THEN
-        e.turn_no := turnlog.turn_of(e.row_position);
+    IF turnlog._changes_branch(e.event_type) THEN
+        e.turn_no := turnlog._turn_of(e.row_position);
         e.covers := NULL;
     END IF;
     IF e.event_type = 'delivery_dispatched' AND e.answers IS NOT NULL THEN
         e.event_type := 'call_dispatched';
-    ELSIF e.event_type LIKE 'delivery\_%' OR turnlog.changes_branch(e.event_type) THEN
+    ELSIF e.event_type LIKE 'delivery\_%' OR turnlog._changes_branch(e.event_type) THEN
         IF e.ending IS NULL AND e.row_position IS NULL THEN
             RETURN NULL;
         END IF;
@@ -23,36 +23,36 @@ $$;
 
 -- The events whose payload no view shows: hidden messages with their annotations, hidden failures, and deltas that are
 -- hidden or replaced.
-CREATE FUNCTION turnlog.unseen_events(task text) RETURNS int4multirange
+CREATE FUNCTION turnlog._unseen_events(task text) RETURNS int4multirange
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    hidden int[] := ARRAY(SELECT r.seq FROM turnlog.repairs r WHERE r.task_id = task AND turnlog.hides(r.reason));
+    hidden int[] := ARRAY(SELECT r.seq FROM turnlog.repairs r WHERE r.task_id = task AND turnlog._hides(r.reason));
 BEGIN
     hidden := hidden || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         JOIN turnlog.transcript t ON t.task_id = e.task_id AND t.position = e.row_position
-        WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated') AND NOT turnlog.is_visible(t.status));
-    RETURN (SELECT range_agg(int4range(seq, seq + 1)) FROM unnest(hidden || turnlog.prunable(task, NULL, NULL)) AS seq);
+        WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated') AND NOT turnlog._is_visible(t.status));
+    RETURN (SELECT range_agg(int4range(seq, seq + 1)) FROM unnest(hidden || turnlog._prunable(task, NULL, NULL)) AS seq);
 END
 $$;
 
 -- Whether a message has nothing but results for calls that are hidden, and so is in no view.
-CREATE FUNCTION turnlog.answers_only_hidden(e turnlog.trace_events, unseen int4multirange) RETURNS boolean
+CREATE FUNCTION turnlog._answers_only_hidden(e turnlog.trace_events, unseen int4multirange) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN e.role = 'tool' AND (SELECT bool_and(turnlog.ref_seq(ref) <@ unseen) FROM unnest(e.answers) AS ref)
-       AND (turnlog.line_of(e)).position IS NULL;
+    RETURN e.role = 'tool' AND (SELECT bool_and(turnlog._ref_seq(ref) <@ unseen) FROM unnest(e.answers) AS ref)
+       AND (turnlog._line_of(e)).position IS NULL;
 END
 $$;
 
 -- The copies have no retry keys or fences. They keep their seq and their other stamps, so the fork's
 -- context is the original's, byte for byte. What is unseen there keeps only its place, with no payload.
-CREATE FUNCTION turnlog.copy_events(source turnlog.task_heads, new_task text, through int) RETURNS void
+CREATE FUNCTION turnlog._copy_events(source turnlog.task_heads, new_task text, through int) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := source.task_id;
     summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.last_turn <= copy_events.through);
-    unseen int4multirange := turnlog.unseen_events(task);
+    unseen int4multirange := turnlog._unseen_events(task);
     e turnlog.trace_events;
     is_copied boolean;
 BEGIN
@@ -62,14 +62,14 @@ BEGIN
           AND l.event_type NOT IN ('snapshot', 'record', 'deleted', 'spawned')
         ORDER BY l.seq
     LOOP
-        CONTINUE WHEN e.answers IS NOT NULL AND unseen IS NOT NULL AND turnlog.answers_only_hidden(e, unseen);
-        e.data := CASE WHEN unseen IS NULL THEN e.data ELSE turnlog.sound_data(e) END;
-        e := turnlog.forked_event(CASE WHEN e.seq <@ unseen THEN turnlog.scrubbed(e, false) ELSE e END, new_task);
+        CONTINUE WHEN e.answers IS NOT NULL AND unseen IS NOT NULL AND turnlog._answers_only_hidden(e, unseen);
+        e.data := CASE WHEN unseen IS NULL THEN e.data ELSE turnlog._sound_data(e) END;
+        e := turnlog._forked_event(CASE WHEN e.seq <@ unseen THEN turnlog._scrubbed(e, false) ELSE e END, new_task);
         is_copied := CASE e.event_type
             WHEN 'task_described' THEN true
             WHEN 'configured' THEN true
             WHEN 'compacted' THEN e.seq = ANY (summaries)
-            ELSE e.turn_no <= through AND NOT turnlog.is_rewound(e.turn_no, source.hidden) END;
+            ELSE e.turn_no <= through AND NOT turnlog._is_rewound(e.turn_no, source.hidden) END;
         IF NOT is_copied AND e.event_type = 'redacted' AND e.covers IS NOT NULL THEN
             -- Its turn is not copied, but the thinking over a summary that it removed is stale in the fork too.
             SELECT 0, '~0', NULL, NULL, NULL, NULL
@@ -99,23 +99,23 @@ DECLARE
     source turnlog.task_heads;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    PERFORM turnlog.check_id('task_id', task_id), turnlog.check_id('new_task_id', new_task_id);
-    PERFORM turnlog.lock_task(least(task_id, new_task_id), tenant),
-            turnlog.lock_task(greatest(task_id, new_task_id), tenant);
-    source := turnlog.read_head(task_id, tenant);
+    PERFORM turnlog._check_id('task_id', task_id), turnlog._check_id('new_task_id', new_task_id);
+    PERFORM turnlog._lock_task(least(task_id, new_task_id), tenant),
+            turnlog._lock_task(greatest(task_id, new_task_id), tenant);
+    source := turnlog._read_head(task_id, tenant);
     IF source.active IS NULL THEN -- it holds nothing, or was deleted and has not started again
-        PERFORM turnlog.refuse('not_found', format('there is no task %s', task_id));
-    ELSIF turnlog.last_seq(new_task_id) = 0 THEN
-        turn := CASE WHEN through_turn IS NOT NULL THEN turnlog.required_turn(task_id, through_turn) END;
-        IF turnlog.is_rewound(turn.turn_no, source.hidden) THEN
-            PERFORM turnlog.refuse('wrong_state', format('turn %s of task %s was rewound', through_turn, task_id));
+        PERFORM turnlog._refuse('not_found', format('there is no task %s', task_id));
+    ELSIF turnlog._last_seq(new_task_id) = 0 THEN
+        turn := CASE WHEN through_turn IS NOT NULL THEN turnlog._required_turn(task_id, through_turn) END;
+        IF turnlog._is_rewound(turn.turn_no, source.hidden) THEN
+            PERFORM turnlog._refuse('wrong_state', format('turn %s of task %s was rewound', through_turn, task_id));
         END IF;
-        PERFORM turnlog.copy_events(source, new_task_id, (turnlog.turn_at(task_id, turn.turn_no)).turn_no);
-        IF turnlog.last_seq(new_task_id) > 0 THEN
+        PERFORM turnlog._copy_events(source, new_task_id, (turnlog._turn_at(task_id, turn.turn_no)).turn_no);
+        IF turnlog._last_seq(new_task_id) > 0 THEN
             PERFORM turnlog.rebuild(new_task_id);
         END IF;
-    ELSIF (turnlog.keyed_event(new_task_id, 'turnlog.fork', NULL)).seq IS NULL THEN
-        PERFORM turnlog.refuse('key_conflict', format('task %s exists, or did', new_task_id));
+    ELSIF (turnlog._keyed_event(new_task_id, 'turnlog.fork', NULL)).seq IS NULL THEN
+        PERFORM turnlog._refuse('key_conflict', format('task %s exists, or did', new_task_id));
     END IF;
     RETURN turnlog.append_event(
         new_task_id, 'trace.forked', json_build_object('from', task_id, 'through_turn', through_turn),

@@ -1,9 +1,9 @@
 -- Deltas whose text nothing shows any more, and traces from before a time.
-CREATE FUNCTION turnlog.prunable(task text, traces_before timestamptz, max_rows int) RETURNS int[]
+CREATE FUNCTION turnlog._prunable(task text, traces_before timestamptz, max_rows int) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     superseded int[] := ARRAY(
-        SELECT s.seq FROM turnlog.reasoning_streams s WHERE s.task_id = task AND s.superseded_by IS NOT NULL);
+        SELECT s.seq FROM turnlog._reasoning_streams s WHERE s.task_id = task AND s.superseded_by IS NOT NULL);
 BEGIN
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
@@ -17,7 +17,7 @@ END
 $$;
 
 -- An event stays, without its payload, if a retry, a replay or the task's seq still needs it.
-CREATE FUNCTION turnlog.prune_task(task text, traces_before timestamptz, max_rows int) RETURNS int
+CREATE FUNCTION turnlog._prune_task(task text, traces_before timestamptz, max_rows int) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     seqs int[];
@@ -26,21 +26,21 @@ DECLARE
     last int;
     span tstzrange;
 BEGIN
-    IF cardinality(turnlog.prunable(task, traces_before, 1)) = 0 OR (turnlog.lock_task(task, NULL)).erased THEN
+    IF cardinality(turnlog._prunable(task, traces_before, 1)) = 0 OR (turnlog._lock_task(task, NULL)).erased THEN
         RETURN 0;
     END IF;
-    seqs := turnlog.prunable(task, traces_before, max_rows);
+    seqs := turnlog._prunable(task, traces_before, max_rows);
     first := (SELECT coalesce(h.deleted_seq, 0) + 1 FROM turnlog.task_heads h WHERE h.task_id = task);
-    last := turnlog.last_seq(task);
+    last := turnlog._last_seq(task);
     FOREACH at_seq IN ARRAY seqs LOOP
         DELETE FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq = at_seq AND e.seq NOT IN (first, last)
           AND coalesce(e.event_id, e.row_status) IS NULL AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
         IF NOT FOUND THEN
-            PERFORM turnlog.scrub(task, ARRAY[at_seq], keep_checksum => true);
+            PERFORM turnlog._scrub(task, ARRAY[at_seq], keep_checksum => true);
         END IF;
     END LOOP;
-    span := turnlog.next_span(NULL, turnlog.updated_at(task)); -- a delta may have been the last thing said
+    span := turnlog._next_span(NULL, turnlog._updated_at(task)); -- a delta may have been the last thing said
     UPDATE turnlog.task_heads h SET active = span WHERE h.task_id = task AND NOT h.active @> span;
     RETURN cardinality(seqs);
 END
@@ -55,10 +55,10 @@ DECLARE
     pruned int := 0;
 BEGIN
     IF coalesce(max_rows, 0) < 1 OR traces_older_than < '0' THEN
-        PERFORM turnlog.refuse('invalid_input', 'max_rows must be at least 1, and traces_older_than not negative');
+        PERFORM turnlog._refuse('invalid_input', 'max_rows must be at least 1, and traces_older_than not negative');
     END IF;
     FOREACH task IN ARRAY CASE WHEN task_id IS NULL THEN ARRAY(SELECT turnlog.task_ids()) ELSE ARRAY[task_id] END LOOP
-        pruned := pruned + turnlog.prune_task(task, now() - traces_older_than, max_rows - pruned);
+        pruned := pruned + turnlog._prune_task(task, now() - traces_older_than, max_rows - pruned);
         EXIT WHEN pruned = max_rows;
     END LOOP;
     RETURN pruned;

@@ -1,19 +1,19 @@
-CREATE FUNCTION turnlog.rebuild_head(task text) RETURNS void
+CREATE FUNCTION turnlog._rebuild_head(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    head turnlog.task_heads := turnlog.replayed_head(task);
+    head turnlog.task_heads := turnlog._replayed_head(task);
 BEGIN
     IF head.task_id IS NULL THEN
         DELETE FROM turnlog.task_heads h WHERE h.task_id = task;
     ELSE
         head.rebuilt_at := clock_timestamp();
-        PERFORM turnlog.save_head(head);
+        PERFORM turnlog._save_head(head);
     END IF;
 END
 $$;
 
 -- Deletes up to so many rows of a task's projections, but for its head, and returns how many that was.
-CREATE FUNCTION turnlog.delete_projections(task text, max_rows bigint) RETURNS bigint
+CREATE FUNCTION turnlog._delete_projections(task text, max_rows bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     deleted bigint;
@@ -49,40 +49,40 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.rebuild_usage(task text) RETURNS void
+CREATE FUNCTION turnlog._rebuild_usage(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     report turnlog.usage_reports;
 BEGIN
     DELETE FROM turnlog.usage_reports u WHERE u.task_id = task;
-    FOR report IN SELECT * FROM turnlog.replayed_usage(task) LOOP
+    FOR report IN SELECT * FROM turnlog._replayed_usage(task) LOOP
         INSERT INTO turnlog.usage_reports VALUES (report.*);
     END LOOP;
 END
 $$;
 
 -- Projects a task's whole log, and returns the transcript's rows.
-CREATE FUNCTION turnlog.project_again(task text) RETURNS int
+CREATE FUNCTION turnlog._project_again(task text) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     outdated record;
     kept turnlog.kept_reading;
-    line turnlog.lines;
+    line turnlog._lines;
     replayed record;
     written int := 0;
 BEGIN
-    FOR outdated IN SELECT * FROM turnlog.outdated_readings(task) LOOP
+    FOR outdated IN SELECT * FROM turnlog._outdated_readings(task) LOOP
         kept := outdated.current;
         UPDATE turnlog.trace_events e
         SET (wire, plain, signed, bytes, media, gist) =
             (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media, kept.gist)
         WHERE e.task_id = task AND e.seq = outdated.seq;
     END LOOP;
-    PERFORM turnlog.add_turn(t) FROM turnlog.replayed_turns(task) t;
-    FOR line IN SELECT * FROM turnlog.replayed_lines(task) LOOP
-        written := written + turnlog.add_line(line)::int;
+    PERFORM turnlog._add_turn(t) FROM turnlog._replayed_turns(task) t;
+    FOR line IN SELECT * FROM turnlog._replayed_lines(task) LOOP
+        written := written + turnlog._add_line(line)::int;
     END LOOP;
-    FOR replayed IN SELECT * FROM turnlog.replayed_rows(task) LOOP
+    FOR replayed IN SELECT * FROM turnlog._replayed_rows(task) LOOP
         IF (replayed.call).seq IS NOT NULL THEN
             INSERT INTO turnlog.calls VALUES ((replayed.call).*);
         ELSIF (replayed.item).seq IS NOT NULL THEN
@@ -91,7 +91,7 @@ BEGIN
             INSERT INTO turnlog.repairs VALUES ((replayed.repair).*);
         END IF;
     END LOOP;
-    PERFORM turnlog.rebuild_usage(task);
+    PERFORM turnlog._rebuild_usage(task);
     RETURN written;
 END
 $$;
@@ -102,15 +102,15 @@ DECLARE
     task ALIAS FOR task_id;
     written int := 0;
 BEGIN
-    PERFORM turnlog.check_id('task_id', task);
+    PERFORM turnlog._check_id('task_id', task);
     -- If the head is lost, this gives a row to lock. rebuild_head then fills it in, or deletes it.
     INSERT INTO turnlog.task_heads (task_id, tenant) VALUES (task, '') ON CONFLICT DO NOTHING;
-    PERFORM turnlog.lock_task(task, NULL);
-    PERFORM turnlog.delete_projections(task, NULL);
-    IF (turnlog.event_at(task, turnlog.last_seq(task))).event_type <> 'erased' THEN
-        written := turnlog.project_again(task);
+    PERFORM turnlog._lock_task(task, NULL);
+    PERFORM turnlog._delete_projections(task, NULL);
+    IF (turnlog._event_at(task, turnlog._last_seq(task))).event_type <> 'erased' THEN
+        written := turnlog._project_again(task);
     END IF;
-    PERFORM turnlog.rebuild_head(task);
+    PERFORM turnlog._rebuild_head(task);
     RETURN written;
 END
 $$;

@@ -1,32 +1,32 @@
 -- Cuts a provider's summaries out of these messages, and keeps the rest. The caller must then rebuild the task.
-CREATE FUNCTION turnlog.cut_digests(task text, seqs int[]) RETURNS void
+CREATE FUNCTION turnlog._cut_digests(task text, seqs int[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     at_seq int;
     e turnlog.trace_events;
 BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
-        e := turnlog.with_digests_cut(turnlog.event_at(task, at_seq));
+        e := turnlog._with_digests_cut(turnlog._event_at(task, at_seq));
         UPDATE turnlog.trace_events l SET (data, checksum) = (e.data, e.checksum) WHERE l.task_id = task AND l.seq = at_seq;
     END LOOP;
 END
 $$;
 
 -- Hides and scrubs some events of a locked task with their copies, and returns how many had a payload.
-CREATE FUNCTION turnlog.redact_events(head turnlog.task_heads, targets int[], sought turnlog.redaction) RETURNS int
+CREATE FUNCTION turnlog._redact_events(head turnlog.task_heads, targets int[], sought turnlog.redaction) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := head.task_id;
-    copies int[] := turnlog.copies_of(task, sought);
+    copies int[] := turnlog._copies_of(task, sought);
     digests int[] := ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq > sought.since AND e.seq <> ALL (copies)
-          AND e.role IS NOT NULL AND turnlog.without_digests(e.format, e.data) IS NOT NULL);
+          AND e.role IS NOT NULL AND turnlog._without_digests(e.format, e.data) IS NOT NULL);
     types text[] := ARRAY(
         SELECT DISTINCT e.event_type FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq = ANY (copies));
     -- This tells next_head, in a replay too, that the summaries changed here.
     summarised int8multirange := CASE WHEN digests <> '{}' OR 'compacted' = ANY (types)
-                                      THEN turnlog.every_position() END;
+                                      THEN turnlog._every_position() END;
     target int;
     scrubbed int;
 BEGIN
@@ -34,31 +34,31 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, trusted, covers, tenant)
         VALUES (task, 'redacted', json_build_object('seq', target), true, summarised, head.tenant);
     END LOOP;
-    scrubbed := turnlog.scrub(task, copies, keep_checksum => false);
+    scrubbed := turnlog._scrub(task, copies, keep_checksum => false);
     IF digests <> '{}' THEN
-        PERFORM turnlog.cut_digests(task, digests);
+        PERFORM turnlog._cut_digests(task, digests);
         PERFORM turnlog.rebuild(task);
     ELSIF types && '{compacted, task_described}' THEN
-        PERFORM turnlog.rebuild_head(task);
+        PERFORM turnlog._rebuild_head(task);
     END IF;
     RETURN scrubbed;
 END
 $$;
 
 -- Scrubs the descriptions of a locked task that repeat the words. What else they said is said again.
-CREATE FUNCTION turnlog.redact_details(task text, words text[]) RETURNS int
+CREATE FUNCTION turnlog._redact_details(task text, words text[]) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
-    head turnlog.task_heads := turnlog.lock_task(task, NULL);
-    kept json := turnlog.without_keys(head.details, turnlog.details_repeating(head.details, words));
+    head turnlog.task_heads := turnlog._lock_task(task, NULL);
+    kept json := turnlog._without_keys(head.details, turnlog._details_repeating(head.details, words));
     described int[] := ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND head.details IS NOT NULL
-          AND CASE WHEN e.event_type = 'task_described' THEN turnlog.details_repeating(e.data, words) <> '{}' END);
+          AND CASE WHEN e.event_type = 'task_described' THEN turnlog._details_repeating(e.data, words) <> '{}' END);
 BEGIN
     IF described <> '{}' THEN
-        PERFORM turnlog.scrub(task, described, keep_checksum => false);
-        PERFORM turnlog.rebuild_head(task);
+        PERFORM turnlog._scrub(task, described, keep_checksum => false);
+        PERFORM turnlog._rebuild_head(task);
         PERFORM turnlog.append_event(task, 'task_described', kept, tenant => head.tenant);
     END IF;
     RETURN cardinality(described);
@@ -66,7 +66,7 @@ END
 $$;
 
 -- Redacts what the sub-agents of a locked task were told, where that repeats the words.
-CREATE FUNCTION turnlog.redact_in_subtasks(task text, words text[]) RETURNS int
+CREATE FUNCTION turnlog._redact_in_subtasks(task text, words text[]) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     child turnlog.task_heads;
@@ -74,16 +74,16 @@ DECLARE
     told turnlog.trace_events;
     scrubbed int := 0;
 BEGIN
-    FOREACH child IN ARRAY (turnlog.lock_family(task))[2:] LOOP
+    FOREACH child IN ARRAY (turnlog._lock_family(task))[2:] LOOP
         CONTINUE WHEN child.erased;
         child_task := child.task_id;
         FOR told IN SELECT e.* FROM turnlog.trace_events e
                     WHERE e.task_id = child_task AND e.role IN ('user', 'system') AND e.scrubbed IS NULL LOOP
-            IF turnlog.repeats(turnlog.words_of(told), words, may_be_extract => true) THEN
+            IF turnlog._repeats(turnlog._words_of(told), words, may_be_extract => true) THEN
                 scrubbed := scrubbed + turnlog.redact(child_task, told.seq);
             END IF;
         END LOOP;
-        scrubbed := scrubbed + turnlog.redact_details(child_task, words);
+        scrubbed := scrubbed + turnlog._redact_details(child_task, words);
     END LOOP;
     RETURN scrubbed;
 END
@@ -93,31 +93,31 @@ CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.lock_task(task_id, NULL);
-    target turnlog.trace_events := turnlog.event_at(task_id, seq);
+    head turnlog.task_heads := turnlog._lock_task(task_id, NULL);
+    target turnlog.trace_events := turnlog._event_at(task_id, seq);
     targets int[];
     sought turnlog.redaction;
     scrubbed int;
 BEGIN
     IF target.seq IS NULL OR head.erased OR seq = head.deleted_seq THEN
-        PERFORM turnlog.refuse('not_found', format('task %s has no event %s', left(task_id, 512), seq));
+        PERFORM turnlog._refuse('not_found', format('task %s has no event %s', left(task_id, 512), seq));
     ELSIF target.event_type = 'delivery_claimed' THEN
-        PERFORM turnlog.refuse('invalid_input', 'a claim holds only its worker and its terms, which a replay needs');
+        PERFORM turnlog._refuse('invalid_input', 'a claim holds only its worker and its terms, which a replay needs');
     ELSIF target.event_type = 'spawned' THEN
-        PERFORM turnlog.refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
+        PERFORM turnlog._refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
         -- It is hidden already, but under revision 0001 a stream could go on, and be stored.
         targets := ARRAY(SELECT d.seq FROM turnlog.trace_events d
                          WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
                          ORDER BY d.target_seq, d.seq);
-        RETURN turnlog.scrub(task_id, targets, keep_checksum => false);
+        RETURN turnlog._scrub(task_id, targets, keep_checksum => false);
     END IF;
-    targets := turnlog.with_repeats(target);
-    sought := turnlog.redaction_of(task_id, targets);
-    scrubbed := turnlog.redact_events(head, targets, sought);
-    scrubbed := scrubbed + turnlog.redact_details(task_id, sought.words);
-    RETURN scrubbed + turnlog.redact_in_subtasks(task_id, sought.words);
+    targets := turnlog._with_repeats(target);
+    sought := turnlog._redaction_of(task_id, targets);
+    scrubbed := turnlog._redact_events(head, targets, sought);
+    scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
+    RETURN scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
 END
 $$;
 

@@ -1,24 +1,24 @@
 -- What the projections should hold, from the log alone. These write nothing, so they also run on a standby.
 
-CREATE FUNCTION turnlog.projections() RETURNS text[]
+CREATE FUNCTION turnlog._projections() RETURNS text[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY['turnlog.transcript', 'turnlog.turns', 'turnlog.calls', 'turnlog.wire_ids', 'turnlog.repairs',
              'turnlog.usage_reports', 'turnlog.task_heads'];
 
 -- What a message event says. NULL for any other event, and for a scrubbed one.
-CREATE FUNCTION turnlog.reading_of(e turnlog.trace_events) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._reading_of(e turnlog.trace_events) RETURNS turnlog.reading
 LANGUAGE sql STABLE
 RETURN CASE WHEN (e).event_type = 'message' AND (e).scrubbed IS NULL
-            THEN turnlog.read_message((e).format, (e).data, (e).meta) END;
+            THEN turnlog._read_message((e).format, (e).data, (e).meta) END;
 
 -- A turn that is still to be finished is cancelled by the first rewind or switch, from the nth on, that reaches it.
-CREATE FUNCTION turnlog.after_changes(turn turnlog.turns, changes turnlog.trace_events[], nth int)
+CREATE FUNCTION turnlog._after_changes(turn turnlog.turns, changes turnlog.trace_events[], nth int)
 RETURNS turnlog.turns
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     WHILE turn.delivery_status IS NOT NULL AND turn.ending IS NULL AND nth <= cardinality(changes) LOOP
         turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no
-                     THEN turnlog.moved_turn(turn, changes[nth]) ELSE turn END;
+                     THEN turnlog._moved_turn(turn, changes[nth]) ELSE turn END;
         nth := nth + 1;
     END LOOP;
     RETURN turn;
@@ -26,17 +26,17 @@ END
 $$;
 
 -- A task's turns, in order. One is folded at a time, so that a long task takes no more memory than a short one.
-CREATE FUNCTION turnlog.replayed_turns(task text) RETURNS SETOF turnlog.turns
+CREATE FUNCTION turnlog._replayed_turns(task text) RETURNS SETOF turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turn turnlog.turns := turnlog.turn_zero(task);
+    turn turnlog.turns := turnlog._turn_zero(task);
     e turnlog.trace_events;
     changes turnlog.trace_events[] := '{}';
     next_change int := 1; -- the first that came after the turn was opened
     hidden int8multirange := '{}';
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l
-             WHERE l.task_id = task AND turnlog.changes_branch(l.event_type) ORDER BY l.seq LOOP
+             WHERE l.task_id = task AND turnlog._changes_branch(l.event_type) ORDER BY l.seq LOOP
         changes := changes || e;
     END LOOP;
     FOR e IN
@@ -45,22 +45,22 @@ BEGIN
         ORDER BY l.turn_no, l.seq
     LOOP
         IF e.role = 'user' THEN
-            RETURN NEXT turnlog.after_changes(turn, changes, next_change);
+            RETURN NEXT turnlog._after_changes(turn, changes, next_change);
             WHILE (changes[next_change]).seq < e.seq LOOP
-                hidden := turnlog.flipped(hidden, (changes[next_change]).covers);
+                hidden := turnlog._flipped(hidden, (changes[next_change]).covers);
                 next_change := next_change + 1;
             END LOOP;
-            turn := turnlog.opened_turn(e, hidden);
+            turn := turnlog._opened_turn(e, hidden);
         ELSIF e.turn_no = turn.turn_no THEN
-            turn := turnlog.moved_turn(turn, e);
+            turn := turnlog._moved_turn(turn, e);
         END IF;
     END LOOP;
-    RETURN NEXT turnlog.after_changes(turn, changes, next_change);
+    RETURN NEXT turnlog._after_changes(turn, changes, next_change);
 END
 $$;
 
 -- Row by row: the events that bear on it, in order. An opener then shows its turn's state.
-CREATE FUNCTION turnlog.replayed_lines(task text) RETURNS SETOF turnlog.lines
+CREATE FUNCTION turnlog._replayed_lines(task text) RETURNS SETOF turnlog._lines
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turns refcursor;
@@ -68,24 +68,24 @@ DECLARE
     story record;
     at_seq int;
     e turnlog.trace_events;
-    line turnlog.lines;
+    line turnlog._lines;
 BEGIN
-    OPEN turns FOR SELECT * FROM turnlog.replayed_turns(task);
+    OPEN turns FOR SELECT * FROM turnlog._replayed_turns(task);
     FOR story IN
         SELECT p.at, array_agg(l.seq ORDER BY l.seq) AS seqs FROM turnlog.trace_events l
-        CROSS JOIN unnest(turnlog.touched_rows(l.role, l.turn_no, l.seq, l.row_position, l.ending)) AS p (at)
+        CROSS JOIN unnest(turnlog._touched_rows(l.role, l.turn_no, l.seq, l.row_position, l.ending)) AS p (at)
         WHERE l.task_id = task AND (l.event_type <> 'delta' OR l.row_status IS NOT NULL) GROUP BY p.at ORDER BY p.at
     LOOP
         line := NULL;
         FOREACH at_seq IN ARRAY story.seqs LOOP
-            e := turnlog.event_at(task, at_seq);
-            line := turnlog.next_line(line, story.at, e, turnlog.reading_of(e));
+            e := turnlog._event_at(task, at_seq);
+            line := turnlog._next_line(line, story.at, e, turnlog._reading_of(e));
         END LOOP;
         CONTINUE WHEN line.position IS NULL;
         IF line.kind = 'opener' THEN
             LOOP
                 FETCH turns INTO turn;
-                EXIT WHEN NOT FOUND OR turn.turn_no = turnlog.turn_of(line.position);
+                EXIT WHEN NOT FOUND OR turn.turn_no = turnlog._turn_of(line.position);
             END LOOP;
             line.delivery_status := turn.delivery_status;
             line.ending := turn.ending;
@@ -97,7 +97,7 @@ END
 $$;
 
 -- One row for each event that is in a step or hides a stream, with what it adds to the other projections.
-CREATE FUNCTION turnlog.replayed_steps(task text) RETURNS TABLE (
+CREATE FUNCTION turnlog._replayed_steps(task text) RETURNS TABLE (
     seq int, calls turnlog.calls[], answers turnlog.answer[], items turnlog.wire_ids[], repairs turnlog.repairs[],
     mends turnlog.repairs[]
 ) LANGUAGE plpgsql STABLE AS $$
@@ -107,21 +107,21 @@ DECLARE
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l
              WHERE l.task_id = task AND (l.step IS NOT NULL OR l.row_status = 'discarded') ORDER BY l.seq LOOP
-        said := turnlog.reading_of(e);
+        said := turnlog._reading_of(e);
         said.parts := coalesce(said.parts, '{}');
         seq := e.seq;
-        calls := turnlog.calls_of(e, said);
-        answers := turnlog.answers_of(e.answers, said);
-        items := turnlog.ids_of(e, said.parts);
-        repairs := turnlog.repairs_of(e, said);
-        mends := turnlog.mended_by(e);
+        calls := turnlog._calls_of(e, said);
+        answers := turnlog._answers_of(e.answers, said);
+        items := turnlog._ids_of(e, said.parts);
+        repairs := turnlog._repairs_of(e, said);
+        mends := turnlog._mended_by(e);
         RETURN NEXT;
     END LOOP;
 END
 $$;
 
 -- The rows of calls, wire_ids and repairs. Each row of the result has one of them.
-CREATE FUNCTION turnlog.replayed_rows(task text)
+CREATE FUNCTION turnlog._replayed_rows(task text)
 RETURNS TABLE (call turnlog.calls, item turnlog.wire_ids, repair turnlog.repairs)
 LANGUAGE plpgsql STABLE SET enable_nestloop = off AS $$
 DECLARE
@@ -134,21 +134,21 @@ BEGIN
     END LOOP;
     RETURN QUERY
     WITH events AS MATERIALIZED (
-        SELECT * FROM turnlog.replayed_steps(task)
+        SELECT * FROM turnlog._replayed_steps(task)
     ), added AS (
         SELECT DISTINCT ON (r.step, r.seq, r.reason) r.* FROM (SELECT (unnest(e.repairs)).* FROM events e) r
         ORDER BY r.step, r.seq, r.reason, r.since
     ), mended AS (
         SELECT m.step, m.reason, max(m.since) AS since FROM (SELECT (unnest(e.mends)).* FROM events e) m GROUP BY 1, 2
     ), standing AS (
-        SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog.hides(a.reason))
+        SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog._hides(a.reason))
     )
-    SELECT turnlog.replayed_call(c.call, a.seq, a.answer, m.asked_seq, m.approved_seq, m.dispatched_seq),
+    SELECT turnlog._replayed_call(c.call, a.seq, a.answer, m.asked_seq, m.approved_seq, m.dispatched_seq),
            NULL::turnlog.wire_ids, NULL::turnlog.repairs
     FROM (SELECT unnest(s.calls) AS call FROM standing s) c
     LEFT JOIN (SELECT s.seq, unnest(s.answers) AS answer FROM standing s) a
-        ON (a.answer).ref = turnlog.call_ref((c.call).seq, (c.call).nth)
-    LEFT JOIN turnlog.call_moves(moves) m ON m.ref = turnlog.call_ref((c.call).seq, (c.call).nth)
+        ON (a.answer).ref = turnlog._call_ref((c.call).seq, (c.call).nth)
+    LEFT JOIN turnlog._call_moves(moves) m ON m.ref = turnlog._call_ref((c.call).seq, (c.call).nth)
     UNION ALL
     SELECT DISTINCT NULL::turnlog.calls, unnest(s.items), NULL::turnlog.repairs FROM standing s
     UNION ALL
@@ -157,7 +157,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.replayed_call(
+CREATE FUNCTION turnlog._replayed_call(
     call turnlog.calls, result_seq int, answer turnlog.answer, asked_seq int, approved_seq int, dispatched_seq int
 ) RETURNS turnlog.calls
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -174,25 +174,25 @@ END
 $$;
 
 -- A task's head. NULL if it has no events.
-CREATE FUNCTION turnlog.replayed_head(task text) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._replayed_head(task text) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     head turnlog.task_heads;
     e turnlog.trace_events;
 BEGIN
     FOR e IN SELECT l.* FROM turnlog.trace_events l WHERE l.task_id = task ORDER BY l.seq LOOP
-        head := turnlog.next_head(
-            CASE WHEN head.task_id IS NULL THEN turnlog.new_head(task, e.tenant, false) ELSE head END, e);
+        head := turnlog._next_head(
+            CASE WHEN head.task_id IS NULL THEN turnlog._new_head(task, e.tenant, false) ELSE head END, e);
     END LOOP;
     IF NOT head.erased THEN
-        head.ready_at := turnlog.task_ready_at(task);
+        head.ready_at := turnlog._task_ready_at(task);
     END IF;
     RETURN CASE WHEN head.task_id IS NOT NULL THEN head END;
 END
 $$;
 
 -- A task's head as it was at some event, as far as a context needs it. What it has ever held stays as it is today.
-CREATE FUNCTION turnlog.head_at(today turnlog.task_heads, at_seq int) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._head_at(today turnlog.task_heads, at_seq int) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := today.task_id;
@@ -217,7 +217,7 @@ BEGIN
                OR l.event_type IN ('configured', 'redacted'))
         ORDER BY l.seq
     LOOP
-        head := turnlog.next_head(head, e);
+        head := turnlog._next_head(head, e);
     END LOOP;
     RETURN head;
 END

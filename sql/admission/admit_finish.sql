@@ -5,7 +5,7 @@
 CREATE FUNCTION turnlog._stored_finish(format text, data json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (turnlog.finish(format, turnlog.readable(data))).kind;
+    RETURN (turnlog._finish(format, turnlog._readable(data))).kind;
 END
 $$;
 
@@ -22,7 +22,7 @@ CREATE FUNCTION turnlog._is_answer(task text, message turnlog.neighbour) RETURNS
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     said turnlog.reading := CASE WHEN message.role = 'assistant'
-                                 THEN turnlog.reading_of(turnlog.event_at(task, message.seq)) END;
+                                 THEN turnlog._reading_of(turnlog._event_at(task, message.seq)) END;
 BEGIN
     RETURN said.text IS NOT NULL AND said.has_calls IS NULL AND said.finish IS DISTINCT FROM 'paused';
 END
@@ -36,9 +36,9 @@ CREATE FUNCTION turnlog._why_no_answer(e turnlog.trace_events, said turnlog.read
 RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    payload json := turnlog.readable(e.data);
+    payload json := turnlog._readable(e.data);
 BEGIN
-    IF turnlog.is_response(e.format, payload) IS NOT TRUE OR e.turn_no = 0
+    IF turnlog._is_response(e.format, payload) IS NOT TRUE OR e.turn_no = 0
        OR e.followed OR e.expected_seq IS NOT NULL AND e.attempt IS NULL THEN
         RETURN NULL;
     ELSIF said.finish = 'paused' OR turnlog._is_answer(e.task_id, last)
@@ -46,7 +46,7 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN concat(coalesce(said.finish, 'empty'), ' (' || nullif(
-        substring((turnlog.finish(e.format, payload)).reason COLLATE "C" FROM '^\w{1,64}$'), said.finish) || ')');
+        substring((turnlog._finish(e.format, payload)).reason COLLATE "C" FROM '^\w{1,64}$'), said.finish) || ')');
 END
 $$;
 
@@ -60,11 +60,11 @@ DECLARE
     reply_seq int := e.seq;
     failure json := json_build_object('step', 'model', 'reason', e.no_answer, 'detail', NULL);
 BEGIN
-    IF e.role IS NULL OR e.copied OR (turnlog.turn_at(task, e.turn_no)).ending IS NOT NULL THEN
+    IF e.role IS NULL OR e.copied OR (turnlog._turn_at(task, e.turn_no)).ending IS NOT NULL THEN
         RETURN NULL;
     END IF;
     PERFORM FROM turnlog.trace_events l
-    WHERE l.task_id = task AND l.seq > reply_seq AND (l.role IS NOT NULL OR turnlog.changes_branch(l.event_type)) LIMIT 1;
+    WHERE l.task_id = task AND l.seq > reply_seq AND (l.role IS NOT NULL OR turnlog._changes_branch(l.event_type)) LIMIT 1;
     IF NOT FOUND THEN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, attempt, created_at, tenant, no_answer)
         VALUES (task, 'turn_failed', failure, e.turn_id, e.attempt, e.created_at, e.tenant, e.no_answer);

@@ -1,5 +1,5 @@
 -- Creates a task's head and its turn 0. NULL if another transaction has just done so.
-CREATE FUNCTION turnlog.create_task(task text, for_tenant text, xact xid8, began timestamptz)
+CREATE FUNCTION turnlog._create_task(task text, for_tenant text, xact xid8, began timestamptz)
 RETURNS turnlog.task_heads
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -8,7 +8,7 @@ BEGIN
     INSERT INTO turnlog.task_heads AS h (task_id, tenant, locked_by, locked_at) VALUES (task, for_tenant, xact, began)
     ON CONFLICT DO NOTHING RETURNING h.* INTO head;
     IF FOUND THEN
-        PERFORM turnlog.add_turn(turnlog.turn_zero(task));
+        PERFORM turnlog._add_turn(turnlog._turn_zero(task));
     END IF;
     RETURN head;
 END
@@ -20,7 +20,7 @@ $$;
 -- The head is updated, not just locked, so that a REPEATABLE READ caller who lost the race gets 40001. That happens
 -- once a transaction, because each further version of the row would slow the next event down.
 -- A NULL tenant is for the admin functions, which cross tenants and create nothing.
-CREATE FUNCTION turnlog.lock_task(task text, for_tenant text) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._lock_task(task text, for_tenant text) RETURNS turnlog.task_heads
 LANGUAGE plpgsql SET lock_timeout = '3s' AS $$
 DECLARE
     head turnlog.task_heads;
@@ -36,24 +36,24 @@ BEGIN
         UPDATE turnlog.task_heads h SET locked_by = xact, locked_at = began WHERE h.task_id = task
         RETURNING h.* INTO head;
         EXIT WHEN FOUND OR for_tenant IS NULL;
-        head := turnlog.create_task(task, for_tenant, xact, began);
+        head := turnlog._create_task(task, for_tenant, xact, began);
     END LOOP;
     IF head.tenant <> for_tenant THEN
-        PERFORM turnlog.refuse('other_tenant', format('task %s belongs to another tenant', task));
+        PERFORM turnlog._refuse('other_tenant', format('task %s belongs to another tenant', task));
     ELSIF head.erased AND for_tenant IS NOT NULL THEN
-        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task));
+        PERFORM turnlog._refuse('task_erased', format('task %s was erased', task));
     END IF;
     RETURN head;
 END
 $$;
 
 -- For a function that works on what a task already holds.
-CREATE FUNCTION turnlog.lock_existing(task text, given_tenant text) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._lock_existing(task text, given_tenant text) RETURNS turnlog.task_heads
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF (turnlog.read_head(task, given_tenant)).task_id IS NULL THEN
-        PERFORM turnlog.refuse('not_found', format('there is no task %s', left(task, 512)));
+    IF (turnlog._read_head(task, given_tenant)).task_id IS NULL THEN
+        PERFORM turnlog._refuse('not_found', format('there is no task %s', left(task, 512)));
     END IF;
-    RETURN turnlog.lock_task(task, turnlog.current_tenant(given_tenant));
+    RETURN turnlog._lock_task(task, turnlog.current_tenant(given_tenant));
 END
 $$;

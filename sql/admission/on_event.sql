@@ -3,7 +3,7 @@
 --
 -- PL/pgSQL prepares each expression that it reaches anew in every transaction. So here, and in all that this calls,
 -- a cheap test stands before whatever is seldom needed, and a result is assigned rather than PERFORMed away.
-CREATE FUNCTION turnlog.on_event() RETURNS trigger
+CREATE FUNCTION turnlog._on_event() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     e turnlog.trace_events := NEW; -- on Citus, NEW has a shard's row type
@@ -12,27 +12,27 @@ DECLARE
     said turnlog.reading;
 BEGIN
     -- A fork's copy has a seq, so it always comes this way. No caller is granted the column copied.
-    IF (turnlog.are_short_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
-        AND turnlog.is_small_object(e.data) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
+    IF (turnlog._are_short_ids(e.task_id, e.event_type, e.tenant, e.event_id, e.turn_id)
+        AND turnlog._is_small_object(e.data) AND num_nonnulls(e.seq, e.meta, e.created_at) = 0) IS NOT TRUE THEN
         IF e.copied THEN
             RETURN e; -- fork's copies were admitted once already
         END IF;
-        e := turnlog.checked_event(e);
+        e := turnlog._checked_event(e);
     END IF;
     IF e.event_type = 'message' THEN
-        e.format := turnlog.known_format(e.format);
-        said := turnlog.read_message(e.format, e.data, e.meta);
+        e.format := turnlog._known_format(e.format);
+        said := turnlog._read_message(e.format, e.data, e.meta);
         IF said.problem IS NOT NULL THEN
-            PERFORM turnlog.refuse_problem(e.format, e.data, said.problem, e.batch_index);
+            PERFORM turnlog._refuse_problem(e.format, e.data, said.problem, e.batch_index);
         END IF;
     END IF;
 
-    head := turnlog.lock_task(e.task_id, e.tenant);
+    head := turnlog._lock_task(e.task_id, e.tenant);
     IF head.deleted_seq IS NOT NULL THEN
-        e := turnlog.admit_after_deletion(e, said.role, head);
+        e := turnlog._admit_after_deletion(e, said.role, head);
     END IF;
     IF coalesce(e.event_id, e.turn_id) IS NOT NULL THEN
-        IF turnlog.is_retry(e, said.role = 'user', head.hidden) THEN
+        IF turnlog._is_retry(e, said.role = 'user', head.hidden) THEN
             RETURN NULL;
         END IF;
     END IF;
@@ -43,33 +43,33 @@ BEGIN
     e.created_at := coalesce(e.created_at, clock_timestamp());
 
     IF said.role IS NULL THEN -- not a message
-        e := turnlog.admit_other(e, head);
+        e := turnlog._admit_other(e, head);
         IF e.seq IS NULL THEN -- it repeats what the log already says
             RETURN NULL;
         END IF;
     ELSE
-        e := turnlog.admit_message(e, said, head, last);
+        e := turnlog._admit_message(e, said, head, last);
         IF said.digest IS NOT NULL THEN
-            IF turnlog.missed_redaction(e) THEN
-                e := turnlog.with_digests_cut(e);
-                said := turnlog.read_message(e.format, e.data, e.meta);
+            IF turnlog._missed_redaction(e) THEN
+                e := turnlog._with_digests_cut(e);
+                said := turnlog._read_message(e.format, e.data, e.meta);
             END IF;
         END IF;
     END IF;
     IF e.expected_seq <> e.seq - 1 THEN
-        PERFORM turnlog.refuse('seq_mismatch',
+        PERFORM turnlog._refuse('seq_mismatch',
             format('task %s is at seq %s, not %s', e.task_id, e.seq - 1, e.expected_seq));
     END IF;
 
     IF said.role IS NULL THEN
-        RETURN turnlog.project_other(e, head);
+        RETURN turnlog._project_other(e, head);
     END IF;
-    RETURN turnlog.project_message(e, said, head);
+    RETURN turnlog._project_message(e, said, head);
 END
 $$;
 
 CREATE TRIGGER admit_and_project BEFORE INSERT ON turnlog.trace_events
-    FOR EACH ROW EXECUTE FUNCTION turnlog.on_event();
+    FOR EACH ROW EXECUTE FUNCTION turnlog._on_event();
 
 COMMENT ON TRIGGER admit_and_project ON turnlog.trace_events IS
     'Holds every rule. Do not ENABLE ALWAYS: a replica receives the projections ready-made.';

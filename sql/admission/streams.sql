@@ -1,11 +1,11 @@
 -- A stream is a transcript row that deltas make. It is a step of its own until a message completes it.
 
 -- Gives a turn's stream a new status, if it has the one expected.
-CREATE FUNCTION turnlog.settle_stream(e turnlog.trace_events, in_turn int, was text, becomes text)
+CREATE FUNCTION turnlog._settle_stream(e turnlog.trace_events, in_turn int, was text, becomes text)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    stream turnlog.lines := turnlog.last_stream(e.task_id, in_turn);
+    stream turnlog._lines := turnlog._last_stream(e.task_id, in_turn);
 BEGIN
     IF stream.status = was THEN
         e.row_position := stream.position;
@@ -16,45 +16,45 @@ END
 $$;
 
 -- Whether a reply goes on from a stream that was hidden. A redacted one has left only its length to go by.
-CREATE FUNCTION turnlog.resumes_hidden(task text, stream_seq int, words text) RETURNS boolean
+CREATE FUNCTION turnlog._resumes_hidden(task text, stream_seq int, words text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    hider turnlog.trace_events := turnlog.event_at(task, (
+    hider turnlog.trace_events := turnlog._event_at(task, (
         SELECT min(r.since) FROM turnlog.repairs r
-        WHERE r.task_id = task AND r.step = (turnlog.event_at(task, stream_seq)).step AND turnlog.hides(r.reason)));
+        WHERE r.task_id = task AND r.step = (turnlog._event_at(task, stream_seq)).step AND turnlog._hides(r.reason)));
     begun int := nullif(hider.text_range[2], 0);
 BEGIN
-    words := ltrim(words, turnlog.whitespace());
-    IF (turnlog.event_at(task, stream_seq)).scrubbed AND length(words) >= begun THEN
-        PERFORM turnlog.refuse('wrong_state',
+    words := ltrim(words, turnlog._whitespace());
+    IF (turnlog._event_at(task, stream_seq)).scrubbed AND length(words) >= begun THEN
+        PERFORM turnlog._refuse('wrong_state',
             'this reply was redacted while it was streaming: end the turn, or stream another from offset 0');
     END IF;
-    RETURN (left(words, begun) = turnlog.streamed_prefix(task, stream_seq, hider.seq)) IS TRUE;
+    RETURN (left(words, begun) = turnlog._streamed_prefix(task, stream_seq, hider.seq)) IS TRUE;
 END
 $$;
 
 -- What a stream had said by an event, as a finished reply would begin. Its last character may be half a pair.
-CREATE FUNCTION turnlog.streamed_prefix(task text, stream_seq int, up_to int) RETURNS text
+CREATE FUNCTION turnlog._streamed_prefix(task text, stream_seq int, up_to int) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN rtrim(ltrim(turnlog.stream_text(task, stream_seq, up_to), turnlog.whitespace()),
-                 turnlog.whitespace() || U&'\FFFD');
+    RETURN rtrim(ltrim(turnlog._stream_text(task, stream_seq, up_to), turnlog._whitespace()),
+                 turnlog._whitespace() || U&'\FFFD');
 END
 $$;
 
 -- A reply's text takes over the turn's stream: its row, its type, and its step if the user has spoken meanwhile.
 -- After a guardrail has retracted the stream, the reply that it began stays hidden, and any other text is a new row.
-CREATE FUNCTION turnlog.complete_stream(e turnlog.trace_events, stream turnlog.lines, words text)
+CREATE FUNCTION turnlog._complete_stream(e turnlog.trace_events, stream turnlog._lines, words text)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stream.status IN ('streaming', 'interrupted') THEN
         e.row_status := 'complete';
         PERFORM FROM turnlog.transcript t
-        WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < turnlog.position_of(e.turn_no + 1)
+        WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < turnlog._position_of(e.turn_no + 1)
         LIMIT 1;
         e.step := CASE WHEN FOUND THEN stream.position ELSE e.step END;
-    ELSIF stream.status = 'retracted' AND turnlog.resumes_hidden(e.task_id, stream.seq, words) THEN
+    ELSIF stream.status = 'retracted' AND turnlog._resumes_hidden(e.task_id, stream.seq, words) THEN
         e.row_status := 'retracted';
     ELSE
         RETURN e;
@@ -67,7 +67,7 @@ $$;
 
 -- The delta that a new one continues, if any. Each attempt starts afresh. After a message, so do reasoning and
 -- a stream that has only been blank.
-CREATE FUNCTION turnlog.previous_delta(turn turnlog.turns, stream turnlog.lines, of_text boolean)
+CREATE FUNCTION turnlog._previous_delta(turn turnlog.turns, stream turnlog._lines, of_text boolean)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -75,7 +75,7 @@ DECLARE
     delta turnlog.trace_events;
 BEGIN
     IF NOT of_text OR stream.status = 'blank' THEN
-        since := greatest(since, (turnlog.last_message(turn.task_id, turn.turn_no)).seq);
+        since := greatest(since, (turnlog._last_message(turn.task_id, turn.turn_no)).seq);
     END IF;
     IF of_text THEN
         SELECT d.* INTO delta FROM turnlog.trace_events d
@@ -92,11 +92,11 @@ END
 $$;
 
 -- Stamps the stream that a delta belongs to, its range there, and any change to the stream's row.
-CREATE FUNCTION turnlog.place_delta(e turnlog.trace_events, turn turnlog.turns, of_text boolean, start int, words text)
+CREATE FUNCTION turnlog._place_delta(e turnlog.trace_events, turn turnlog.turns, of_text boolean, start int, words text)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    stream turnlog.lines := CASE WHEN of_text THEN turnlog.last_stream(e.task_id, e.turn_no) END;
+    stream turnlog._lines := CASE WHEN of_text THEN turnlog._last_stream(e.task_id, e.turn_no) END;
     previous turnlog.trace_events;
     streamed int;
     status text;
@@ -104,11 +104,11 @@ BEGIN
     -- What follows a retracted stream stays hidden with it, unless it starts over.
     IF NOT of_text OR stream.status IN ('streaming', 'interrupted', 'blank')
        OR stream.status = 'retracted' AND start IS DISTINCT FROM 0 THEN
-        previous := turnlog.previous_delta(turn, stream, of_text);
+        previous := turnlog._previous_delta(turn, stream, of_text);
     END IF;
     streamed := coalesce(previous.text_range[2], 0);
     IF start > streamed THEN
-        PERFORM turnlog.refuse('wrong_state',
+        PERFORM turnlog._refuse('wrong_state',
             format('a delta at offset %s leaves a gap: %s characters have been streamed', start, streamed));
     ELSIF previous.seq IS NULL AND words = '' THEN
         RETURN e;
@@ -116,40 +116,40 @@ BEGIN
     e.target_seq := coalesce(previous.target_seq, e.seq);
     e.text_range := ARRAY[coalesce(start, streamed), coalesce(start, streamed) + length(words)];
     IF of_text THEN
-        e.row_position := turnlog.position_of(e.turn_no, e.target_seq);
+        e.row_position := turnlog._position_of(e.turn_no, e.target_seq);
         e.step := CASE WHEN previous.seq IS NULL THEN e.row_position END;
         status := CASE
             WHEN previous.seq IS NOT NULL AND stream.status = 'retracted' THEN 'retracted'
             WHEN e.text_range[1] > 0 AND stream.status <> 'blank' THEN 'streaming'
-            WHEN turnlog.is_blank(words) THEN 'blank' -- the row is shown once it has more than whitespace
+            WHEN turnlog._is_blank(words) THEN 'blank' -- the row is shown once it has more than whitespace
             ELSE 'streaming' END;
         IF previous.seq IS NULL OR status <> stream.status OR e.message_type <> coalesce(stream.message_type, '') THEN
             e.row_status := status;
         END IF;
     END IF;
     IF previous.scrubbed AND (NOT of_text OR status = 'retracted') THEN -- it goes on from what was redacted
-        RETURN turnlog.scrubbed(e, keep_checksum => false);
+        RETURN turnlog._scrubbed(e, keep_checksum => false);
     END IF;
     RETURN e;
 END
 $$;
 
-CREATE FUNCTION turnlog.admit_delta(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
+CREATE FUNCTION turnlog._admit_delta(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
-    data json := turnlog.readable(e.data);
+    data json := turnlog._readable(e.data);
     kind text := coalesce(data ->> 'kind', 'text');
 BEGIN
     IF json_typeof(data -> 'text') IS DISTINCT FROM 'string' OR kind NOT IN ('text', 'reasoning') THEN
-        PERFORM turnlog.refuse('invalid_input', 'a delta needs a "text" string, and its "kind" is text or reasoning');
+        PERFORM turnlog._refuse('invalid_input', 'a delta needs a "text" string, and its "kind" is text or reasoning');
     END IF;
-    PERFORM turnlog.require_writer(turn, e.attempt, hidden);
+    PERFORM turnlog._require_writer(turn, e.attempt, hidden);
     e.turn_no := turn.turn_no;
     e.turn_id := turn.turn_id;
     IF e.meta IS NOT NULL AND kind = 'text' THEN
-        e.message_type := turnlog.message_type_of(e.meta);
+        e.message_type := turnlog._message_type_of(e.meta);
     END IF;
-    RETURN turnlog.place_delta(e, turn, kind = 'text', turnlog.whole_number(data, 'offset'), data ->> 'text');
+    RETURN turnlog._place_delta(e, turn, kind = 'text', turnlog._whole_number(data, 'offset'), data ->> 'text');
 END
 $$;

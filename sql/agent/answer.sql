@@ -1,59 +1,59 @@
 -- Takes the task's lock, so that the call stays as it is returned.
-CREATE FUNCTION turnlog.locked_call(task text, handle text, for_tenant text) RETURNS turnlog.calls
+CREATE FUNCTION turnlog._locked_call(task text, handle text, for_tenant text) RETURNS turnlog.calls
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
 BEGIN
-    PERFORM turnlog.check_id('task_id', task);
-    head := turnlog.lock_task(task, turnlog.current_tenant(for_tenant));
+    PERFORM turnlog._check_id('task_id', task);
+    head := turnlog._lock_task(task, turnlog.current_tenant(for_tenant));
     RETURN turnlog._named_call(head, handle); -- a statement of its own, to see what the lock's last holder wrote
 END
 $$;
 
 -- A call is the retry key of its answer and of its decision. first_seq is the one that it already has.
-CREATE FUNCTION turnlog.repeated_for(
+CREATE FUNCTION turnlog._repeated_for(
     call turnlog.calls, first_seq int, event_type text, format text, data json, problem text
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    first turnlog.trace_events := turnlog.event_at(call.task_id, first_seq);
+    first turnlog.trace_events := turnlog._event_at(call.task_id, first_seq);
 BEGIN
-    IF NOT turnlog.has_content(first, event_type, format, data, NULL) THEN
-        PERFORM turnlog.refuse_call(call, 'key_conflict', format('%s, at seq %s', problem, first_seq));
+    IF NOT turnlog._has_content(first, event_type, format, data, NULL) THEN
+        PERFORM turnlog._refuse_call(call, 'key_conflict', format('%s, at seq %s', problem, first_seq));
     END IF;
-    RETURN turnlog.receipt_of(first);
+    RETURN turnlog._receipt_of(first);
 END
 $$;
 
-CREATE FUNCTION turnlog.neutral_result(handle text, output json, is_error boolean) RETURNS json
+CREATE FUNCTION turnlog._neutral_result(handle text, output json, is_error boolean) RETURNS json
 LANGUAGE sql STABLE
 RETURN json_build_object('call', handle, 'output', output, 'is_error', is_error IS TRUE);
 
 -- A neutral result as a message in its call's format, which a context in that format can send as it is stored.
 -- NULL if that would lose anything.
-CREATE FUNCTION turnlog.in_format_of(format text, call turnlog.calls, neutral json) RETURNS json
+CREATE FUNCTION turnlog._in_format_of(format text, call turnlog.calls, neutral json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     result turnlog.part;
     message json;
     read_back turnlog.part[];
 BEGIN
-    IF (turnlog.traits(format)).list_key IS NULL OR call.id IS NULL OR call.variant IS NOT NULL
-       OR turnlog.readable(neutral)::text <> neutral::text THEN
+    IF (turnlog._traits(format)).list_key IS NULL OR call.id IS NULL OR call.variant IS NOT NULL
+       OR turnlog._readable(neutral)::text <> neutral::text THEN
         RETURN NULL;
     END IF;
-    result := (turnlog.neutral_read(neutral))[1];
+    result := (turnlog._neutral_read(neutral))[1];
     result.id := call.id;
     result.name := call.name;
-    message := turnlog.write(format, ARRAY[result], NULL);
-    read_back := turnlog.read(format, message);
+    message := turnlog._write(format, ARRAY[result], NULL);
+    read_back := turnlog._read(format, message);
     RETURN CASE WHEN cardinality(read_back) = 1 AND (read_back[1]).output #>> '{}' = result.output #>> '{}'
                      AND ((read_back[1]).is_error IS TRUE) = (result.is_error IS TRUE) THEN message END;
 END
 $$;
 
 -- Whether the provider's id is enough to tell which call a result answers.
-CREATE FUNCTION turnlog.has_own_id(call turnlog.calls) RETURNS boolean
+CREATE FUNCTION turnlog._has_own_id(call turnlog.calls) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := call.task_id;
@@ -64,20 +64,20 @@ END
 $$;
 
 -- Stores a call's result, or returns the first receipt. problem is the error if the call has another.
-CREATE FUNCTION turnlog.store_result(made turnlog.calls, neutral json, problem text, tenant text)
+CREATE FUNCTION turnlog._store_result(made turnlog.calls, neutral json, problem text, tenant text)
 RETURNS turnlog.receipt
 LANGUAGE plpgsql AS $$
 DECLARE
-    reply turnlog.trace_events := turnlog.event_at(made.task_id, made.seq);
-    message json := turnlog.in_format_of(reply.format, made, neutral);
+    reply turnlog.trace_events := turnlog._event_at(made.task_id, made.seq);
+    message json := turnlog._in_format_of(reply.format, made, neutral);
     format text := CASE
-        WHEN made.result_seq IS NOT NULL THEN (turnlog.event_at(made.task_id, made.result_seq)).format
-        WHEN message IS NOT NULL AND turnlog.has_own_id(made) THEN reply.format
+        WHEN made.result_seq IS NOT NULL THEN (turnlog._event_at(made.task_id, made.result_seq)).format
+        WHEN message IS NOT NULL AND turnlog._has_own_id(made) THEN reply.format
         ELSE 'neutral' END;
 BEGIN
     message := CASE WHEN format = 'neutral' THEN neutral ELSE coalesce(message, neutral) END;
     IF made.result_seq IS NOT NULL THEN
-        RETURN turnlog.repeated_for(made, made.result_seq, 'message', format, message, problem);
+        RETURN turnlog._repeated_for(made, made.result_seq, 'message', format, message, problem);
     END IF;
     RETURN turnlog.append_event(made.task_id, 'message', message, reply.turn_id, format => format, tenant => tenant);
 END
@@ -89,8 +89,8 @@ CREATE FUNCTION turnlog.answer_json(
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN turnlog.store_result(turnlog.locked_call(task_id, call, tenant),
-        turnlog.neutral_result(call, output, is_error), 'already has another result', tenant);
+    RETURN turnlog._store_result(turnlog._locked_call(task_id, call, tenant),
+        turnlog._neutral_result(call, output, is_error), 'already has another result', tenant);
 END
 $$;
 

@@ -15,24 +15,24 @@ CREATE FUNCTION turnlog.decide(
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    made turnlog.calls := turnlog.locked_call(task_id, call, tenant);
+    made turnlog.calls := turnlog._locked_call(task_id, call, tenant);
     decided_seq int := CASE WHEN made.asked_seq IS NOT NULL THEN coalesce(made.approved_seq, made.result_seq) END;
     denial json := to_json(concat('This tool call was denied, and has not run.', ' Reason: ' || nullif(reason, '')));
     approval json := json_build_object('call', call, 'reason', reason);
     problem text := 'has already been decided otherwise';
 BEGIN
     IF approved IS NULL THEN
-        PERFORM turnlog.refuse('invalid_input', 'approved must be true or false');
+        PERFORM turnlog._refuse('invalid_input', 'approved must be true or false');
     ELSIF decided_seq IS NOT NULL AND approved THEN
-        RETURN turnlog.repeated_for(made, decided_seq, 'call_approved', NULL, approval, problem);
+        RETURN turnlog._repeated_for(made, decided_seq, 'call_approved', NULL, approval, problem);
     ELSIF made.approved_seq IS NOT NULL THEN
-        PERFORM turnlog.refuse_call(made, 'key_conflict', format('%s, at seq %s', problem, decided_seq));
+        PERFORM turnlog._refuse_call(made, 'key_conflict', format('%s, at seq %s', problem, decided_seq));
     ELSIF approved THEN
         RETURN turnlog.append_event(task_id, 'call_approved', approval, tenant => tenant);
     ELSIF decided_seq IS NULL THEN
-        PERFORM turnlog.require_undecided(made, turnlog.turn_at(task_id, turnlog.turn_of(made.step)));
+        PERFORM turnlog._require_undecided(made, turnlog._turn_at(task_id, turnlog._turn_of(made.step)));
     END IF;
-    RETURN turnlog.store_result(made, turnlog.neutral_result(call, denial, true), problem, tenant);
+    RETURN turnlog._store_result(made, turnlog._neutral_result(call, denial, true), problem, tenant);
 END
 $$;
 

@@ -3,32 +3,32 @@ CREATE FUNCTION turnlog._named_call(head turnlog.task_heads, handle text) RETURN
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := head.task_id;
-    named record := turnlog.aliased_call(handle);
+    named record := turnlog._aliased_call(handle);
     call turnlog.calls;
 BEGIN
     SELECT c.* INTO call FROM turnlog.calls c
     WHERE c.task_id = task AND c.seq = named.seq AND c.part_no = named.part_no;
     IF (call.key = named.key AND NOT call.step <@ head.hidden) IS NOT TRUE THEN
-        PERFORM turnlog.refuse('not_found', format(
+        PERFORM turnlog._refuse('not_found', format(
             'task %s has no call "%s": pass the "call" that open_calls or tool_calls gives', task, left(handle, 60)));
     END IF;
     RETURN call;
 END
 $$;
 
-CREATE FUNCTION turnlog.refuse_call(call turnlog.calls, reason text, problem text) RETURNS void
+CREATE FUNCTION turnlog._refuse_call(call turnlog.calls, reason text, problem text) RETURNS void
 LANGUAGE sql STABLE
-RETURN turnlog.refuse(reason, format('call %s of task %s %s',
-    turnlog.call_handle((call).key, (call).seq, (call).part_no), (call).task_id, problem));
+RETURN turnlog._refuse(reason, format('call %s of task %s %s',
+    turnlog._call_handle((call).key, (call).seq, (call).part_no), (call).task_id, problem));
 
 -- The same, for what would have it run: a request for approval, a dispatch or a sub-agent.
-CREATE FUNCTION turnlog.required_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+CREATE FUNCTION turnlog._required_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     call turnlog.calls := turnlog._named_call(head, handle);
 BEGIN
     IF call.voided IS NOT NULL THEN
-        PERFORM turnlog.refuse_call(call, 'wrong_state',
+        PERFORM turnlog._refuse_call(call, 'wrong_state',
             format('must not run: its reply was cut short (%s)', call.voided));
     END IF;
     RETURN call;
@@ -36,7 +36,7 @@ END
 $$;
 
 -- The calls that await a result. A void one does not.
-CREATE FUNCTION turnlog.unanswered_calls(task text, steps int8range) RETURNS SETOF turnlog.calls
+CREATE FUNCTION turnlog._unanswered_calls(task text, steps int8range) RETURNS SETOF turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT c.* FROM turnlog.calls c
@@ -46,8 +46,8 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.unanswered_calls(turn turnlog.turns) RETURNS SETOF turnlog.calls
+CREATE FUNCTION turnlog._unanswered_calls(turn turnlog.turns) RETURNS SETOF turnlog.calls
 LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
-    SELECT * FROM turnlog.unanswered_calls(
-        (turn).task_id, range_merge(turnlog.whole_turns((turn).turn_no, (turn).turn_no)))
+    SELECT * FROM turnlog._unanswered_calls(
+        (turn).task_id, range_merge(turnlog._whole_turns((turn).turn_no, (turn).turn_no)))
 $$;

@@ -5,19 +5,19 @@ CREATE TYPE turnlog.open_call AS (
 COMMENT ON TYPE turnlog.open_call IS 'A call with no result. approval is NULL, asked or approved.';
 
 -- A JSON object. What a model wrote that is not one, as for a custom tool, is given as a JSON string.
-CREATE FUNCTION turnlog.call_arguments(written text) RETURNS json
+CREATE FUNCTION turnlog._call_arguments(written text) RETURNS json
 LANGUAGE sql STABLE
-RETURN CASE WHEN turnlog.is_blank(written) THEN '{}'::json
-            WHEN NOT turnlog.nests_too_deep(written) AND turnlog.is_json_object(written) THEN written::json
+RETURN CASE WHEN turnlog._is_blank(written) THEN '{}'::json
+            WHEN NOT turnlog._nests_too_deep(written) AND turnlog._is_json_object(written) THEN written::json
             ELSE to_json(written) END;
 
 CREATE FUNCTION turnlog.open_calls(task_id text, turn_id text DEFAULT NULL, tenant text DEFAULT NULL)
 RETURNS SETOF turnlog.open_call
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
     turn_no int;
-    steps int8multirange := turnlog.every_position();
+    steps int8multirange := turnlog._every_position();
     call turnlog.calls;
     reply turnlog.trace_events;
     parts turnlog.part[];
@@ -26,19 +26,19 @@ BEGIN
     IF head.erased IS NOT FALSE THEN
         RETURN;
     ELSIF turn_id IS NOT NULL THEN
-        turn_no := (turnlog.required_turn(task_id, turn_id)).turn_no;
-        steps := turnlog.whole_turns(turn_no, turn_no);
+        turn_no := (turnlog._required_turn(task_id, turn_id)).turn_no;
+        steps := turnlog._whole_turns(turn_no, turn_no);
     END IF;
-    FOR call IN SELECT * FROM turnlog.unanswered_calls(task_id, range_merge(steps)) c
+    FOR call IN SELECT * FROM turnlog._unanswered_calls(task_id, range_merge(steps)) c
                 WHERE NOT c.step <@ head.hidden ORDER BY c.step, c.seq, c.nth LOOP
         IF reply.seq IS DISTINCT FROM call.seq THEN
-            reply := turnlog.event_at(task_id, call.seq);
-            parts := (turnlog.reading_of(reply)).parts;
+            reply := turnlog._event_at(task_id, call.seq);
+            parts := (turnlog._reading_of(reply)).parts;
         END IF;
         part := parts[call.part_no];
         RETURN NEXT ROW(
-            turnlog.call_handle(call.key, call.seq, call.part_no), reply.turn_id, part.name,
-            turnlog.call_arguments(part.text),
+            turnlog._call_handle(call.key, call.seq, call.part_no), reply.turn_id, part.name,
+            turnlog._call_arguments(part.text),
             CASE WHEN call.approved_seq IS NOT NULL THEN 'approved' WHEN call.asked_seq IS NOT NULL THEN 'asked' END,
             call.dispatched_seq IS NOT NULL, part.id)::turnlog.open_call;
     END LOOP;

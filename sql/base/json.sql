@@ -1,15 +1,15 @@
 -- Payloads are json, never jsonb, so that they come back as sent. These work on that text.
 
 -- Whether it has a \u. For so short a string, a search in bytes is about four times as fast as strpos.
-CREATE FUNCTION turnlog.has_escapes(source text) RETURNS boolean
+CREATE FUNCTION turnlog._has_escapes(source text) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN position('\x5c75'::bytea IN convert_to(source, 'UTF8')) > 0;
 
 -- chr(1) and chr(2) cannot occur in JSON text. They stand in for an escaped backslash and for each \u of a whole pair.
-CREATE FUNCTION turnlog.without_lone_surrogates(source text) RETURNS text
+CREATE FUNCTION turnlog._without_lone_surrogates(source text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF NOT turnlog.has_escapes(source) OR strpos(source, '\ud') = 0 AND strpos(source, '\uD') = 0 THEN
+    IF NOT turnlog._has_escapes(source) OR strpos(source, '\ud') = 0 AND strpos(source, '\uD') = 0 THEN
         RETURN source;
     END IF;
     source := replace(source, '\\', chr(1));
@@ -20,29 +20,29 @@ END
 $$;
 
 -- One NUL or lone surrogate anywhere makes every json operator fail, so all parsing is of this copy.
-CREATE FUNCTION turnlog.readable(source json) RETURNS json
+CREATE FUNCTION turnlog._readable(source json) RETURNS json
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 BEGIN
-    IF NOT turnlog.has_escapes(source::text) THEN
+    IF NOT turnlog._has_escapes(source::text) THEN
         RETURN source;
     END IF;
     RETURN replace(
-        replace(replace(turnlog.without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'),
+        replace(replace(turnlog._without_lone_surrogates(source::text), '\\', chr(1)), '\u0000', '\ufffd'),
         chr(1), '\\')::json;
 END
 $$;
 
 -- Counts opening brackets, those in strings too: a cheap upper bound on the depth.
-CREATE FUNCTION turnlog.brackets(source text) RETURNS int
+CREATE FUNCTION turnlog._brackets(source text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN octet_length(source) - octet_length(replace(replace(source, '{', ''), '[', ''));
 
-CREATE FUNCTION turnlog.nests_too_deep(source text, max_depth int DEFAULT 200) RETURNS boolean
+CREATE FUNCTION turnlog._nests_too_deep(source text, max_depth int DEFAULT 200) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     before text;
 BEGIN
-    IF source IS NULL OR turnlog.brackets(source) <= max_depth THEN
+    IF source IS NULL OR turnlog._brackets(source) <= max_depth THEN
         RETURN false;
     END IF;
     SELECT string_agg(piece, '') INTO source
@@ -61,7 +61,7 @@ END
 $$;
 
 -- Sets and removes top-level keys. The others keep their order and their text. Of a repeated key, the last value wins.
-CREATE FUNCTION turnlog.with_keys(original json, changes text, removed text[] DEFAULT '{}') RETURNS text
+CREATE FUNCTION turnlog._with_keys(original json, changes text, removed text[] DEFAULT '{}') RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF original IS NULL THEN
@@ -78,7 +78,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.is_json_object(source text) RETURNS boolean
+CREATE FUNCTION turnlog._is_json_object(source text) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN source IS NOT NULL AND json_typeof(source::json) = 'object';
@@ -88,18 +88,18 @@ END
 $$;
 
 -- Whether the text is LIKE any of these: a cheap way to rule out keys that would take parsing to find.
-CREATE FUNCTION turnlog.mentions(source json, patterns text[]) RETURNS boolean
+CREATE FUNCTION turnlog._mentions(source json, patterns text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN source::text COLLATE "C" LIKE ANY (patterns);
 
-CREATE FUNCTION turnlog.null_keys(source json) RETURNS text[]
+CREATE FUNCTION turnlog._null_keys(source json) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT key FROM json_each(source) WHERE json_typeof(value) = 'null');
 END
 $$;
 
-CREATE FUNCTION turnlog.keys_of(source json) RETURNS text[]
+CREATE FUNCTION turnlog._keys_of(source json) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT json_object_keys(source));
@@ -107,22 +107,22 @@ END
 $$;
 
 -- Unlike with_keys, this takes any JSON, and keeps a NUL: its escapes are hidden from the parser meanwhile.
-CREATE FUNCTION turnlog.without_keys(source json, removed text[]) RETURNS json
+CREATE FUNCTION turnlog._without_keys(source json, removed text[]) RETURNS json
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF json_typeof(source) <> 'object' THEN
         RETURN source;
-    ELSIF NOT turnlog.keys_of(turnlog.readable(source)) && removed THEN
+    ELSIF NOT turnlog._keys_of(turnlog._readable(source)) && removed THEN
         RETURN source;
     END IF;
     RETURN replace(
-        turnlog.with_keys(replace(replace(source::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', removed),
+        turnlog._with_keys(replace(replace(source::text, '\\', '\u005c'), '\u', '\\u')::json, '{}', removed),
         '\\u', '\u');
 END
 $$;
 
 -- One object with the last value, other than null, that any of these has for each key.
-CREATE FUNCTION turnlog.last_values(objects json[]) RETURNS json
+CREATE FUNCTION turnlog._last_values(objects json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT json_object_agg(key, value) FROM (
@@ -132,16 +132,16 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.as_list(elements text[]) RETURNS text
+CREATE FUNCTION turnlog._as_list(elements text[]) RETURNS text
 LANGUAGE sql STABLE
 RETURN '[' || array_to_string(elements, ',') || ']';
 
-CREATE FUNCTION turnlog.refuse_many_blocks() RETURNS void
+CREATE FUNCTION turnlog._refuse_many_blocks() RETURNS void
 LANGUAGE sql STABLE
-RETURN turnlog.refuse('too_large', 'a message has more than 10000 blocks');
+RETURN turnlog._refuse('too_large', 'a message has more than 10000 blocks');
 
 -- The elements of a list within a message; none if the value is anything else.
-CREATE FUNCTION turnlog.elements(source json) RETURNS json[]
+CREATE FUNCTION turnlog._elements(source json) RETURNS json[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     size int := CASE WHEN json_typeof(source) = 'array' THEN json_array_length(source) END;
@@ -151,17 +151,17 @@ BEGIN
     ELSIF size IS NULL THEN
         RETURN '{}';
     ELSIF size > 10000 THEN
-        PERFORM turnlog.refuse_many_blocks();
+        PERFORM turnlog._refuse_many_blocks();
     END IF;
     RETURN ARRAY(SELECT json_array_elements(source));
 END
 $$;
 
-CREATE FUNCTION turnlog.whole_number(source json, key text) RETURNS int
+CREATE FUNCTION turnlog._whole_number(source json, key text) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF source ->> key !~ '^[0-9]{1,9}$' THEN
-        PERFORM turnlog.refuse('invalid_input', format('"%s" must be a whole number', key));
+        PERFORM turnlog._refuse('invalid_input', format('"%s" must be a whole number', key));
     END IF;
     RETURN (source ->> key)::int;
 END
@@ -169,15 +169,15 @@ $$;
 
 -- A message without those blocks of one list that have this value at this path. NULL if it has none. The rest keeps
 -- its text. PostgreSQL cannot parse every \u escape, so they are all spelled \/u meanwhile, and \/ is spelled \//.
-CREATE FUNCTION turnlog.without_blocks(message json, list_path text[], path text[], value text) RETURNS json
+CREATE FUNCTION turnlog._without_blocks(message json, list_path text[], path text[], value text) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     shielded text := replace(replace(message::text, '\/', '\//'), '\u', '\/u');
     list json := shielded::json #> list_path;
-    blocks json[] := turnlog.elements(list);
+    blocks json[] := turnlog._elements(list);
     kept text[] := ARRAY(SELECT block::text FROM unnest(blocks) AS block WHERE block #>> path IS DISTINCT FROM value);
 BEGIN
     RETURN CASE WHEN cardinality(kept) < cardinality(blocks)
-        THEN replace(replace(replace(shielded, list::text, turnlog.as_list(kept)), '\/u', '\u'), '\//', '\/') END;
+        THEN replace(replace(replace(shielded, list::text, turnlog._as_list(kept)), '\/u', '\u'), '\//', '\/') END;
 END
 $$;

@@ -1,5 +1,5 @@
 -- Every error of turnlog's own is raised here. A message may name ids and limits, never a payload.
-CREATE FUNCTION turnlog.refuse(reason text, message text) RETURNS void
+CREATE FUNCTION turnlog._refuse(reason text, message text) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RAISE EXCEPTION USING MESSAGE = message, ERRCODE = CASE reason

@@ -8,7 +8,7 @@ DECLARE
     installed text := (SELECT max(v.version_num) FROM turnlog.alembic_version v);
 BEGIN
     IF (expected ~ '^[0-9]{4}$' AND expected BETWEEN oldest_served AND installed) IS NOT TRUE THEN
-        PERFORM turnlog.refuse('wrong_revision', format(
+        PERFORM turnlog._refuse('wrong_revision', format(
             'the turnlog schema is at revision %s and this client needs %s: '
             'run "turnlog migrate" or upgrade the client',
             coalesce(installed, 'none'), expected));

@@ -1,19 +1,19 @@
 -- An annotation is an event whose data is the caller's, and whose meta names the message. It is stamped with that
 -- message's row, which changes then redraws, and has no step, so no context reads it.
-CREATE FUNCTION turnlog.admit_annotation(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._admit_annotation(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    target turnlog.trace_events := turnlog.event_at(e.task_id, turnlog.whole_number(turnlog.readable(e.meta), 'seq'));
-    line turnlog.lines := turnlog.line_of(target);
+    target turnlog.trace_events := turnlog._event_at(e.task_id, turnlog._whole_number(turnlog._readable(e.meta), 'seq'));
+    line turnlog._lines := turnlog._line_of(target);
 BEGIN
     IF octet_length(e.data::text) > 64 * 1024 THEN -- every read of its message carries it
-        PERFORM turnlog.refuse('too_large', 'an annotation is larger than 64 KiB');
-    ELSIF (turnlog.is_visible(line.status) AND NOT line.position <@ hidden) IS NOT TRUE THEN
-        PERFORM turnlog.refuse('not_found', format('"seq" names no message of task %s that is shown', e.task_id));
+        PERFORM turnlog._refuse('too_large', 'an annotation is larger than 64 KiB');
+    ELSIF (turnlog._is_visible(line.status) AND NOT line.position <@ hidden) IS NOT TRUE THEN
+        PERFORM turnlog._refuse('not_found', format('"seq" names no message of task %s that is shown', e.task_id));
     END IF;
     e.target_seq := line.seq;
     e.row_position := line.position;
-    RETURN turnlog.in_turn(e, turnlog.turn_at(e.task_id, turnlog.turn_of(line.position)));
+    RETURN turnlog._in_turn(e, turnlog._turn_at(e.task_id, turnlog._turn_of(line.position)));
 END
 $$;
 

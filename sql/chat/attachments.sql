@@ -8,27 +8,27 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 #variable_conflict use_variable
 DECLARE
     named int[] := regexp_match(handle, '^([0-9]{1,9})\.([0-9]{1,9})$')::int[];
-    message turnlog.trace_events := turnlog.event_at(task_id, named[1]);
-    at_position bigint := (turnlog.line_of(message)).position;
+    message turnlog.trace_events := turnlog._event_at(task_id, named[1]);
+    at_position bigint := (turnlog._line_of(message)).position;
     m turnlog.media;
     content bytea;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    PERFORM FROM turnlog.every_message v
+    PERFORM FROM turnlog._every_message v
     WHERE v.task_id = task_id AND v.tenant = tenant AND v.position = at_position AND v.attachments IS NOT NULL;
     IF FOUND THEN
-        m := (turnlog.all_media(coalesce((turnlog.reading_of(message)).parts, '{}')))[named[2]];
+        m := (turnlog._all_media(coalesce((turnlog._reading_of(message)).parts, '{}')))[named[2]];
     END IF;
-    IF turnlog.is_inline(m.url, m.text) IS NOT TRUE THEN
-        PERFORM turnlog.refuse('not_found',
+    IF turnlog._is_inline(m.url, m.text) IS NOT TRUE THEN
+        PERFORM turnlog._refuse('not_found',
             format('task %s shows no attachment with the handle "%s"', left(task_id, 512), left(handle, 60)));
     END IF;
-    content := CASE WHEN m.url IS NULL THEN convert_to(m.text, 'UTF8') ELSE turnlog.inline_content(m.url) END;
+    content := CASE WHEN m.url IS NULL THEN convert_to(m.text, 'UTF8') ELSE turnlog._inline_content(m.url) END;
     IF content IS NULL THEN
-        PERFORM turnlog.refuse('invalid_input',
+        PERFORM turnlog._refuse('invalid_input',
             format('attachment %s of task %s is not valid base64', handle, task_id));
     END IF;
-    RETURN ROW(m.name, coalesce(turnlog.media_type(m.url), 'text/plain'), content);
+    RETURN ROW(m.name, coalesce(turnlog._media_type(m.url), 'text/plain'), content);
 END
 $$;
 

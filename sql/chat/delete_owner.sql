@@ -1,5 +1,5 @@
 -- An owner's tasks, and the forks of those that have no owner because they were made before their source had one.
-CREATE FUNCTION turnlog.owned_tasks(of_tenant text, of_owner text) RETURNS text[]
+CREATE FUNCTION turnlog._owned_tasks(of_tenant text, of_owner text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tasks text[] := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.tenant = of_tenant AND h.owner = of_owner);
@@ -7,9 +7,9 @@ DECLARE
 BEGIN
     WHILE found_last <> '{}' LOOP
         found_last := ARRAY(
-            SELECT h.task_id FROM turnlog.spans h JOIN turnlog.trace_events e ON e.task_id = h.task_id
+            SELECT h.task_id FROM turnlog._spans h JOIN turnlog.trace_events e ON e.task_id = h.task_id
             WHERE h.tenant COLLATE "C" = of_tenant AND h.owner IS NULL AND e.event_id = 'turnlog.fork'
-              AND turnlog.readable(e.data) ->> 'from' = ANY (found_last) AND h.task_id <> ALL (tasks));
+              AND turnlog._readable(e.data) ->> 'from' = ANY (found_last) AND h.task_id <> ALL (tasks));
         tasks := tasks || found_last;
     END LOOP;
     RETURN ARRAY(SELECT task FROM unnest(tasks) AS task ORDER BY task COLLATE "C");
@@ -26,19 +26,19 @@ DECLARE
     task text;
     deleted int;
 BEGIN
-    PERFORM turnlog.check_id('owner', owner);
+    PERFORM turnlog._check_id('owner', owner);
     LOOP
-        tasks := turnlog.owned_tasks(turnlog.current_tenant(tenant), owner);
+        tasks := turnlog._owned_tasks(turnlog.current_tenant(tenant), owner);
         EXIT WHEN tasks = locked;
         FOREACH task IN ARRAY tasks LOOP
-            IF (turnlog.read_head(task, tenant)).parent_task IS NULL THEN -- a sub-agent is locked after its parent
-                PERFORM turnlog.lock_family(task);
+            IF (turnlog._read_head(task, tenant)).parent_task IS NULL THEN -- a sub-agent is locked after its parent
+                PERFORM turnlog._lock_family(task);
             END IF;
         END LOOP;
         locked := tasks;
     END LOOP;
-    deleted := (SELECT count(*) FROM unnest(tasks) AS id WHERE (turnlog.read_head(id, tenant)).parent_task IS NULL);
-    PERFORM turnlog.delete_family(id) FROM unnest(tasks) AS id;
+    deleted := (SELECT count(*) FROM unnest(tasks) AS id WHERE (turnlog._read_head(id, tenant)).parent_task IS NULL);
+    PERFORM turnlog._delete_family(id) FROM unnest(tasks) AS id;
     RETURN deleted;
 END
 $$;

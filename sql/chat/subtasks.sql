@@ -1,7 +1,7 @@
 -- A sub-agent's task names its parent and the call in its own log and head. The parent's log says nothing of it.
 -- Lock order: a parent, then its children by id. These functions reach several tasks, so no trigger may call them.
 
-CREATE FUNCTION turnlog.children_of(task text) RETURNS SETOF turnlog.task_heads
+CREATE FUNCTION turnlog._children_of(task text) RETURNS SETOF turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT h.* FROM turnlog.task_heads h WHERE h.parent_task = task ORDER BY h.parent_task, h.task_id;
@@ -9,7 +9,7 @@ END
 $$;
 
 -- A task and all below it, parents first.
-CREATE FUNCTION turnlog.family(task text) RETURNS text[]
+CREATE FUNCTION turnlog._family(task text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tasks text[] := ARRAY[task];
@@ -17,17 +17,17 @@ DECLARE
 BEGIN
     WHILE done < cardinality(tasks) LOOP
         done := done + 1;
-        tasks := tasks || ARRAY(SELECT c.task_id FROM turnlog.children_of(tasks[done]) c);
+        tasks := tasks || ARRAY(SELECT c.task_id FROM turnlog._children_of(tasks[done]) c);
     END LOOP;
     RETURN tasks;
 END
 $$;
 
 -- The same as heads. Each is locked before its children are looked for, so that none can be spawned unnoticed.
-CREATE FUNCTION turnlog.lock_family(task text) RETURNS turnlog.task_heads[]
+CREATE FUNCTION turnlog._lock_family(task text) RETURNS turnlog.task_heads[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    heads turnlog.task_heads[] := ARRAY[turnlog.lock_task(task, NULL)];
+    heads turnlog.task_heads[] := ARRAY[turnlog._lock_task(task, NULL)];
     parent text;
     child turnlog.task_heads;
     done int := 0;
@@ -35,8 +35,8 @@ BEGIN
     WHILE done < cardinality(heads) LOOP
         done := done + 1;
         parent := heads[done].task_id;
-        FOR child IN SELECT * FROM turnlog.children_of(parent) LOOP
-            child := turnlog.lock_task(child.task_id, NULL);
+        FOR child IN SELECT * FROM turnlog._children_of(parent) LOOP
+            child := turnlog._lock_task(child.task_id, NULL);
             IF child.parent_task = parent THEN -- or it was deleted meanwhile
                 heads := heads || child;
             END IF;
@@ -47,11 +47,11 @@ END
 $$;
 
 -- Cancels what is queued or running in a task: its submitted turns and its last, unless they have ended.
-CREATE FUNCTION turnlog.cancel_unfinished(head turnlog.task_heads) RETURNS void
+CREATE FUNCTION turnlog._cancel_unfinished(head turnlog.task_heads) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := head.task_id;
-    last int := turnlog.last_standing((turnlog.turn_at(task, NULL)).turn_no, head.hidden);
+    last int := turnlog._last_standing((turnlog._turn_at(task, NULL)).turn_no, head.hidden);
     turn text;
 BEGIN
     FOR turn IN
@@ -67,36 +67,36 @@ END
 $$;
 
 -- After an event that cancelled or hid turns: the same for all that their calls have spawned.
-CREATE FUNCTION turnlog.cancel_subtasks(task text, at_seq int) RETURNS void
+CREATE FUNCTION turnlog._cancel_subtasks(task text, at_seq int) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     e turnlog.trace_events;
     child turnlog.task_heads;
     call_turn int;
 BEGIN
-    FOR child IN SELECT * FROM turnlog.children_of(task) c WHERE NOT c.erased LOOP
-        e := CASE WHEN e.seq IS NULL THEN turnlog.event_at(task, at_seq) ELSE e END;
-        call_turn := (turnlog.event_at(task, (turnlog.aliased_call(child.parent_call)).seq)).turn_no;
-        IF coalesce(turnlog.position_of(call_turn) <@ e.covers, call_turn = e.turn_no) THEN
-            PERFORM turnlog.cancel_unfinished(head) FROM unnest(turnlog.lock_family(child.task_id)) AS head;
+    FOR child IN SELECT * FROM turnlog._children_of(task) c WHERE NOT c.erased LOOP
+        e := CASE WHEN e.seq IS NULL THEN turnlog._event_at(task, at_seq) ELSE e END;
+        call_turn := (turnlog._event_at(task, (turnlog._aliased_call(child.parent_call)).seq)).turn_no;
+        IF coalesce(turnlog._position_of(call_turn) <@ e.covers, call_turn = e.turn_no) THEN
+            PERFORM turnlog._cancel_unfinished(head) FROM unnest(turnlog._lock_family(child.task_id)) AS head;
         END IF;
     END LOOP;
 END
 $$;
 
 -- Makes a task that has no messages a child.
-CREATE FUNCTION turnlog.adopt_child(parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads)
+CREATE FUNCTION turnlog._adopt_child(parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads)
 RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    turn turnlog.turns := turnlog.turn_at(parent.task_id, turnlog.turn_of(call.step));
+    turn turnlog.turns := turnlog._turn_at(parent.task_id, turnlog._turn_of(call.step));
     link json := json_build_object('parent', parent.task_id, 'root', coalesce(parent.root_task, parent.task_id),
-                                   'call', turnlog.call_handle(call.key, call.seq, call.part_no));
+                                   'call', turnlog._call_handle(call.key, call.seq, call.part_no));
 BEGIN
     IF child.formats <> '{}' OR child.parent_task IS NOT NULL THEN
-        PERFORM turnlog.refuse('key_conflict', format('task %s already exists', child.task_id));
+        PERFORM turnlog._refuse('key_conflict', format('task %s already exists', child.task_id));
     ELSIF turn.ending = 'cancelled' THEN
-        PERFORM turnlog.refuse_ended(turn);
+        PERFORM turnlog._refuse_ended(turn);
     END IF;
     INSERT INTO turnlog.trace_events (task_id, event_type, data, trusted, tenant)
     VALUES (child.task_id, 'spawned', link, true, child.tenant);
@@ -113,17 +113,17 @@ CREATE FUNCTION turnlog.spawn(
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    parent turnlog.task_heads := turnlog.lock_existing(task_id, tenant);
-    made turnlog.calls := turnlog.required_call(parent, call);
+    parent turnlog.task_heads := turnlog._lock_existing(task_id, tenant);
+    made turnlog.calls := turnlog._required_call(parent, call);
     child turnlog.task_heads;
 BEGIN
-    PERFORM turnlog.check_id('child_task_id', child_task_id);
-    IF turnlog.role_of(turnlog.known_format(format), coalesce(message, 'null'), meta) <> 'user' THEN
-        PERFORM turnlog.refuse('invalid_input', 'a sub-agent''s task begins with a user message');
+    PERFORM turnlog._check_id('child_task_id', child_task_id);
+    IF turnlog._role_of(turnlog._known_format(format), coalesce(message, 'null'), meta) <> 'user' THEN
+        PERFORM turnlog._refuse('invalid_input', 'a sub-agent''s task begins with a user message');
     END IF;
-    child := turnlog.lock_task(child_task_id, parent.tenant);
+    child := turnlog._lock_task(child_task_id, parent.tenant);
     IF (child.parent_task, child.parent_call) IS DISTINCT FROM (task_id, call) THEN
-        PERFORM turnlog.adopt_child(parent, made, child);
+        PERFORM turnlog._adopt_child(parent, made, child);
     END IF;
     RETURN turnlog.append_event(child_task_id, 'message', message,
         event_id => 'turnlog.spawn:' || call || hashtext(task_id), meta => meta, format => format,
@@ -144,11 +144,11 @@ DECLARE
     named record;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    FOR child IN SELECT c.* FROM turnlog.children_of(task_id) c, turnlog.aliased_call(c.parent_call) a
+    FOR child IN SELECT c.* FROM turnlog._children_of(task_id) c, turnlog._aliased_call(c.parent_call) a
                  WHERE c.tenant = tenant AND NOT c.erased ORDER BY a.seq, a.part_no, c.task_id LOOP
-        named := turnlog.aliased_call(child.parent_call);
+        named := turnlog._aliased_call(child.parent_call);
         RETURN QUERY SELECT child.task_id::text, child.parent_call, c.turn_id::text, c.position, child.title
-        FROM turnlog.every_tool_call c WHERE c.task_id = task_id AND c.seq = named.seq AND c.part_no = named.part_no;
+        FROM turnlog._every_tool_call c WHERE c.task_id = task_id AND c.seq = named.seq AND c.part_no = named.part_no;
     END LOOP;
 END
 $$;

@@ -1,5 +1,5 @@
 -- A request fragment from its preamble and its tools, if any, and its items joined by commas.
-CREATE FUNCTION turnlog.fragment(
+CREATE FUNCTION turnlog._fragment(
     list_key text, preamble_key text, preamble text, tools_key text, tools text, items text
 ) RETURNS text
 LANGUAGE sql STABLE
@@ -7,7 +7,7 @@ RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"' || tools_
               '"', list_key, '":[', items, ']}');
 
 -- All that an answer has beside its items, as JSON.
-CREATE FUNCTION turnlog.trailer(
+CREATE FUNCTION turnlog._trailer(
     rules turnlog.format_traits, now turnlog.cursor, tail turnlog.context_tail, replaces int
 ) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -33,32 +33,32 @@ CREATE FUNCTION turnlog.context_rows(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
+    f turnlog.frame := turnlog._frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
-    fingerprint bigint := turnlog.fingerprint_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
-    held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog.still_held(f, cursor, fingerprint) END;
+    fingerprint bigint := turnlog._fingerprint_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
+    held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog._still_held(f, cursor, fingerprint) END;
     whole int8multirange; -- what the request shows, with what the caller holds
     now turnlog.cursor;
 BEGIN
     IF max_tokens IS NOT NULL THEN
-        f := turnlog.within_tokens(f, max_tokens, bytes_per_token,
+        f := turnlog._within_tokens(f, max_tokens, bytes_per_token,
             CASE WHEN (held.plan).anchor < held.resume THEN held.plan END);
     END IF;
-    now := turnlog.cursor_of(f, fingerprint);
+    now := turnlog._cursor_of(f, fingerprint);
     whole := f.shown;
     IF held.resume IS NOT NULL AND (held.cut, held.holds_from) IS NOT DISTINCT FROM (now.cut, now.holds_from) THEN
-        f.shown := f.shown - turnlog.positions(0, held.resume);
+        f.shown := f.shown - turnlog._positions(0, held.resume);
         f.at_start := false;
     ELSE
         held.items := NULL; -- so that replaces is NULL: this is the whole context
     END IF;
     -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
     RETURN QUERY
-    SELECT turnlog.turn_of(coalesce(m.step, p.step)),
-           coalesce(m.text, p.messages, turnlog.trailer(f.rules, now, p.tail, held.items))
-    FROM turnlog.pieces(f, whole) p
-    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog.stored_messages s
+    SELECT turnlog._turn_of(coalesce(m.step, p.step)),
+           coalesce(m.text, p.messages, turnlog._trailer(f.rules, now, p.tail, held.items))
+    FROM turnlog._pieces(f, whole) p
+    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog._stored_messages s
                        WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until
                        ORDER BY s.step, s.seq) m ON true
     WHERE m.step IS NOT NULL OR p.stored_until IS NULL;
@@ -82,8 +82,8 @@ BEGIN
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
     INTO list, trailer FROM turnlog.context_rows(
         task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq, max_tokens, bytes_per_token, seen_by) r;
-    context := turnlog.fragment(trailer ->> 'key', trailer ->> 'system_key', (trailer -> 'system')::text,
-                                trailer ->> 'tools_key', (trailer -> 'tools')::text, list);
+    context := turnlog._fragment(trailer ->> 'key', trailer ->> 'system_key', (trailer -> 'system')::text,
+                                 trailer ->> 'tools_key', (trailer -> 'tools')::text, list);
     replaces := trailer ->> 'replaces';
     next_cursor := trailer ->> 'cursor';
     seq := trailer ->> 'seq';

@@ -10,7 +10,7 @@ CREATE TYPE turnlog.cut AS (
 
 -- Whether a reply in this step, made under one cut, has the same before it under another. They must begin at the same
 -- step. In what they clear, and in their large results, they must agree or else differ only from this step on.
-CREATE FUNCTION turnlog.cut_alike(step bigint, one turnlog.cut, other turnlog.cut) RETURNS boolean
+CREATE FUNCTION turnlog._cut_alike(step bigint, one turnlog.cut, other turnlog.cut) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (one).first_step IS NOT DISTINCT FROM (other).first_step
    AND (((one).cleared_until, (one).question) IS NOT DISTINCT FROM ((other).cleared_until, (other).question)
@@ -30,7 +30,7 @@ CREATE TYPE turnlog.plan AS (
 );
 
 -- A question's step, and those that lead in to it: what its turn has for the model alone before it.
-CREATE FUNCTION turnlog.question_steps(question bigint) RETURNS int8multirange
+CREATE FUNCTION turnlog._question_steps(question bigint) RETURNS int8multirange
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN question IS NULL THEN '{}'
-            ELSE turnlog.positions(turnlog.position_of(turnlog.turn_of(question)), question + 1) END;
+            ELSE turnlog._positions(turnlog._position_of(turnlog._turn_of(question)), question + 1) END;

@@ -5,17 +5,17 @@
 -- cuts it out of the log. After a retraction it is outdated: it stays in the log, and is sent to nobody.
 
 -- A message as the log keeps it after a redaction. Its hash is of what is left, so that a retry can still be known.
-CREATE FUNCTION turnlog.with_digests_cut(e turnlog.trace_events) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._with_digests_cut(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    e.data := turnlog.without_digests(e.format, e.data);
-    e.checksum := turnlog.checksum(e.event_type, e.format, e.data, e.meta);
+    e.data := turnlog._without_digests(e.format, e.data);
+    e.checksum := turnlog._checksum(e.event_type, e.format, e.data, e.meta);
     RETURN e;
 END
 $$;
 
 -- Whether something was redacted while this reply was on its way.
-CREATE FUNCTION turnlog.missed_redaction(e turnlog.trace_events) RETURNS boolean
+CREATE FUNCTION turnlog._missed_redaction(e turnlog.trace_events) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := e.task_id;
@@ -27,7 +27,7 @@ END
 $$;
 
 -- The retraction that outdated any digest in this message, in a read up to some event. NULL if there is none.
-CREATE FUNCTION turnlog.outdated_since(e turnlog.trace_events, up_to int) RETURNS int
+CREATE FUNCTION turnlog._outdated_since(e turnlog.trace_events, up_to int) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := e.task_id;
@@ -40,19 +40,19 @@ END
 $$;
 
 -- An event's data, less any outdated digest: for whoever takes messages as stored, and may send them to a model.
-CREATE FUNCTION turnlog.sound_data(e turnlog.trace_events) RETURNS json
+CREATE FUNCTION turnlog._sound_data(e turnlog.trace_events) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    rest json := CASE WHEN e.role IS NOT NULL THEN turnlog.without_digests(e.format, e.data) END;
+    rest json := CASE WHEN e.role IS NOT NULL THEN turnlog._without_digests(e.format, e.data) END;
 BEGIN
     RETURN CASE WHEN rest IS NULL THEN e.data
-                WHEN turnlog.outdated_since(e, turnlog.last_seq(e.task_id)) IS NULL THEN e.data ELSE rest END;
+                WHEN turnlog._outdated_since(e, turnlog._last_seq(e.task_id)) IS NULL THEN e.data ELSE rest END;
 END
 $$;
 
 -- Notes which of a frame's digests are outdated. If the others include a restart, the frame begins at the latest of
 -- them, of either sort. Turn 0's instructions stay. The format's arrange leaves out what comes earlier in that step.
-CREATE FUNCTION turnlog.with_digests(f turnlog.frame) RETURNS turnlog.frame
+CREATE FUNCTION turnlog._with_digests(f turnlog.frame) RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
@@ -71,9 +71,9 @@ BEGIN
         WHERE d.matters AND d.reason <> 'retracted' AND d.step <@ f.standing AND d.seq <= f.seq
         ORDER BY d.step DESC, d.seq DESC
     LOOP
-        CONTINUE WHEN turnlog.is_hidden(task, digest.step, digest.seq, f.seq);
-        message := turnlog.event_at(task, digest.seq);
-        since := turnlog.outdated_since(message, f.seq);
+        CONTINUE WHEN turnlog._is_hidden(task, digest.step, digest.seq, f.seq);
+        message := turnlog._event_at(task, digest.seq);
+        since := turnlog._outdated_since(message, f.seq);
         IF since IS NOT NULL THEN
             f.outdated := f.outdated || ROW(digest.step, digest.seq, since)::turnlog.outdated_digest;
         END IF;
@@ -81,11 +81,11 @@ BEGIN
         latest_step := coalesce(latest_step, digest.step);
         latest_seq := coalesce(latest_seq, digest.seq);
         CONTINUE WHEN digest.reason = 'digest' OR NOT digest.step <@ f.shown; -- a summary has replaced that restart
-        f.shown := f.standing - turnlog.positions(0, latest_step) + coalesce((
-            SELECT range_agg(turnlog.only_step(e.step)) FROM turnlog.trace_events e
-            WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest_step, turnlog.position_of(1))
+        f.shown := f.standing - turnlog._positions(0, latest_step) + coalesce((
+            SELECT range_agg(turnlog._only_step(e.step)) FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.step >= 0 AND e.step < least(latest_step, turnlog._position_of(1))
               AND e.role = 'system' AND (e.meta IS NULL -- else it may be anyone's message, for the model alone
-                  OR (turnlog.read_message(e.format, e.data, NULL)).role = 'system')), '{}');
+                  OR (turnlog._read_message(e.format, e.data, NULL)).role = 'system')), '{}');
         f.summarised := f.standing - f.shown;
         f.summary_seq := NULL;
         f.changed_seq := greatest(f.changed_seq, latest_seq);

@@ -1,5 +1,5 @@
 -- Why a row of the transcript is not in a frame; NULL if it is. windowed is what it showed before any budget.
-CREATE FUNCTION turnlog.left_out_because(seq int, step bigint, f turnlog.frame, windowed int8multirange)
+CREATE FUNCTION turnlog._left_out_because(seq int, step bigint, f turnlog.frame, windowed int8multirange)
 RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
@@ -10,7 +10,7 @@ RETURN CASE
     WHEN NOT step <@ windowed THEN 'window'
     ELSE 'max_tokens' END;
 
-CREATE FUNCTION turnlog.explanation(reason text) RETURNS text
+CREATE FUNCTION turnlog._explanation(reason text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE reason
     WHEN 'later' THEN 'It was said after this point.'
@@ -26,18 +26,18 @@ RETURN CASE reason
 END;
 
 -- Whether a message has an attachment of which the format writes no more than of one that has no source.
-CREATE FUNCTION turnlog.loses_media(stored_format text, data json, format text) RETURNS boolean
+CREATE FUNCTION turnlog._loses_media(stored_format text, data json, format text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
     media turnlog.media;
     role text;
 BEGIN
-    FOREACH part IN ARRAY (turnlog.read_message(stored_format, data, NULL)).parts LOOP
+    FOREACH part IN ARRAY (turnlog._read_message(stored_format, data, NULL)).parts LOOP
         role := CASE part.role WHEN 'assistant' THEN 'assistant' ELSE 'user' END;
         FOREACH media IN ARRAY coalesce(part.media, '{}') LOOP
-            IF turnlog.write(format, ARRAY[turnlog.new_part(role, 'media', media => ARRAY[media])], NULL)
-               IS NOT DISTINCT FROM turnlog.write(format, ARRAY[turnlog.new_part(role, 'media')], NULL) THEN
+            IF turnlog._write(format, ARRAY[turnlog._new_part(role, 'media', media => ARRAY[media])], NULL)
+               IS NOT DISTINCT FROM turnlog._write(format, ARRAY[turnlog._new_part(role, 'media')], NULL) THEN
                 RETURN true;
             END IF;
         END LOOP;
@@ -54,29 +54,29 @@ CREATE FUNCTION turnlog.explain(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
-    f turnlog.frame := turnlog.frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
+    f turnlog.frame := turnlog._frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
     task text := f.task_id;
     wanted text := f.format;
     -- With seen_by, the frame has its reply's cut already. A cut with a question is a budget's.
     windowed int8multirange := CASE WHEN (f.cut).question IS NULL THEN f.shown ELSE f.standing END;
 BEGIN
     IF max_tokens IS NOT NULL THEN
-        f := turnlog.within_tokens(f, max_tokens, bytes_per_token, NULL);
+        f := turnlog._within_tokens(f, max_tokens, bytes_per_token, NULL);
     END IF;
     RETURN QUERY
     SELECT r.position, r.seq, r.turn_id, r.role, r.because IS NULL, coalesce(r.because, r.difference),
-           turnlog.explanation(coalesce(r.because, r.difference))
+           turnlog._explanation(coalesce(r.because, r.difference))
     FROM (SELECT t.position, t.seq, t.turn_id::text COLLATE "default" AS turn_id, t.role,
-                 turnlog.left_out_because(t.seq, e.step, f, windowed) AS because,
+                 turnlog._left_out_because(t.seq, e.step, f, windowed) AS because,
                  CASE WHEN t.gated THEN 'gated' WHEN t.status = 'notice' THEN 'failure'
                       WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out'
                       WHEN e.media IS NULL OR e.format = wanted THEN NULL
-                      WHEN turnlog.loses_media(e.format, e.data, wanted) THEN 'media_not_carried' END AS difference
-          FROM turnlog.gated_transcript t, LATERAL (
+                      WHEN turnlog._loses_media(e.format, e.data, wanted) THEN 'media_not_carried' END AS difference
+          FROM turnlog._gated_transcript t, LATERAL (
               SELECT l.step, l.media, l.format, l.data FROM turnlog.trace_events l
               WHERE l.task_id = task AND l.seq = coalesce(t.message_seq, t.seq) OFFSET 0) e
-          WHERE t.task_id = task AND turnlog.is_visible(t.status) AND NOT t.position <@ head.hidden) r
+          WHERE t.task_id = task AND turnlog._is_visible(t.status) AND NOT t.position <@ head.hidden) r
     ORDER BY r.position;
 END
 $$;

@@ -1,7 +1,7 @@
 -- The survey of a task that has messages in other formats: which of their steps must be rendered, and not translated.
 
 -- Whether a step must be arranged together with the one before it, going by the roles that meet there.
-CREATE FUNCTION turnlog.runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
+CREATE FUNCTION turnlog._runs_on(last_role text, next_role text, rules turnlog.format_traits) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN 'system' IN (last_role, next_role) THEN (rules).preamble_key IS NOT NULL
@@ -10,7 +10,7 @@ RETURN CASE
 
 -- How a format takes a message: 'stored' if it is its own, 'plain' if it takes that as stored too, else by its gist,
 -- or 'parsed' if it has none. The gist of a plain message is 'text'.
-CREATE FUNCTION turnlog.taken_as(format text, plain boolean, gist text, wanted text, takes_plain boolean) RETURNS text
+CREATE FUNCTION turnlog._taken_as(format text, plain boolean, gist text, wanted text, takes_plain boolean) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN plain AND NOT takes_plain THEN 'text'
@@ -20,7 +20,7 @@ RETURN CASE
 
 -- Whether two neighbouring messages of a step can be sent without rendering it. Either all of its messages are stored
 -- ones, or none is. And a translated reply is written as one text and then its calls, so no text may come later.
-CREATE FUNCTION turnlog.go_together(taken_as text, is_first boolean, next_taken_as text) RETURNS boolean
+CREATE FUNCTION turnlog._go_together(taken_as text, is_first boolean, next_taken_as text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN taken_as = 'stored' THEN next_taken_as = 'stored'
@@ -33,7 +33,7 @@ RETURN CASE
 --   also             steps to render whose roles are certain, so that they need no neighbours for that reason:
 --                    a user's message, and two steps that must be written as one message
 --   translated       a range that holds all the rest
-CREATE FUNCTION turnlog.foreign_steps(
+CREATE FUNCTION turnlog._foreign_steps(
     f turnlog.frame, OUT own int8multirange, OUT need_neighbours int8multirange, OUT also int8multirange,
     OUT translated int8multirange
 ) LANGUAGE plpgsql STABLE AS $$
@@ -46,22 +46,22 @@ DECLARE
     alternates boolean := rules.alternates;
     up_to int := f.seq;
 BEGIN
-    SELECT coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need IN ('own', 'need_neighbours')), '{}'),
-           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'need_neighbours'), '{}'),
-           coalesce(range_agg(turnlog.only_step(step)) FILTER (WHERE need = 'also'), '{}')
+    SELECT coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need IN ('own', 'need_neighbours')), '{}'),
+           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'need_neighbours'), '{}'),
+           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'also'), '{}')
                + coalesce(range_agg(int8range(step, next_step, '[]')) FILTER (WHERE joins_next), '{}') * f.shown,
-           turnlog.positions(coalesce(min(step) FILTER (WHERE need IS NULL), 0),
-                             coalesce(max(step) FILTER (WHERE need IS NULL) + 1, 0)) * f.shown
+           turnlog._positions(coalesce(min(step) FILTER (WHERE need IS NULL), 0),
+                              coalesce(max(step) FILTER (WHERE need IS NULL) + 1, 0)) * f.shown
     INTO own, need_neighbours, also, translated
     FROM (
         SELECT step, next_step, is_foreign, CASE
-                   WHEN is_foreign AND (role = 'system' OR step < turnlog.position_of(1)) THEN 'need_neighbours'
+                   WHEN is_foreign AND (role = 'system' OR step < turnlog._position_of(1)) THEN 'need_neighbours'
                    WHEN taken_as = 'parsed' THEN CASE WHEN role = 'user' THEN 'also' ELSE 'own' END
                    WHEN next_step = step THEN CASE
-                       WHEN NOT turnlog.go_together(taken_as, turnlog.slot_of(step) = seq, next_taken_as) THEN 'own' END
+                       WHEN NOT turnlog._go_together(taken_as, turnlog._slot_of(step) = seq, next_taken_as) THEN 'own' END
                    WHEN taken_as = 'nothing' THEN 'own' END AS need,
                joins_replies AND next_step > step AND (is_foreign OR next_taken_as <> 'stored')
-                   AND CASE WHEN alternates THEN turnlog.runs_on(role, next_role, rules)
+                   AND CASE WHEN alternates THEN turnlog._runs_on(role, next_role, rules)
                             ELSE role = 'assistant' AND next_role = 'assistant' END AS joins_next
         FROM (
             -- A lateral join is a nested loop, so the window has the messages in order.
@@ -69,10 +69,10 @@ BEGIN
                    lead(role) OVER () AS next_role, lead(taken_as) OVER () AS next_taken_as
             FROM unnest(f.shown) AS span, LATERAL (
                 SELECT l.step, l.seq, l.role,
-                       turnlog.taken_as(l.format, l.plain, l.gist, wanted, takes_plain) AS taken_as
+                       turnlog._taken_as(l.format, l.plain, l.gist, wanted, takes_plain) AS taken_as
                 FROM turnlog.trace_events l
                 WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span) AND l.role IS NOT NULL
-                  AND turnlog.was_there(l.seq, up_to)
+                  AND turnlog._was_there(l.seq, up_to)
                 ORDER BY l.step, l.seq) e) AS messages
         OFFSET 0) AS judged
     WHERE is_foreign OR need IS NOT NULL OR joins_next;

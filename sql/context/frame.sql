@@ -31,12 +31,12 @@ CREATE TYPE turnlog.frame AS (
 );
 
 -- The summary stands between turn 0 and turn 1.
-CREATE FUNCTION turnlog.summary_step() RETURNS bigint
+CREATE FUNCTION turnlog._summary_step() RETURNS bigint
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.position_of(1) - 1;
+RETURN turnlog._position_of(1) - 1;
 
 -- The default for reading: the format of the last reply or, before there is one, of the last message.
-CREATE FUNCTION turnlog.usual_format(head turnlog.task_heads) RETURNS text
+CREATE FUNCTION turnlog._usual_format(head turnlog.task_heads) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     format text := head.reply_format;
@@ -45,12 +45,12 @@ BEGIN
         SELECT e.format INTO format FROM turnlog.trace_events e
         WHERE e.task_id = head.task_id AND e.role IS NOT NULL ORDER BY e.seq DESC LIMIT 1;
     END IF;
-    RETURN CASE WHEN (turnlog.traits(format)).list_key IS NULL THEN turnlog.default_format() ELSE format END;
+    RETURN CASE WHEN (turnlog._traits(format)).list_key IS NULL THEN turnlog._default_format() ELSE format END;
 END
 $$;
 
 -- unfinished_streams as it was at some event. The transcript knows only what has become of each stream since.
-CREATE FUNCTION turnlog.unfinished_streams_at(task text, at_seq int) RETURNS bigint[]
+CREATE FUNCTION turnlog._unfinished_streams_at(task text, at_seq int) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -63,7 +63,7 @@ END
 $$;
 
 -- All of a conversation: up to the claimed turn, less what is rewound or summarised.
-CREATE FUNCTION turnlog.whole_frame(head turnlog.task_heads, format text, at_seq int) RETURNS turnlog.frame
+CREATE FUNCTION turnlog._whole_frame(head turnlog.task_heads, format text, at_seq int) RETURNS turnlog.frame
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     f turnlog.frame;
@@ -75,27 +75,27 @@ BEGIN
     f.nonce := last.nonce;
     f.is_past := (at_seq < last.seq) IS TRUE;
     IF f.is_past THEN
-        head := turnlog.head_at(head, at_seq);
-        f.past_streams := CASE WHEN head.has_streams THEN turnlog.unfinished_streams_at(f.task_id, at_seq)
+        head := turnlog._head_at(head, at_seq);
+        f.past_streams := CASE WHEN head.has_streams THEN turnlog._unfinished_streams_at(f.task_id, at_seq)
                                ELSE '{}' END;
         -- With no claim then, the frame ends with the last turn that had been opened.
         head.live_turn := coalesce(head.live_turn, (
             SELECT max(t.turn_no) FROM turnlog.turns t WHERE t.task_id = f.task_id AND t.seq <= at_seq));
     END IF;
-    f.format := coalesce(format, turnlog.usual_format(head));
-    f.rules := turnlog.traits(f.format);
+    f.format := coalesce(format, turnlog._usual_format(head));
+    f.rules := turnlog._traits(f.format);
     IF (f.rules).list_key IS NULL THEN
-        PERFORM turnlog.refuse_format(f.format, to_write => true);
+        PERFORM turnlog._refuse_format(f.format, to_write => true);
     END IF;
-    f.standing := CASE WHEN head.live_turn IS NULL THEN turnlog.every_position()
-                       ELSE turnlog.whole_turns(0, head.live_turn) END - coalesce(head.hidden, '{}');
+    f.standing := CASE WHEN head.live_turn IS NULL THEN turnlog._every_position()
+                       ELSE turnlog._whole_turns(0, head.live_turn) END - coalesce(head.hidden, '{}');
     f.summarised := coalesce((head.summaries[1]).covers, '{}');
     f.shown := f.standing - f.summarised;
     f.holds_from := 0;
     f.summary_seq := (head.summaries[1]).seq;
     f.configured_seq := head.configured_seq;
     f.changed_seq := greatest(head.summaries_seq, head.configured_seq);
-    f.gates := turnlog.gate_states(coalesce(head.message_types, '{}'));
+    f.gates := turnlog._gate_states(coalesce(head.message_types, '{}'));
     f.is_mixed := NOT head.formats <@ ARRAY[f.format, CASE WHEN (f.rules).takes_plain THEN 'plain' END];
     f.has_signed := head.has_signed;
     f.at_start := true;
@@ -105,21 +105,21 @@ END
 $$;
 
 -- Applies a cut. A budget's cut comes on top of a window's, so it never begins earlier than that.
-CREATE FUNCTION turnlog.with_cut(f turnlog.frame, cut turnlog.cut) RETURNS turnlog.frame
+CREATE FUNCTION turnlog._with_cut(f turnlog.frame, cut turnlog.cut) RETURNS turnlog.frame
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    question int8multirange := turnlog.question_steps(cut.question);
+    question int8multirange := turnlog._question_steps(cut.question);
 BEGIN
     cut.first_step := greatest(cut.first_step, (f.cut).first_step);
-    f.shown := f.shown - (turnlog.positions(turnlog.position_of(1), coalesce(cut.first_step, 0)) - question);
-    f.cleared := turnlog.positions(turnlog.position_of(1), coalesce(cut.cleared_until, 0)) - question;
+    f.shown := f.shown - (turnlog._positions(turnlog._position_of(1), coalesce(cut.first_step, 0)) - question);
+    f.cleared := turnlog._positions(turnlog._position_of(1), coalesce(cut.cleared_until, 0)) - question;
     f.cut := cut;
     RETURN f;
 END
 $$;
 
 -- The summary's step, if a frame has it.
-CREATE FUNCTION turnlog.summary_span(f turnlog.frame) RETURNS int8multirange
+CREATE FUNCTION turnlog._summary_span(f turnlog.frame) RETURNS int8multirange
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN (f).at_start AND (f).summary_seq IS NOT NULL
-            THEN turnlog.positions(turnlog.summary_step(), turnlog.summary_step() + 1) ELSE '{}' END;
+            THEN turnlog._positions(turnlog._summary_step(), turnlog._summary_step() + 1) ELSE '{}' END;

@@ -1,22 +1,22 @@
 -- What a cut does to the parts of a step.
 
-CREATE FUNCTION turnlog.result_left_out() RETURNS json
+CREATE FUNCTION turnlog._result_left_out() RETURNS json
 LANGUAGE sql IMMUTABLE
 RETURN '"[This result was left out to save space.]"'::json;
 
 -- Replaces each result that has more bytes than max_result and, if asked, each image or file, by a line that says so.
 -- A result that is no longer than that line stays.
-CREATE FUNCTION turnlog.given_way(parts turnlog.part[], max_result int, media_too boolean, media_cost int)
+CREATE FUNCTION turnlog._given_way(parts turnlog.part[], max_result int, media_too boolean, media_cost int)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
     sent turnlog.part[] := '{}';
 BEGIN
-    max_result := greatest(max_result, octet_length(turnlog.result_left_out()::text));
+    max_result := greatest(max_result, octet_length(turnlog._result_left_out()::text));
     FOREACH part IN ARRAY parts LOOP
-        IF part.kind = 'result' AND turnlog.result_bytes(part, media_cost) > max_result THEN
-            part.output := turnlog.result_left_out();
+        IF part.kind = 'result' AND turnlog._result_bytes(part, media_cost) > max_result THEN
+            part.output := turnlog._result_left_out();
         ELSIF part.kind = 'media' AND media_too THEN
             part.kind := 'text';
             part.text := '[An image or file was left out to save space.]';
@@ -34,7 +34,7 @@ END
 $$;
 
 -- What a result takes of a budget: its text, and its media or the blocks that are not text.
-CREATE FUNCTION turnlog.result_bytes(result turnlog.part, media_cost int) RETURNS bigint
+CREATE FUNCTION turnlog._result_bytes(result turnlog.part, media_cost int) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     envelope CONSTANT int := 200; -- a stored result has more than this beside its text only if it holds other blocks
@@ -48,7 +48,7 @@ END
 $$;
 
 -- What the images and files in rendered messages add to their bytes, counted at a fixed cost and not as base64.
-CREATE FUNCTION turnlog.media_bytes(parts turnlog.part[], messages text, media_cost int) RETURNS bigint
+CREATE FUNCTION turnlog._media_bytes(parts turnlog.part[], messages text, media_cost int) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -56,7 +56,7 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.media IS NOT NULL AND part.kind <> 'void' THEN
-            bytes := bytes + cardinality(part.media) * media_cost - turnlog.inline_bytes(part.media, messages);
+            bytes := bytes + cardinality(part.media) * media_cost - turnlog._inline_bytes(part.media, messages);
         END IF;
     END LOOP;
     RETURN bytes;

@@ -1,7 +1,7 @@
 -- Rendering, stage 2: each call of a step gets exactly one result, where the format wants it.
 
 -- A result that matches its call's id, name and sort of tool.
-CREATE FUNCTION turnlog.answering(call turnlog.part, result turnlog.part) RETURNS turnlog.part
+CREATE FUNCTION turnlog._answering(call turnlog.part, result turnlog.part) RETURNS turnlog.part
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF result.native THEN
@@ -12,7 +12,7 @@ BEGIN
             result.original := NULL;
             result.native := false;
         END IF;
-        result.changed := result.changed OR result.id <> call.id OR turnlog.is_alias(result.id) AND call.id IS NULL
+        result.changed := result.changed OR result.id <> call.id OR turnlog._is_alias(result.id) AND call.id IS NULL
             OR (call.changed OR NOT call.native) AND (result.id IS DISTINCT FROM call.id OR result.name <> call.name);
     END IF;
     result.id := call.id;
@@ -24,7 +24,7 @@ $$;
 
 -- A step's parts after an event has moved some of its calls. From the request for approval until it is dispatched,
 -- a call is known not to have run.
-CREATE FUNCTION turnlog.with_stand_ins(parts turnlog.part[], moved bigint[], event_type text) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._with_stand_ins(parts turnlog.part[], moved bigint[], event_type text) RETURNS turnlog.part[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -41,20 +41,20 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.stand_in(call turnlog.part) RETURNS turnlog.part
+CREATE FUNCTION turnlog._stand_in(call turnlog.part) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result turnlog.part := turnlog.new_part('tool', 'result', is_error => true, output => coalesce(
+    result turnlog.part := turnlog._new_part('tool', 'result', is_error => true, output => coalesce(
         call.output, '"No result was recorded for this tool call. Its outcome is unknown, and it may have run."'));
 BEGIN
     result.ref := call.ref;
-    RETURN turnlog.answering(call, result);
+    RETURN turnlog._answering(call, result);
 END
 $$;
 
 -- Puts each result after its call's message, and a fixed one where there is none. Results that the format accepts
 -- where they are stay there. Only those can have interim results before the last.
-CREATE FUNCTION turnlog.in_call_order(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._in_call_order(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -90,7 +90,7 @@ BEGIN
             FROM numbered n LEFT JOIN judged j USING (ref)
             WHERE n.kind <> 'result' OR j.stays IS NOT FALSE OR n.ord = j.last_result
             UNION ALL
-            SELECT turnlog.stand_in(call), message_end, CASE WHEN rules.results_together THEN 1 ELSE 2 END, ref, 0
+            SELECT turnlog._stand_in(call), message_end, CASE WHEN rules.results_together THEN 1 ELSE 2 END, ref, 0
             FROM judged WHERE last_result IS NULL AND ((call).native AND (call).pending) IS NOT TRUE
         ) AS placed
         ORDER BY place, rank, CASE WHEN rules.results_together THEN ref END, ord, ref);
@@ -98,7 +98,7 @@ END
 $$;
 
 -- Whether the first input of a step is one of the format's own messages, and has all the results, under their own ids.
-CREATE FUNCTION turnlog.is_answered_at_once(parts turnlog.part[]) RETURNS boolean
+CREATE FUNCTION turnlog._is_answered_at_once(parts turnlog.part[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -110,15 +110,15 @@ END
 $$;
 
 -- Whether a part would keep two messages of the user's apart, were it all that a reply has.
-CREATE FUNCTION turnlog.takes_a_turn(part turnlog.part) RETURNS boolean
+CREATE FUNCTION turnlog._takes_a_turn(part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (part).role <> 'assistant' OR (part).kind NOT IN ('text', 'reasoning', 'media')
-    OR (part).kind = 'text' AND NOT turnlog.is_blank((part).text);
+    OR (part).kind = 'text' AND NOT turnlog._is_blank((part).text);
 
 -- Matches each result to its call and leaves out those that have none, unless the step refers to items that only
 -- the provider holds. The step is put in order if anything stands between a call and its result, or one is missing.
 -- Returns NULL if nothing is left of it.
-CREATE FUNCTION turnlog.pair_calls(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._pair_calls(parts turnlog.part[], rules turnlog.format_traits) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -135,7 +135,7 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.kind = 'result' THEN
             IF part.ref = ANY (refs) THEN
-                part := turnlog.answering(calls[array_position(refs, part.ref)], part);
+                part := turnlog._answering(calls[array_position(refs, part.ref)], part);
                 waiting := waiting - (part.pending IS NOT TRUE)::int;
                 is_disordered := is_disordered OR part.pending
                     OR rules.results_together AND part.ref < answered;
@@ -154,13 +154,13 @@ BEGIN
             END IF;
         END IF;
         has_content := has_content OR part.kind <> 'void'
-            AND (NOT rules.alternates OR turnlog.takes_a_turn(part));
+            AND (NOT rules.alternates OR turnlog._takes_a_turn(part));
         part.ord := cardinality(paired) + 1;
         paired := paired || part;
     END LOOP;
     RETURN CASE
-        WHEN waiting > 0 OR is_disordered AND NOT (rules.results_together AND turnlog.is_answered_at_once(paired))
-            THEN turnlog.in_call_order(paired, rules)
+        WHEN waiting > 0 OR is_disordered AND NOT (rules.results_together AND turnlog._is_answered_at_once(paired))
+            THEN turnlog._in_call_order(paired, rules)
         WHEN has_content THEN paired END;
 END
 $$;

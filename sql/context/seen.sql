@@ -1,21 +1,21 @@
 -- trace_events.seen: which context a reply was made from. Admission stamps it, and reads of the past go by it.
 
 -- What a reply was made from: what its cursor says or, with none, the log as it stood at the reply's last input.
-CREATE FUNCTION turnlog.what_was_seen(e turnlog.trace_events, head turnlog.task_heads, last_input int) RETURNS json
+CREATE FUNCTION turnlog._what_was_seen(e turnlog.trace_events, head turnlog.task_heads, last_input int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     seen turnlog.cursor;
     gates bigint[];
 BEGIN
     IF e.seen IS NULL THEN
-        gates := turnlog.gate_states(head.message_types);
+        gates := turnlog._gate_states(head.message_types);
         RETURN format('{"seq":%s,"gate":%s}', coalesce(last_input, 0), gates[cardinality(gates)]);
     END IF;
-    seen := turnlog.parsed_cursor(e.seen);
+    seen := turnlog._parsed_cursor(e.seen);
     IF seen.task <> hashtext(e.task_id) OR seen.seq >= e.seq THEN
-        PERFORM turnlog.refuse('invalid_input', format('seen is not the cursor of a context of task %s', e.task_id));
+        PERFORM turnlog._refuse('invalid_input', format('seen is not the cursor of a context of task %s', e.task_id));
     ELSIF seen.seq < head.switched_seq THEN
-        PERFORM turnlog.require_same_branch(e, head.switched_seq);
+        PERFORM turnlog._require_same_branch(e, head.switched_seq);
     END IF;
     -- Only what the model saw is kept. The other fields serve held reads.
     RETURN json_strip_nulls(to_json(ROW(
@@ -26,37 +26,37 @@ $$;
 
 -- The seq of the input that came last before a reply in its turn, in the model's order. A reply that was paused or cut
 -- short counts as one, since the model was sent it.
-CREATE FUNCTION turnlog.last_input_before(task text, reply turnlog.trace_events) RETURNS int
+CREATE FUNCTION turnlog._last_input_before(task text, reply turnlog.trace_events) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT m.seq FROM turnlog.trace_events m
-            WHERE m.task_id = task AND m.step >= turnlog.position_of(reply.turn_no)
-              AND m.step < turnlog.position_of(reply.turn_no, reply.seq)
-              AND turnlog.was_there(m.seq, reply.seq)
+            WHERE m.task_id = task AND m.step >= turnlog._position_of(reply.turn_no)
+              AND m.step < turnlog._position_of(reply.turn_no, reply.seq)
+              AND turnlog._was_there(m.seq, reply.seq)
               AND (m.role <> 'assistant' OR turnlog._stored_finish(m.format, m.data) IS NOT NULL)
             ORDER BY m.step DESC, m.seq DESC LIMIT 1);
 END
 $$;
 
 -- What a stored reply was made from. at_seq may name it by its message or by any of its deltas.
-CREATE FUNCTION turnlog.made_from(head turnlog.task_heads, at_seq int) RETURNS turnlog.cursor
+CREATE FUNCTION turnlog._made_from(head turnlog.task_heads, at_seq int) RETURNS turnlog.cursor
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := CASE WHEN NOT head.erased THEN head.task_id END;
-    reply turnlog.trace_events := turnlog.event_at(task, at_seq);
-    line turnlog.lines;
+    reply turnlog.trace_events := turnlog._event_at(task, at_seq);
+    line turnlog._lines;
     seen turnlog.cursor;
 BEGIN
     IF reply.event_type = 'delta' THEN
-        line := turnlog.line_of(reply);
-        reply := turnlog.event_at(task, coalesce(line.message_seq, line.seq, at_seq));
+        line := turnlog._line_of(reply);
+        reply := turnlog._event_at(task, coalesce(line.message_seq, line.seq, at_seq));
     ELSIF reply.role IS DISTINCT FROM 'assistant' THEN
-        PERFORM turnlog.refuse('not_found', format('there is no reply at seq %s of this task', at_seq));
+        PERFORM turnlog._refuse('not_found', format('there is no reply at seq %s of this task', at_seq));
     END IF;
     seen := json_populate_record(NULL::turnlog.cursor, coalesce(reply.seen, '{}'));
     IF seen.format IS NULL THEN -- it named no cursor
-        seen.format := CASE WHEN (turnlog.traits(reply.format)).list_key IS NOT NULL THEN reply.format END;
-        seen.seq := greatest(turnlog.last_input_before(task, reply), reply.attempt, 0);
+        seen.format := CASE WHEN (turnlog._traits(reply.format)).list_key IS NOT NULL THEN reply.format END;
+        seen.seq := greatest(turnlog._last_input_before(task, reply), reply.attempt, 0);
     END IF;
     RETURN seen;
 END

@@ -3,7 +3,7 @@ CREATE TYPE turnlog.snapshot AS (
     events_behind int, turns_behind int, context json
 );
 
-CREATE FUNCTION turnlog.snapshot_named(task text, wanted text) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._snapshot_named(task text, wanted text) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     snapshot turnlog.trace_events;
@@ -25,18 +25,18 @@ DECLARE
     turns int;
 BEGIN
     IF name IS NOT NULL THEN
-        saved := turnlog.snapshot_named(task_id, name);
+        saved := turnlog._snapshot_named(task_id, name);
     ELSE
         SELECT e.* INTO saved FROM turnlog.trace_events e
         WHERE e.task_id = task_id AND e.event_type = 'snapshot' AND e.scrubbed IS NULL ORDER BY e.seq DESC LIMIT 1;
     END IF;
-    IF saved.seq IS NULL OR saved.scrubbed OR (turnlog.read_head(task_id, tenant)).erased IS NOT FALSE THEN
-        PERFORM turnlog.refuse('not_found',
+    IF saved.seq IS NULL OR saved.scrubbed OR (turnlog._read_head(task_id, tenant)).erased IS NOT FALSE THEN
+        PERFORM turnlog._refuse('not_found',
             format('task %s has no such snapshot, or a redaction removed it', left(task_id, 512)));
     END IF;
     SELECT count(*), count(*) FILTER (WHERE e.role = 'user') INTO events, turns
     FROM turnlog.trace_events e WHERE e.task_id = task_id AND e.seq > saved.seq;
-    data := turnlog.readable(saved.data);
+    data := turnlog._readable(saved.data);
     RETURN ROW(saved.name, data ->> 'format', saved.seq, encode(sha256(convert_to(data ->> 'context', 'UTF8')), 'hex'),
                saved.created_at, events, turns, (data ->> 'context')::json);
 END
@@ -52,12 +52,12 @@ CREATE FUNCTION turnlog.snapshot(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    PERFORM turnlog.lock_existing(task_id, tenant);
-    format := coalesce(format, turnlog.usual_format(turnlog.read_head(task_id, tenant)));
-    IF (SELECT sum(octet_length(r.messages)) > turnlog.max_payload()
+    PERFORM turnlog._lock_existing(task_id, tenant);
+    format := coalesce(format, turnlog._usual_format(turnlog._read_head(task_id, tenant)));
+    IF (SELECT sum(octet_length(r.messages)) > turnlog._max_payload()
         FROM turnlog.context_rows(
             task_id, format, last_turns, max_bytes, step, NULL, tenant, NULL, max_tokens, bytes_per_token) r) THEN
-        PERFORM turnlog.refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
+        PERFORM turnlog._refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
     END IF;
     PERFORM turnlog.append_event(task_id, 'snapshot',
         json_build_object('name', name, 'format', format, 'context', turnlog.context(

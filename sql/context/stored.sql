@@ -1,6 +1,6 @@
 -- The messages of the log in their request form, the first and last steps that have one, and a read's row types.
 
-CREATE VIEW turnlog.stored_messages AS
+CREATE VIEW turnlog._stored_messages AS
 SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
 
@@ -22,41 +22,41 @@ CREATE TYPE turnlog.piece AS (
     tail         turnlog.context_tail -- the last piece has only this
 );
 
-CREATE FUNCTION turnlog.count_items(messages text) RETURNS int
+CREATE FUNCTION turnlog._count_items(messages text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN json_array_length(('[' || messages || ']')::json);
 
 -- The first step with a message among these positions. It leaps from range to range, and reads nothing in between.
-CREATE FUNCTION turnlog.first_stored(task text, within int8multirange, OUT step bigint, OUT role text)
+CREATE FUNCTION turnlog._first_stored(task text, within int8multirange, OUT step bigint, OUT role text)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     WHILE NOT isempty(within) LOOP
-        SELECT m.step, m.role INTO step, role FROM turnlog.stored_messages m
+        SELECT m.step, m.role INTO step, role FROM turnlog._stored_messages m
         WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within) ORDER BY m.step, m.seq LIMIT 1;
         IF step IS NULL OR step <@ within THEN
             RETURN;
         END IF;
-        within := within - turnlog.positions(0, step);
+        within := within - turnlog._positions(0, step);
     END LOOP;
     step := NULL;
 END
 $$;
 
 -- The last step with a message among these positions, as the tail of a context that sends it as stored.
-CREATE FUNCTION turnlog.last_stored(task text, within int8multirange) RETURNS turnlog.context_tail
+CREATE FUNCTION turnlog._last_stored(task text, within int8multirange) RETURNS turnlog.context_tail
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tail turnlog.context_tail;
 BEGIN
     WHILE NOT isempty(within) LOOP
-        SELECT m.step, sum(coalesce(turnlog.count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
+        SELECT m.step, sum(coalesce(turnlog._count_items(m.wire), 1)), bool_or(m.role <> 'assistant'), NULL, NULL
         INTO tail
-        FROM turnlog.stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
+        FROM turnlog._stored_messages m WHERE m.task_id = task AND m.step >= lower(within) AND m.step < upper(within)
         GROUP BY m.step ORDER BY m.step DESC LIMIT 1;
         IF tail.resume IS NULL OR tail.resume <@ within THEN
             RETURN tail;
         END IF;
-        within := within * turnlog.positions(0, tail.resume);
+        within := within * turnlog._positions(0, tail.resume);
     END LOOP;
     RETURN NULL;
 END

@@ -1,7 +1,7 @@
 -- Rendering, stage 3: parts as the items of a request, joined by commas.
 
 -- One message. If it is a stored item with all its parts in order and none changed, it is that item, byte for byte.
-CREATE FUNCTION turnlog.write_message(format text, parts turnlog.part[]) RETURNS text
+CREATE FUNCTION turnlog._write_message(format text, parts turnlog.part[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -22,13 +22,13 @@ BEGIN
         RETURN original::text;
     END IF;
     -- A plain message that other parts have joined is written anew, as translate writes it.
-    original := CASE WHEN is_native OR first_ord IS NOT NULL THEN turnlog.readable(original) END;
-    RETURN turnlog.write(format, parts, original);
+    original := CASE WHEN is_native OR first_ord IS NOT NULL THEN turnlog._readable(original) END;
+    RETURN turnlog._write(format, parts, original);
 END
 $$;
 
 -- Whether two neighbouring parts are of one message. Results from another format all are, for the writer to split.
-CREATE FUNCTION turnlog.share_a_message(first turnlog.part, next turnlog.part, are_items boolean) RETURNS boolean
+CREATE FUNCTION turnlog._share_a_message(first turnlog.part, next turnlog.part, are_items boolean) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN (next).joins IS NOT NULL THEN (next).joins
@@ -37,7 +37,7 @@ RETURN CASE
     ELSE (next).role = (first).role AND ((next).kind = 'result' OR (next).message IS NOT DISTINCT FROM (first).message)
 END;
 
-CREATE FUNCTION turnlog.write_parts(format text, rules turnlog.format_traits, parts turnlog.part[]) RETURNS text
+CREATE FUNCTION turnlog._write_parts(format text, rules turnlog.format_traits, parts turnlog.part[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -47,14 +47,14 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'void';
-        IF members IS NOT NULL AND NOT turnlog.share_a_message(previous, part, rules.replies_are_items) THEN
-            messages := messages || turnlog.write_message(format, members);
+        IF members IS NOT NULL AND NOT turnlog._share_a_message(previous, part, rules.replies_are_items) THEN
+            messages := messages || turnlog._write_message(format, members);
             members := NULL;
         END IF;
         members := members || part;
         previous := part;
     END LOOP;
     RETURN CASE WHEN members IS NOT NULL
-        THEN nullif(array_to_string(messages || turnlog.write_message(format, members), ','), '') END;
+        THEN nullif(array_to_string(messages || turnlog._write_message(format, members), ','), '') END;
 END
 $$;

@@ -3,7 +3,7 @@ CREATE TYPE turnlog.claim AS (
 );
 
 -- The next due task after a given one, straight from an index that holds only tasks with work.
-CREATE FUNCTION turnlog.next_due(
+CREATE FUNCTION turnlog._next_due(
     for_tenant text, only_task text, due timestamptz, after_at timestamptz, after_task text
 ) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
@@ -28,7 +28,7 @@ END
 $$;
 
 -- Records the task's lapsed lease, if any, and claims its first pending turn. NULL if it is locked or has none.
-CREATE FUNCTION turnlog.claim_task(task text, due timestamptz, terms json) RETURNS turnlog.claim
+CREATE FUNCTION turnlog._claim_task(task text, due timestamptz, terms json) RETURNS turnlog.claim
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
@@ -41,11 +41,11 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, tenant)
         VALUES (task, 'delivery_expired', '{"step":"delivery","reason":"lease expired"}', head.tenant);
     END IF;
-    turn := turnlog.first_due(task);
+    turn := turnlog._first_due(task);
     IF turn.task_id IS NULL THEN
         RETURN NULL;
     END IF;
-    PERFORM turnlog.cancel(task, waiting, tenant => head.tenant) FROM turnlog.overtaken_by(turn) AS waiting;
+    PERFORM turnlog.cancel(task, waiting, tenant => head.tenant) FROM turnlog._overtaken_by(turn) AS waiting;
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, data, tenant)
     VALUES (task, 'delivery_claimed', terms, head.tenant)
     RETURNING e.attempt, e.due_at INTO turn.attempt, turn.due_at;
@@ -67,16 +67,16 @@ DECLARE
 BEGIN
     tenant := CASE WHEN any_tenant THEN NULL ELSE turnlog.current_tenant(tenant) END;
     LOOP
-        head := turnlog.next_due(tenant, task_id, due,
+        head := turnlog._next_due(tenant, task_id, due,
             coalesce(head.ready_at, '-infinity'), coalesce(head.task_id, ''));
         EXIT WHEN head.task_id IS NULL;
-        taken := turnlog.claim_task(head.task_id, due, terms);
+        taken := turnlog._claim_task(head.task_id, due, terms);
         IF taken.task_id IS NOT NULL THEN
             RETURN NEXT taken;
             RETURN;
         END IF;
     END LOOP;
-    PERFORM turnlog.checked_terms(terms); -- so that a misconfigured worker learns of it before there is work
+    PERFORM turnlog._checked_terms(terms); -- so that a misconfigured worker learns of it before there is work
 END
 $$;
 

@@ -1,9 +1,9 @@
 -- What a new message does about the turn that was claimed or pending when it came.
-CREATE FUNCTION turnlog.meet_busy_turn(busy turnlog.turns, if_busy text, new_turn text, for_tenant text) RETURNS void
+CREATE FUNCTION turnlog._meet_busy_turn(busy turnlog.turns, if_busy text, new_turn text, for_tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     IF if_busy = 'reject' THEN
-        PERFORM turnlog.refuse('wrong_state',
+        PERFORM turnlog._refuse('wrong_state',
             format('task %s is busy: turn %s is %s', busy.task_id, busy.turn_id, busy.delivery_status));
     ELSIF if_busy = 'steer' THEN
         PERFORM turnlog.append_event(busy.task_id, 'delivery_steered', '{}', new_turn, tenant => for_tenant);
@@ -27,16 +27,16 @@ DECLARE
 BEGIN
     IF if_busy <> 'queue' THEN
         IF if_busy NOT IN ('reject', 'interrupt', 'steer') THEN
-            PERFORM turnlog.refuse('invalid_input', 'if_busy must be queue, reject, interrupt or steer');
+            PERFORM turnlog._refuse('invalid_input', 'if_busy must be queue, reject, interrupt or steer');
         END IF;
-        PERFORM turnlog.check_id('task_id', task_id), turnlog.lock_task(task_id, turnlog.current_tenant(tenant));
-        busy := turnlog.first_due(task_id);
-        last_seq := CASE WHEN busy.task_id IS NOT NULL THEN turnlog.last_seq(task_id) END;
+        PERFORM turnlog._check_id('task_id', task_id), turnlog._lock_task(task_id, turnlog.current_tenant(tenant));
+        busy := turnlog._first_due(task_id);
+        last_seq := CASE WHEN busy.task_id IS NOT NULL THEN turnlog._last_seq(task_id) END;
     END IF;
     receipt := turnlog.append_event(task_id, 'message', message, turn_id, event_id, NULL, meta, expected_seq,
         format => format, delivery => 'pending', tenant => tenant);
     IF receipt.seq > last_seq THEN
-        PERFORM turnlog.meet_busy_turn(busy, if_busy, receipt.turn_id, tenant);
+        PERFORM turnlog._meet_busy_turn(busy, if_busy, receipt.turn_id, tenant);
     END IF;
     RETURN receipt;
 END

@@ -1,28 +1,28 @@
 -- For formats that hold bytes as bare base64.
 
 -- Judged by how it begins, which tells it from a URL or from the repr of bytes.
-CREATE FUNCTION turnlog.is_base64(encoded json) RETURNS boolean
+CREATE FUNCTION turnlog._is_base64(encoded json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (left(encoded::text, 24) COLLATE "C" ~ '^"[-\w+/\\][-\w+/\\=]*"?$') IS TRUE;
 
-CREATE FUNCTION turnlog.data_url(media_type text, base64 text) RETURNS text
+CREATE FUNCTION turnlog._data_url(media_type text, base64 text) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN 'data:' || coalesce(media_type, 'application/octet-stream') || ';base64,' || turnlog.standard_base64(base64);
+RETURN 'data:' || coalesce(media_type, 'application/octet-stream') || ';base64,' || turnlog._standard_base64(base64);
 
 -- A data: URL's bytes as such a format takes them. NULL if it has none, or they were cut off within a byte.
-CREATE FUNCTION turnlog.bare_base64(url text) RETURNS text
+CREATE FUNCTION turnlog._bare_base64(url text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    base64 text := turnlog.standard_base64(turnlog.inline_base64(url));
+    base64 text := turnlog._standard_base64(turnlog._inline_base64(url));
 BEGIN
     RETURN CASE WHEN base64 <> '' AND base64 NOT LIKE '%===' THEN base64 END;
 END
 $$;
 
-CREATE FUNCTION turnlog.as_base64(bytes bytea) RETURNS text
+CREATE FUNCTION turnlog._as_base64(bytes bytea) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN replace(encode(bytes, 'base64'), E'\n', '');
 
-CREATE FUNCTION turnlog.text_as_base64(words text) RETURNS text
+CREATE FUNCTION turnlog._text_as_base64(words text) RETURNS text
 LANGUAGE sql STABLE
-RETURN turnlog.as_base64(convert_to(words, 'UTF8'));
+RETURN turnlog._as_base64(convert_to(words, 'UTF8'));

@@ -1,10 +1,10 @@
--- The only place where the rest of the schema meets a format. A format is a folder with a function NAME_traits.
--- For each hook below, this makes turnlog.HOOK(format, ...), which calls NAME_HOOK(...) if the folder has one.
+-- The only place where the rest of the schema meets a format. A format is a folder with a function _NAME_traits.
+-- For each hook below, this makes turnlog._HOOK(format, ...), which calls _NAME_HOOK(...) if the folder has one.
 DO $$
 DECLARE
     formats text[] := ARRAY(
-        SELECT left(p.proname, -length('_traits')) FROM pg_proc p
-        WHERE p.pronamespace = 'turnlog'::regnamespace AND p.proname LIKE '%\_traits' ORDER BY p.proname);
+        SELECT substring(p.proname FROM '^_(.+)_traits$') FROM pg_proc p
+        WHERE p.pronamespace = 'turnlog'::regnamespace AND p.proname LIKE '\_%\_traits' ORDER BY p.proname);
     hook record;
 BEGIN
     FOR hook IN
@@ -18,7 +18,7 @@ BEGIN
             -- The request items inside an SDK's response. NULL if the payload is a request item already.
             ('unwrap', 'payload json', 'text[]', 'STABLE', 'NULL'),
             -- How a reply finished (see finish.sql), and whether the payload is a provider's whole response.
-            ('finish', 'payload json', 'turnlog._finish', 'STABLE', 'NULL'),
+            ('finish', 'payload json', 'turnlog.finish', 'STABLE', 'NULL'),
             ('is_response', 'payload json', 'boolean', 'STABLE', 'false'),
             -- One item as parts: at least one.
             ('read', 'item json', 'turnlog.part[]', 'STABLE', 'NULL'),
@@ -49,16 +49,16 @@ BEGIN
         ) AS hooks (name, parameters, result, volatility, fallback)
     LOOP
         EXECUTE format(
-            'CREATE FUNCTION turnlog.%s(%s) RETURNS %s LANGUAGE sql %s RETURN CASE format %s ELSE %s END',
+            'CREATE FUNCTION turnlog._%s(%s) RETURNS %s LANGUAGE sql %s RETURN CASE format %s ELSE %s END',
             hook.name, concat_ws(', ', 'format text', nullif(hook.parameters, '')), hook.result, hook.volatility,
-            (SELECT string_agg(format('WHEN %L THEN turnlog.%I(%s)', name, name || '_' || hook.name,
+            (SELECT string_agg(format('WHEN %L THEN turnlog._%s_%s(%s)', name, name, hook.name,
                                       regexp_replace(hook.parameters, '(\w+) [^,]+', '\1', 'g')), ' ')
-             FROM unnest(formats) AS name WHERE to_regproc(format('turnlog.%s_%s', name, hook.name)) IS NOT NULL),
+             FROM unnest(formats) AS name WHERE to_regproc(format('turnlog._%s_%s', name, hook.name)) IS NOT NULL),
             hook.fallback);
     END LOOP;
-    EXECUTE format('CREATE FUNCTION turnlog.formats() RETURNS text[] LANGUAGE sql IMMUTABLE RETURN %L::text[]',
+    EXECUTE format('CREATE FUNCTION turnlog._formats() RETURNS text[] LANGUAGE sql IMMUTABLE RETURN %L::text[]',
         formats);
-    EXECUTE format('CREATE FUNCTION turnlog.default_format() RETURNS text LANGUAGE sql IMMUTABLE RETURN %L',
-        (SELECT name FROM unnest(formats) AS name WHERE (turnlog.traits(name)).is_default));
+    EXECUTE format('CREATE FUNCTION turnlog._default_format() RETURNS text LANGUAGE sql IMMUTABLE RETURN %L',
+        (SELECT name FROM unnest(formats) AS name WHERE (turnlog._traits(name)).is_default));
 END
 $$;

@@ -8,7 +8,7 @@
 --   error      it broke off in any other way, as when a stream ends with no stop reason
 --
 -- The last four cut a reply short. It may hold less than the model meant, so its calls are void.
-CREATE TYPE turnlog._finish AS (kind text, reason text);
+CREATE TYPE turnlog.finish AS (kind text, reason text);
 
 -- What messages.finish says of a reply's text.
 CREATE FUNCTION turnlog._shown_finish(finish text) RETURNS text

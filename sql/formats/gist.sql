@@ -10,12 +10,12 @@
 -- turnlog.calls keeps them.
 
 -- Each search goes through the rest of the message, so one that is both wide and large gets no gist.
-CREATE FUNCTION turnlog.is_cheap_to_search(parts int, bytes int) RETURNS boolean
+CREATE FUNCTION turnlog._is_cheap_to_search(parts int, bytes int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (parts - 1)::bigint * bytes < 20000000;
 
 -- The reading with its gist and its excerpts, or unchanged if any part does not fit a gist.
-CREATE FUNCTION turnlog.with_gist(said turnlog.reading, request_form text) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._with_gist(said turnlog.reading, request_form text) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     source bytea := convert_to(request_form, 'UTF8');
@@ -27,18 +27,18 @@ BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         IF part.kind = (CASE said.role WHEN 'assistant' THEN 'call' ELSE 'result' END)
            AND part.variant IS NULL AND part.media IS NULL
-           AND turnlog.is_cheap_to_search(cardinality(said.parts), length(source)) THEN
+           AND turnlog._is_cheap_to_search(cardinality(said.parts), length(source)) THEN
             found_at := coalesce(
-                turnlog.find_verbatim(source, upper(found_at), coalesce(part.output, to_json(part.text))::text),
-                turnlog.find_otherwise(source, upper(found_at), coalesce(part.output #>> '{}', part.text)));
+                turnlog._find_verbatim(source, upper(found_at), coalesce(part.output, to_json(part.text))::text),
+                turnlog._find_otherwise(source, upper(found_at), coalesce(part.output #>> '{}', part.text)));
             IF found_at IS NULL THEN
                 RETURN said;
             END IF;
             excerpts := excerpts || found_at;
         ELSIF part.kind = 'text' AND part.role = said.role AND said.role IN ('user', 'assistant')
-              AND NOT has_text AND excerpts IS NULL AND NOT turnlog.is_blank(part.text) THEN
+              AND NOT has_text AND excerpts IS NULL AND NOT turnlog._is_blank(part.text) THEN
             has_text := true;
-        ELSIF said.role <> 'assistant' OR part.kind = 'call' OR turnlog.is_portable(part) THEN
+        ELSIF said.role <> 'assistant' OR part.kind = 'call' OR turnlog._is_portable(part) THEN
             RETURN said;
         END IF;
     END LOOP;

@@ -31,7 +31,7 @@ CREATE TYPE turnlog.part AS (
     joins    boolean  -- whether it is of one message with the part before it, where arrange has decided that
 );
 
-CREATE FUNCTION turnlog.new_part(
+CREATE FUNCTION turnlog._new_part(
     role text, kind text, raw json DEFAULT NULL, words text DEFAULT NULL, output json DEFAULT NULL,
     id text DEFAULT NULL, name text DEFAULT NULL, variant text DEFAULT NULL, media turnlog.media[] DEFAULT NULL,
     is_error boolean DEFAULT NULL, item_id text DEFAULT NULL, caller text DEFAULT NULL, pending boolean DEFAULT NULL,
@@ -42,12 +42,12 @@ LANGUAGE sql IMMUTABLE
 RETURN ROW(role, kind, raw, words, output, id, name, variant, media, is_error, item_id, caller, pending, signed,
            doubtful, changed, problem, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
 
-CREATE FUNCTION turnlog.void_part(role text) RETURNS turnlog.part
+CREATE FUNCTION turnlog._void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.new_part(role, 'void', changed => true);
+RETURN turnlog._new_part(role, 'void', changed => true);
 
 -- Whether another format can use a part. Of a user's message something must be left, if only to say that it was there.
-CREATE FUNCTION turnlog.is_portable(part turnlog.part) RETURNS boolean
+CREATE FUNCTION turnlog._is_portable(part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN CASE (part).kind
     WHEN 'result' THEN true
@@ -57,20 +57,20 @@ RETURN CASE (part).kind
 
 -- For a format that takes only an object as a call's arguments. Anything else is wrapped in one.
 -- The cheap tests only spare a call: 400 characters are too few to nest too deeply.
-CREATE FUNCTION turnlog.arguments_object(arguments text) RETURNS text
+CREATE FUNCTION turnlog._arguments_object(arguments text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF turnlog.is_blank(arguments) THEN
+    IF turnlog._is_blank(arguments) THEN
         RETURN '{}';
-    ELSIF (length(arguments) < 400 OR NOT turnlog.nests_too_deep(arguments)) AND turnlog.is_json_object(arguments) THEN
-        RETURN CASE WHEN turnlog.has_escapes(arguments) THEN turnlog.readable(arguments::json)::text ELSE arguments END;
+    ELSIF (length(arguments) < 400 OR NOT turnlog._nests_too_deep(arguments)) AND turnlog._is_json_object(arguments) THEN
+        RETURN CASE WHEN turnlog._has_escapes(arguments) THEN turnlog._readable(arguments::json)::text ELSE arguments END;
     END IF;
     RETURN format('{"input":%s}', to_json(arguments));
 END
 $$;
 
 -- Neighbouring blocks of a reply are one text, split by citations. Any others are separate lines.
-CREATE FUNCTION turnlog.joined_text(parts turnlog.part[]) RETURNS text
+CREATE FUNCTION turnlog._joined_text(parts turnlog.part[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -89,7 +89,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.all_media(parts turnlog.part[]) RETURNS turnlog.media[]
+CREATE FUNCTION turnlog._all_media(parts turnlog.part[]) RETURNS turnlog.media[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -105,12 +105,12 @@ END
 $$;
 
 -- Stands in for a message that has to be there but has nothing that the format can carry.
-CREATE FUNCTION turnlog.no_text() RETURNS text
+CREATE FUNCTION turnlog._no_text() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN '(no text)';
 
 -- Reasoning and what a provider's own tool did are nothing without their id. Any other item can be sent without it.
-CREATE FUNCTION turnlog.without_item_id(part turnlog.part) RETURNS turnlog.part
+CREATE FUNCTION turnlog._without_item_id(part turnlog.part) RETURNS turnlog.part
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     part.kind := CASE WHEN part.kind IN ('reasoning', 'hosted_call', 'opaque') THEN 'void' ELSE part.kind END;
@@ -120,7 +120,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.marked_changed(part turnlog.part) RETURNS turnlog.part
+CREATE FUNCTION turnlog._marked_changed(part turnlog.part) RETURNS turnlog.part
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     part.changed := true;

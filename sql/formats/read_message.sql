@@ -27,7 +27,7 @@ CREATE TYPE turnlog.reading AS (
 
 -- Of a plain message, which has a user's or an assistant's string and nothing else: its role. Else NULL.
 -- It compares what is left of the text without that string, which is under 50 bytes even with some spacing.
-CREATE FUNCTION turnlog.plain_role(message json, content json) RETURNS text
+CREATE FUNCTION turnlog._plain_role(message json, content json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE CASE WHEN json_typeof(content) = 'string' AND octet_length(message::text) - octet_length(content::text) < 50
                  THEN translate(replace(message::text, content::text, ''), E' \n\t\r', '') END
@@ -38,46 +38,46 @@ RETURN CASE CASE WHEN json_typeof(content) = 'string' AND octet_length(message::
 END;
 
 -- The items of a stored message: its wire if it has one, else its data.
-CREATE FUNCTION turnlog.items_of(data json, wire text) RETURNS json[]
+CREATE FUNCTION turnlog._items_of(data json, wire text) RETURNS json[]
 LANGUAGE sql STABLE
-RETURN CASE WHEN wire IS NULL THEN ARRAY[data] ELSE turnlog.elements(('[' || wire || ']')::json) END;
+RETURN CASE WHEN wire IS NULL THEN ARRAY[data] ELSE turnlog._elements(('[' || wire || ']')::json) END;
 
-CREATE FUNCTION turnlog.read_items(format text, items json[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._read_items(format text, items json[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF cardinality(items) = 0 THEN
-        RETURN ARRAY[turnlog.void_part('assistant')];
+        RETURN ARRAY[turnlog._void_part('assistant')];
     END IF;
-    RETURN ARRAY(SELECT unnest(turnlog.read(format, item)) FROM unnest(items) AS item);
+    RETURN ARRAY(SELECT unnest(turnlog._read(format, item)) FROM unnest(items) AS item);
 END
 $$;
 
 -- Once the message has a seq, what it holds inline has a handle for turnlog.attachment.
-CREATE FUNCTION turnlog.attachments_of(parts turnlog.part[], seq int DEFAULT NULL) RETURNS json
+CREATE FUNCTION turnlog._attachments_of(parts turnlog.part[], seq int DEFAULT NULL) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT json_strip_nulls(json_agg(json_build_object(
-            'type', m.type, 'name', m.name, 'media_type', turnlog.media_type(m.url), 'file_id', m.file_id,
+            'type', m.type, 'name', m.name, 'media_type', turnlog._media_type(m.url), 'file_id', m.file_id,
             'url', CASE WHEN NOT starts_with(lower(left(m.url, 5)), 'data:') THEN m.url END,
-            'handle', CASE WHEN turnlog.is_inline(m.url, m.text) THEN seq || '.' || m.ordinality END)))
-        FROM unnest(turnlog.all_media(parts)) WITH ORDINALITY m);
+            'handle', CASE WHEN turnlog._is_inline(m.url, m.text) THEN seq || '.' || m.ordinality END)))
+        FROM unnest(turnlog._all_media(parts)) WITH ORDINALITY m);
 END
 $$;
 
 -- A list that meta gave is the caller's, and stays as it is.
-CREATE FUNCTION turnlog.with_handles(said turnlog.reading, seq int) RETURNS json
+CREATE FUNCTION turnlog._with_handles(said turnlog.reading, seq int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF said.parts IS NULL OR said.attachments::text IS DISTINCT FROM turnlog.attachments_of(said.parts)::text THEN
+    IF said.parts IS NULL OR said.attachments::text IS DISTINCT FROM turnlog._attachments_of(said.parts)::text THEN
         RETURN said.attachments;
     END IF;
-    RETURN turnlog.attachments_of(said.parts, seq);
+    RETURN turnlog._attachments_of(said.parts, seq);
 END
 $$;
 
 -- The length of the base64 in these media. Given a text, only of those that it holds, in either alphabet.
-CREATE FUNCTION turnlog.inline_bytes(media turnlog.media[], within text) RETURNS int
+CREATE FUNCTION turnlog._inline_bytes(media turnlog.media[], within text) RETURNS int
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0)
@@ -85,17 +85,17 @@ BEGIN
                  substr(m.url, comma + 1, 60) AS beginning -- less than a line
             WHERE starts_with(m.url, 'data:')
               AND (within IS NULL OR strpos(within, beginning) > 0
-                   OR strpos(within, turnlog.standard_base64(beginning)) > 0));
+                   OR strpos(within, turnlog._standard_base64(beginning)) > 0));
 END
 $$;
 
 -- What trace_events.bytes holds.
-CREATE FUNCTION turnlog.message_bytes(data json, wire text, inline_bytes int) RETURNS int
+CREATE FUNCTION turnlog._message_bytes(data json, wire text, inline_bytes int) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN octet_length(coalesce(wire, data::text)) - coalesce(inline_bytes, 0);
 
 -- What a message's parts add up to.
-CREATE FUNCTION turnlog.read_parts(format text, parts turnlog.part[]) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._read_parts(format text, parts turnlog.part[]) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     said turnlog.reading;
@@ -103,7 +103,7 @@ DECLARE
     speaks boolean;
 BEGIN
     IF cardinality(parts) > 10001 THEN -- a reply may have one for its text besides its calls
-        PERFORM turnlog.refuse_many_blocks();
+        PERFORM turnlog._refuse_many_blocks();
     END IF;
     said.parts := parts;
     FOREACH part IN ARRAY parts LOOP
@@ -124,16 +124,16 @@ BEGIN
         END IF;
         IF part.media IS NOT NULL THEN
             said.media := coalesce(said.media, 0) + cardinality(part.media);
-            said.inline_bytes := coalesce(said.inline_bytes, 0) + turnlog.inline_bytes(part.media, NULL);
+            said.inline_bytes := coalesce(said.inline_bytes, 0) + turnlog._inline_bytes(part.media, NULL);
         END IF;
         IF part.kind = 'result' THEN
             said.has_results := true;
-            IF turnlog.is_alias(part.id) THEN
+            IF turnlog._is_alias(part.id) THEN
                 said.flawed := true;
             END IF;
         ELSIF part.kind = 'call' THEN
             said.has_calls := true;
-            IF turnlog.is_misnamed(part.id, part.name, turnlog.traits(format)) THEN
+            IF turnlog._is_misnamed(part.id, part.name, turnlog._traits(format)) THEN
                 said.flawed := true;
             END IF;
         ELSIF part.text IS NOT NULL AND part.kind = 'text' OR part.kind = 'media' THEN
@@ -146,35 +146,35 @@ BEGIN
         said.stranded := true;
     END IF;
     IF speaks AND said.role <> 'system' OR said.role = 'user' THEN
-        said.text := coalesce(turnlog.joined_text(parts), '');
-        said.attachments := CASE WHEN said.media IS NOT NULL THEN turnlog.attachments_of(parts) END;
+        said.text := coalesce(turnlog._joined_text(parts), '');
+        said.attachments := CASE WHEN said.media IS NOT NULL THEN turnlog._attachments_of(parts) END;
         said.flawed := said.flawed OR nullif(said.role = 'tool', false);
     END IF;
     RETURN said;
 END
 $$;
 
-CREATE FUNCTION turnlog.is_misnamed(id text, name text, rules turnlog.format_traits) RETURNS boolean
+CREATE FUNCTION turnlog._is_misnamed(id text, name text, rules turnlog.format_traits) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN turnlog.breaks_rule(id, rules.id_forbids, rules.max_id)
-        OR turnlog.breaks_rule(name, rules.name_forbids, rules.max_name);
+    RETURN turnlog._breaks_rule(id, rules.id_forbids, rules.max_id)
+        OR turnlog._breaks_rule(name, rules.name_forbids, rules.max_name);
 END
 $$;
 
 -- Text that the transcript will not hold as it is, or that some format refuses: blank, or ending in whitespace.
-CREATE FUNCTION turnlog.is_untidy(words text) RETURNS boolean
+CREATE FUNCTION turnlog._is_untidy(words text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN words COLLATE "C" ~ ('^$|[' || turnlog.whitespace() || ']$|' || turnlog.control_characters());
+RETURN words COLLATE "C" ~ ('^$|[' || turnlog._whitespace() || ']$|' || turnlog._control_characters());
 
 -- Applies meta's audience, attachments and interactions. A message for the model alone makes no transcript row.
-CREATE FUNCTION turnlog.with_meta(said turnlog.reading, meta json) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._with_meta(said turnlog.reading, meta json) RETURNS turnlog.reading
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF meta ->> 'audience' = 'model' THEN
         -- A reply may be what a context begins with.
         said.flawed := nullif(
-            said.flawed OR said.role = 'assistant' OR said.plain AND turnlog.is_untidy(said.text), false);
+            said.flawed OR said.role = 'assistant' OR said.plain AND turnlog._is_untidy(said.text), false);
         said.role := CASE WHEN said.role = 'tool' THEN 'tool' ELSE 'system' END;
         said.text := NULL;
     ELSIF said.text IS NOT NULL THEN
@@ -187,28 +187,28 @@ END
 $$;
 
 -- was_unreadable: the payload has a NUL or a lone surrogate. Only a user makes a row of a blank message.
-CREATE FUNCTION turnlog.tidied(said turnlog.reading, was_unreadable boolean) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._tidied(said turnlog.reading, was_unreadable boolean) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    shown text := turnlog.sanitised(said.text);
+    shown text := turnlog._sanitised(said.text);
 BEGIN
     said.flawed := nullif(said.flawed OR was_unreadable OR shown <> said.text
-        OR said.plain AND (said.role = 'assistant' OR turnlog.is_blank(shown)), false);
+        OR said.plain AND (said.role = 'assistant' OR turnlog._is_blank(shown)), false);
     said.text := CASE
-        WHEN said.role = 'user' OR NOT turnlog.is_blank(shown) THEN shown
+        WHEN said.role = 'user' OR NOT turnlog._is_blank(shown) THEN shown
         WHEN coalesce(said.attachments, said.interactions) IS NOT NULL THEN shown END;
     RETURN said;
 END
 $$;
 
 -- A plain message as a reading, which needs no format. NULL for any other.
-CREATE FUNCTION turnlog.read_plain(message json) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._read_plain(message json) RETURNS turnlog.reading
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     content json := message -> 'content';
     said turnlog.reading;
 BEGIN
-    said.role := turnlog.plain_role(message, content);
+    said.role := turnlog._plain_role(message, content);
     IF said.role IS NULL THEN
         RETURN NULL;
     END IF;
@@ -219,7 +219,7 @@ END
 $$;
 
 -- Reasoning with an id needs the id of the item after it. For items that come one by one, is_misplaced sees to that.
-CREATE FUNCTION turnlog.strands_reasoning(parts turnlog.part[]) RETURNS boolean
+CREATE FUNCTION turnlog._strands_reasoning(parts turnlog.part[]) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -236,30 +236,30 @@ END
 $$;
 
 -- Reads a message by its format's rules. Its wire is what an SDK's response holds, less any cache marks.
-CREATE FUNCTION turnlog.read_in_format(format text, readable json) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._read_in_format(format text, readable json) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    items json[] := turnlog.unwrap(format, readable)::json[];
-    marks int[] := turnlog.marks(format, readable);
+    items json[] := turnlog._unwrap(format, readable)::json[];
+    marks int[] := turnlog._marks(format, readable);
     said turnlog.reading;
 BEGIN
     IF marks IS NOT NULL THEN
-        items := ARRAY[turnlog.with_marks(format, coalesce(items[1], readable), '{}')::json];
+        items := ARRAY[turnlog._with_marks(format, coalesce(items[1], readable), '{}')::json];
     END IF;
     IF items IS NULL THEN
-        said := turnlog.read_parts(format, turnlog.read(format, readable));
+        said := turnlog._read_parts(format, turnlog._read(format, readable));
         IF said.role <> 'assistant' THEN
             RETURN said;
         END IF;
     ELSIF cardinality(items) = 1 THEN
-        said := coalesce(turnlog.read_plain(items[1]), turnlog.read_parts(format, turnlog.read(format, items[1])));
+        said := coalesce(turnlog._read_plain(items[1]), turnlog._read_parts(format, turnlog._read(format, items[1])));
     ELSE
-        said := turnlog.read_parts(format, turnlog.read_items(format, items));
-        said.flawed := said.flawed OR turnlog.strands_reasoning(said.parts);
+        said := turnlog._read_parts(format, turnlog._read_items(format, items));
+        said.flawed := said.flawed OR turnlog._strands_reasoning(said.parts);
     END IF;
     said.wire := array_to_string(items, ',');
     said.marks := marks;
-    said.finish := (turnlog.finish(format, readable)).kind;
+    said.finish := (turnlog._finish(format, readable)).kind;
     IF said.finish IS NOT NULL THEN -- a pause and a void call are both dealt with while rendering
         said.flawed := said.flawed OR said.has_calls OR nullif(said.finish = 'paused', false);
     END IF;
@@ -267,25 +267,25 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.read_message(format text, data json, meta json) RETURNS turnlog.reading
+CREATE FUNCTION turnlog._read_message(format text, data json, meta json) RETURNS turnlog.reading
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     is_unreadable boolean;
     said turnlog.reading;
 BEGIN
-    IF turnlog.has_escapes(data::text) THEN
-        is_unreadable := turnlog.readable(data)::text <> data::text;
-        data := turnlog.readable(data);
+    IF turnlog._has_escapes(data::text) THEN
+        is_unreadable := turnlog._readable(data)::text <> data::text;
+        data := turnlog._readable(data);
     END IF;
-    said := coalesce(turnlog.read_plain(data), turnlog.read_in_format(format, data));
+    said := coalesce(turnlog._read_plain(data), turnlog._read_in_format(format, data));
     IF meta IS NOT NULL THEN
-        said := turnlog.with_meta(said, turnlog.readable(meta));
+        said := turnlog._with_meta(said, turnlog._readable(meta));
     END IF;
-    IF is_unreadable OR turnlog.is_untidy(said.text) THEN
-        said := turnlog.tidied(said, is_unreadable);
+    IF is_unreadable OR turnlog._is_untidy(said.text) THEN
+        said := turnlog._tidied(said, is_unreadable);
     END IF;
     IF said.plain IS NULL THEN
-        RETURN turnlog.with_gist(said, coalesce(said.wire, data::text));
+        RETURN turnlog._with_gist(said, coalesce(said.wire, data::text));
     END IF;
     RETURN said;
 END

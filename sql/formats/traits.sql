@@ -20,7 +20,7 @@ CREATE TYPE turnlog.format_traits AS (
 );
 
 -- What the rest of the schema knows of a format. Its folder's NAME_traits function returns one of these.
-CREATE FUNCTION turnlog.define_format(
+CREATE FUNCTION turnlog._define_format(
     list_key text DEFAULT NULL,              -- what a request calls its list. NULL if the format is only read
     preamble_key text DEFAULT NULL,          -- where turn 0's instructions go, if not in the list
     tools_key text DEFAULT 'tools',          -- where the tools' definitions go
@@ -47,12 +47,12 @@ RETURN ROW(list_key, preamble_key, tools_key, is_default, takes_plain, replies_a
            max_name, max_cache_marks)::turnlog.format_traits;
 
 -- Whether a call's id, or its tool's name, keeps to a format's rule. A NULL has no rule to break.
-CREATE FUNCTION turnlog.breaks_rule(word text, forbids text, max_length int) RETURNS boolean
+CREATE FUNCTION turnlog._breaks_rule(word text, forbids text, max_length int) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (word = '' OR length(word) > max_length OR word COLLATE "C" ~ forbids) IS TRUE;
 
 -- A tool's name as a format accepts it. One that is too long ends in a hash of the whole, so that two stay apart.
-CREATE FUNCTION turnlog.sent_name(rules turnlog.format_traits, name text) RETURNS text
+CREATE FUNCTION turnlog._sent_name(rules turnlog.format_traits, name text) RETURNS text
 LANGUAGE sql STABLE
 RETURN regexp_replace(
     CASE WHEN length(name) <= (rules).max_name THEN name
@@ -60,14 +60,14 @@ RETURN regexp_replace(
     COLLATE "C", (rules).name_forbids, '_', 'g');
 
 -- A call's id, or its alias if that breaks the rule or is not free for it.
-CREATE FUNCTION turnlog.sent_id(id text, needs_alias boolean, forbids text, max_length int, seq int, part_no int)
+CREATE FUNCTION turnlog._sent_id(id text, needs_alias boolean, forbids text, max_length int, seq int, part_no int)
 RETURNS text
 LANGUAGE sql STABLE
-RETURN CASE WHEN needs_alias OR turnlog.breaks_rule(id, forbids, max_length)
-            THEN turnlog.call_alias(id, seq, part_no) ELSE id END;
+RETURN CASE WHEN needs_alias OR turnlog._breaks_rule(id, forbids, max_length)
+            THEN turnlog._call_alias(id, seq, part_no) ELSE id END;
 
 -- A call from another format always gets an id.
-CREATE FUNCTION turnlog.foreign_id(rules turnlog.format_traits, id text, is_taken boolean, seq int, part_no int)
+CREATE FUNCTION turnlog._foreign_id(rules turnlog.format_traits, id text, is_taken boolean, seq int, part_no int)
 RETURNS text
 LANGUAGE sql STABLE
-RETURN turnlog.sent_id(id, is_taken OR id IS NULL, (rules).foreign_id_forbids, (rules).max_foreign_id, seq, part_no);
+RETURN turnlog._sent_id(id, is_taken OR id IS NULL, (rules).foreign_id_forbids, (rules).max_foreign_id, seq, part_no);

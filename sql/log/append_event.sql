@@ -2,45 +2,45 @@ CREATE TYPE turnlog.receipt AS (task_id text, turn_id text, first_seq int, seq i
 
 COMMENT ON TYPE turnlog.receipt IS 'The seq of the first and of the last event stored, and the turn of the last.';
 
-CREATE FUNCTION turnlog.receipt_of(e turnlog.trace_events) RETURNS turnlog.receipt
+CREATE FUNCTION turnlog._receipt_of(e turnlog.trace_events) RETURNS turnlog.receipt
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     last int := e.seq + coalesce(e.batch[2], 0);
 BEGIN
-    RETURN ROW(e.task_id::text, (turnlog.event_at(e.task_id, last)).turn_id::text,
+    RETURN ROW(e.task_id::text, (turnlog._event_at(e.task_id, last)).turn_id::text,
                e.seq - coalesce(e.batch[1], 0), last);
 END
 $$;
 
 -- The event that a retry repeated: the one with its key, else the one that put its turn in the state it asked for.
-CREATE FUNCTION turnlog.repeated_event(task text, event_type text, data json, turn_id text, event_id text, attempt int)
+CREATE FUNCTION turnlog._repeated_event(task text, event_type text, data json, turn_id text, event_id text, attempt int)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     first turnlog.trace_events :=
-        turnlog.keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
+        turnlog._keyed_event(task, event_id, CASE WHEN event_type = 'message' THEN turn_id END);
     turn turnlog.turns;
     head turnlog.task_heads;
 BEGIN
     IF first.seq IS NOT NULL THEN
         RETURN first;
     ELSIF event_type = 'snapshot' THEN
-        RETURN turnlog.snapshot_named(task, turnlog.readable(data) ->> 'name');
+        RETURN turnlog._snapshot_named(task, turnlog._readable(data) ->> 'name');
     END IF;
-    IF turnlog.changes_branch(event_type) THEN
-        turn := turnlog.turn_named(task, coalesce(turnlog.readable(data) ->> 'turn_id', turn_id));
-        first := turnlog.last_flip(task, turn.turn_no);
+    IF turnlog._changes_branch(event_type) THEN
+        turn := turnlog._turn_named(task, coalesce(turnlog._readable(data) ->> 'turn_id', turn_id));
+        first := turnlog._last_flip(task, turn.turn_no);
         IF first.seq IS NULL OR event_type = 'switched' AND first.turn_id <> turn.turn_id THEN
-            RETURN turnlog.event_at(task, greatest(turn.seq, 1)); -- no event opens turn 0
+            RETURN turnlog._event_at(task, greatest(turn.seq, 1)); -- no event opens turn 0
         END IF;
         RETURN first;
     END IF;
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
     IF event_type = 'configured' THEN
-        RETURN turnlog.event_at(task, head.configured_seq);
+        RETURN turnlog._event_at(task, head.configured_seq);
     END IF;
-    turn := turnlog.begun_turn(task, turn_id, attempt, head);
-    RETURN turnlog.event_at(task, coalesce(turn.moved_seq, turn.seq));
+    turn := turnlog._begun_turn(task, turn_id, attempt, head);
+    RETURN turnlog._event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
 $$;
 
@@ -64,9 +64,9 @@ BEGIN
             expected_seq, created_at, format, delivery, tenant, seen::json)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
     IF NOT FOUND THEN
-        RETURN turnlog.receipt_of(turnlog.repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
+        RETURN turnlog._receipt_of(turnlog._repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
     ELSIF event_type IN ('turn_cancelled', 'rewound', 'switched') THEN
-        PERFORM turnlog.cancel_subtasks(task_id, receipt.seq);
+        PERFORM turnlog._cancel_subtasks(task_id, receipt.seq);
     END IF;
     RETURN receipt;
 END

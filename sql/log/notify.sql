@@ -1,4 +1,4 @@
-CREATE FUNCTION turnlog.notify() RETURNS trigger
+CREATE FUNCTION turnlog._notify() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pg_notify('turnlog', NEW.task_id);
@@ -6,7 +6,7 @@ BEGIN
 END
 $$;
 
-CREATE TRIGGER notify AFTER INSERT ON turnlog.trace_events FOR EACH ROW EXECUTE FUNCTION turnlog.notify();
+CREATE TRIGGER notify AFTER INSERT ON turnlog.trace_events FOR EACH ROW EXECUTE FUNCTION turnlog._notify();
 ALTER TABLE turnlog.trace_events DISABLE TRIGGER notify;
 
 COMMENT ON TRIGGER notify ON turnlog.trace_events IS

@@ -7,18 +7,18 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     report turnlog.usage_report;
 BEGIN
-    format := turnlog.known_format(format);
+    format := turnlog._known_format(format);
     IF json_typeof(response) = 'array' THEN -- the chunks of a stream
-        response := turnlog.receive(format, response);
+        response := turnlog._receive(format, response);
     END IF;
-    PERFORM turnlog.check_payload('a response', response, false), turnlog.check_payload('meta', meta, false);
-    report := turnlog.report_of(format, response, meta);
+    PERFORM turnlog._check_payload('a response', response, false), turnlog._check_payload('meta', meta, false);
+    report := turnlog._report_of(format, response, meta);
     IF report.usage IS NULL THEN
-        PERFORM turnlog.refuse('invalid_input', format('this is no whole %s response: it reports no usage', format));
+        PERFORM turnlog._refuse('invalid_input', format('this is no whole %s response: it reports no usage', format));
     END IF;
-    meta := turnlog.with_keys(to_json(report), json_build_object('format', format)::text);
+    meta := turnlog._with_keys(to_json(report), json_build_object('format', format)::text);
     IF event_id IS NULL AND report.response_id <> '' THEN
-        event_id := 'turnlog.usage:' || encode(turnlog.checksum('trace.usage', turn_id, '{}', meta), 'hex');
+        event_id := 'turnlog.usage:' || encode(turnlog._checksum('trace.usage', turn_id, '{}', meta), 'hex');
     END IF;
     RETURN turnlog.append_event(task_id, 'trace.usage', '{}', turn_id, event_id, meta => meta, tenant => tenant);
 END

@@ -5,8 +5,8 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 A
 DECLARE
     last turnlog.event;
 BEGIN
-    IF (turnlog.read_head(task_id, tenant)).erased IS FALSE THEN
-        PERFORM turnlog.lock_task(task_id, turnlog.current_tenant(tenant));
+    IF (turnlog._read_head(task_id, tenant)).erased IS FALSE THEN
+        PERFORM turnlog._lock_task(task_id, turnlog.current_tenant(tenant));
         FOR last IN SELECT * FROM turnlog.history(task_id, 1, tenant) LOOP
             PERFORM turnlog.retract(task_id, last.seq, tenant);
             RETURN NEXT last;
@@ -22,19 +22,19 @@ CREATE FUNCTION turnlog.clear(task_id text, tenant text DEFAULT NULL) RETURNS bo
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
     first_turn text;
     seqs int[];
 BEGIN
     IF head.erased IS NOT FALSE THEN
         RETURN false;
     END IF;
-    head := turnlog.lock_task(task_id, head.tenant);
-    seqs := ARRAY(SELECT e.seq FROM turnlog.standing_events e
-                  WHERE e.task_id = task_id AND e.step < turnlog.position_of(1) AND e.role IS NOT NULL ORDER BY e.seq);
+    head := turnlog._lock_task(task_id, head.tenant);
+    seqs := ARRAY(SELECT e.seq FROM turnlog._standing_events e
+                  WHERE e.task_id = task_id AND e.step < turnlog._position_of(1) AND e.role IS NOT NULL ORDER BY e.seq);
     PERFORM turnlog.retract(task_id, seq, tenant) FROM unnest(seqs) AS seq;
     SELECT t.turn_id INTO first_turn FROM turnlog.turns t
-    WHERE t.task_id = task_id AND t.turn_no > 0 AND NOT turnlog.is_rewound(t.turn_no, head.hidden)
+    WHERE t.task_id = task_id AND t.turn_no > 0 AND NOT turnlog._is_rewound(t.turn_no, head.hidden)
     ORDER BY t.turn_no LIMIT 1;
     IF FOUND THEN
         PERFORM turnlog.rewind(task_id, first_turn, tenant);

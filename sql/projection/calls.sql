@@ -1,6 +1,6 @@
 -- What a message adds to turnlog.calls and turnlog.wire_ids. The trigger, rebuild and verify share these.
 
-CREATE FUNCTION turnlog.calls_of(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.calls[]
+CREATE FUNCTION turnlog._calls_of(e turnlog.trace_events, said turnlog.reading) RETURNS turnlog.calls[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -10,9 +10,9 @@ BEGIN
     FOREACH part IN ARRAY said.parts LOOP
         part_no := part_no + 1;
         CONTINUE WHEN part.kind <> 'call';
-        calls := calls || ROW(e.step, turnlog.id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
+        calls := calls || ROW(e.step, turnlog._id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
             NULL, NULL, said.pauses, cardinality(calls) + 1 = ANY (e.reused), e.task_id, part.id,
-            left(turnlog.sanitised(part.name), 256), part.variant, said.excerpts[cardinality(calls) + 1], NULL,
+            left(turnlog._sanitised(part.name), 256), part.variant, said.excerpts[cardinality(calls) + 1], NULL,
             NULL, NULL, NULL, nullif(said.finish, 'paused'))::turnlog.calls;
     END LOOP;
     RETURN calls;
@@ -22,7 +22,7 @@ $$;
 CREATE TYPE turnlog.answer AS (ref bigint, is_error boolean, output int4range);
 
 -- The calls that a message closes.
-CREATE FUNCTION turnlog.answers_of(answers bigint[], said turnlog.reading) RETURNS turnlog.answer[]
+CREATE FUNCTION turnlog._answers_of(answers bigint[], said turnlog.reading) RETURNS turnlog.answer[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -40,7 +40,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.ids_of(e turnlog.trace_events, parts turnlog.part[]) RETURNS turnlog.wire_ids[]
+CREATE FUNCTION turnlog._ids_of(e turnlog.trace_events, parts turnlog.part[]) RETURNS turnlog.wire_ids[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     part turnlog.part;
@@ -48,14 +48,14 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.item_id IS NOT NULL THEN
-            ids := ids || ROW(e.task_id, turnlog.id_key(part.item_id), e.seq, e.step)::turnlog.wire_ids;
+            ids := ids || ROW(e.task_id, turnlog._id_key(part.item_id), e.seq, e.step)::turnlog.wire_ids;
         END IF;
     END LOOP;
     RETURN ids;
 END
 $$;
 
-CREATE FUNCTION turnlog.project_calls(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
+CREATE FUNCTION turnlog._project_calls(e turnlog.trace_events, said turnlog.reading) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     call turnlog.calls;
@@ -63,18 +63,18 @@ DECLARE
     item turnlog.wire_ids;
 BEGIN
     IF said.has_calls THEN
-        FOREACH call IN ARRAY turnlog.calls_of(e, said) LOOP
+        FOREACH call IN ARRAY turnlog._calls_of(e, said) LOOP
             INSERT INTO turnlog.calls VALUES (call.*);
         END LOOP;
     END IF;
     IF e.answers IS NOT NULL THEN
-        FOREACH answer IN ARRAY turnlog.answers_of(e.answers, said) LOOP
+        FOREACH answer IN ARRAY turnlog._answers_of(e.answers, said) LOOP
             UPDATE turnlog.calls c SET result_seq = e.seq, is_error = answer.is_error, output = answer.output
-            WHERE c.task_id = e.task_id AND c.seq = turnlog.ref_seq(answer.ref) AND c.nth = turnlog.ref_nth(answer.ref);
+            WHERE c.task_id = e.task_id AND c.seq = turnlog._ref_seq(answer.ref) AND c.nth = turnlog._ref_nth(answer.ref);
         END LOOP;
     END IF;
     IF said.has_item_ids THEN
-        FOREACH item IN ARRAY turnlog.ids_of(e, said.parts) LOOP
+        FOREACH item IN ARRAY turnlog._ids_of(e, said.parts) LOOP
             INSERT INTO turnlog.wire_ids VALUES (item.*) ON CONFLICT DO NOTHING;
         END LOOP;
     END IF;
@@ -83,7 +83,7 @@ END
 $$;
 
 -- What the events that move calls have made of each. The trigger asks it of one event, and a replay of them all.
-CREATE FUNCTION turnlog.call_moves(events turnlog.trace_events[])
+CREATE FUNCTION turnlog._call_moves(events turnlog.trace_events[])
 RETURNS TABLE (ref bigint, asked_seq int, approved_seq int, dispatched_seq int)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -95,23 +95,23 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.move_calls(e turnlog.trace_events) RETURNS void
+CREATE FUNCTION turnlog._move_calls(e turnlog.trace_events) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     move record;
 BEGIN
-    FOR move IN SELECT * FROM turnlog.call_moves(ARRAY[e]) LOOP
+    FOR move IN SELECT * FROM turnlog._call_moves(ARRAY[e]) LOOP
         UPDATE turnlog.calls c
         SET asked_seq = coalesce(move.asked_seq, c.asked_seq),
             approved_seq = coalesce(move.approved_seq, c.approved_seq),
             dispatched_seq = coalesce(move.dispatched_seq, c.dispatched_seq)
-        WHERE c.task_id = e.task_id AND c.seq = turnlog.ref_seq(move.ref) AND c.nth = turnlog.ref_nth(move.ref);
+        WHERE c.task_id = e.task_id AND c.seq = turnlog._ref_seq(move.ref) AND c.nth = turnlog._ref_nth(move.ref);
     END LOOP;
 END
 $$;
 
 -- A hidden message's ids are free again, and the calls that it answered are open again.
-CREATE FUNCTION turnlog.forget_calls(hidden turnlog.trace_events) RETURNS void
+CREATE FUNCTION turnlog._forget_calls(hidden turnlog.trace_events) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     one bigint;
@@ -120,10 +120,10 @@ BEGIN
     DELETE FROM turnlog.calls c WHERE c.task_id = hidden.task_id AND c.seq = hidden.seq;
     FOREACH one IN ARRAY coalesce(hidden.answers, '{}') LOOP
         UPDATE turnlog.calls c SET result_seq = NULL, is_error = NULL, output = NULL
-        WHERE c.task_id = hidden.task_id AND c.seq = turnlog.ref_seq(one) AND c.nth = turnlog.ref_nth(one)
+        WHERE c.task_id = hidden.task_id AND c.seq = turnlog._ref_seq(one) AND c.nth = turnlog._ref_nth(one)
           AND c.result_seq = hidden.seq;
     END LOOP;
-    FOREACH item IN ARRAY turnlog.ids_of(hidden, coalesce((turnlog.reading_of(hidden)).parts, '{}')) LOOP
+    FOREACH item IN ARRAY turnlog._ids_of(hidden, coalesce((turnlog._reading_of(hidden)).parts, '{}')) LOOP
         DELETE FROM turnlog.wire_ids w WHERE w.task_id = hidden.task_id AND w.key = item.key AND w.seq = hidden.seq;
     END LOOP;
 END

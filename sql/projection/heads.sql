@@ -1,6 +1,6 @@
 -- How events change a task's head. The trigger, rebuild, verify and a read of the past all fold next_head over the log.
 
-CREATE FUNCTION turnlog.new_head(task text, tenant text, erased boolean) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._new_head(task text, tenant text, erased boolean) RETURNS turnlog.task_heads
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     head turnlog.task_heads;
@@ -13,22 +13,22 @@ END
 $$;
 
 -- The event hides a message, or turns.
-CREATE FUNCTION turnlog.takes_away(event_type text, step bigint) RETURNS boolean
+CREATE FUNCTION turnlog._takes_away(event_type text, step bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.changes_branch(event_type) OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
+RETURN turnlog._changes_branch(event_type) OR event_type IN ('retracted', 'redacted') AND step IS NOT NULL;
 
 -- The earliest place at which an event changes what the model reads, if it does. Marking a stream changes no text.
-CREATE FUNCTION turnlog.touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
+CREATE FUNCTION turnlog._touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN least(step, CASE WHEN event_type IN ('delta', 'delivery_claimed') THEN row_position END);
 
 -- A step's positions, which are also those of its rows in the transcript.
-CREATE FUNCTION turnlog.step_span(task text, of_step bigint) RETURNS int8multirange
+CREATE FUNCTION turnlog._step_span(task text, of_step bigint) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    next_turn bigint := turnlog.position_of(turnlog.turn_of(of_step) + 1);
+    next_turn bigint := turnlog._position_of(turnlog._turn_of(of_step) + 1);
 BEGIN
-    RETURN turnlog.positions(of_step, coalesce((
+    RETURN turnlog._positions(of_step, coalesce((
         SELECT e.step FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.step > of_step AND e.step < next_turn ORDER BY e.step LIMIT 1), next_turn));
 END
@@ -36,24 +36,24 @@ $$;
 
 -- The newest four summaries are kept. Hiding what one has seen voids it; adding to a turn takes that turn from it
 -- or, in the turn that was running, that step.
-CREATE FUNCTION turnlog.next_summaries(summaries turnlog.standing_summary[], e turnlog.trace_events)
+CREATE FUNCTION turnlog._next_summaries(summaries turnlog.standing_summary[], e turnlog.trace_events)
 RETURNS turnlog.standing_summary[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     summary turnlog.standing_summary;
     standing turnlog.standing_summary[];
-    touched bigint := turnlog.touched_position(e.step, e.row_position, e.event_type);
+    touched bigint := turnlog._touched_position(e.step, e.row_position, e.event_type);
 BEGIN
     IF e.event_type = 'compacted' AND e.scrubbed IS NULL THEN
         RETURN ROW(e.seq, e.last_turn, e.covers)::turnlog.standing_summary || summaries[1:3];
     END IF;
     FOREACH summary IN ARRAY coalesce(summaries, '{}') LOOP
-        CONTINUE WHEN turnlog.takes_away(e.event_type, e.step) AND e.turn_no <= summary.last_turn
-            AND (e.target_seq IS NULL OR least(e.target_seq, turnlog.slot_of(e.row_position)) < summary.seq);
-        IF (touched IS NOT NULL OR e.delivery = 'pending') AND turnlog.position_of(e.turn_no) <@ summary.covers THEN
-            summary.covers := summary.covers - turnlog.whole_turns(e.turn_no, e.turn_no);
+        CONTINUE WHEN turnlog._takes_away(e.event_type, e.step) AND e.turn_no <= summary.last_turn
+            AND (e.target_seq IS NULL OR least(e.target_seq, turnlog._slot_of(e.row_position)) < summary.seq);
+        IF (touched IS NOT NULL OR e.delivery = 'pending') AND turnlog._position_of(e.turn_no) <@ summary.covers THEN
+            summary.covers := summary.covers - turnlog._whole_turns(e.turn_no, e.turn_no);
         ELSIF touched <@ summary.covers THEN
-            summary.covers := summary.covers - turnlog.step_span(e.task_id, touched);
+            summary.covers := summary.covers - turnlog._step_span(e.task_id, touched);
         END IF;
         standing := standing || summary;
     END LOOP;
@@ -61,21 +61,21 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.merged_details(details json, data json) RETURNS json
+CREATE FUNCTION turnlog._merged_details(details json, data json) RETURNS json
 LANGUAGE sql STABLE
-RETURN turnlog.with_keys(coalesce(details, '{}'), turnlog.readable(data)::text)::json;
+RETURN turnlog._with_keys(coalesce(details, '{}'), turnlog._readable(data)::text)::json;
 
 -- How a message counts among a head's formats.
-CREATE FUNCTION turnlog.counted_format(format text, plain boolean) RETURNS text
+CREATE FUNCTION turnlog._counted_format(format text, plain boolean) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN plain THEN 'plain' ELSE format END;
 
-CREATE FUNCTION turnlog.with_new(list text[], entry text) RETURNS text[]
+CREATE FUNCTION turnlog._with_new(list text[], entry text) RETURNS text[]
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN entry <> ALL (list) AND entry IS NOT NULL THEN list || entry ELSE list END;
 
 -- A task's head after one event, but for ready_at.
-CREATE FUNCTION turnlog.next_head(head turnlog.task_heads, e turnlog.trace_events) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._next_head(head turnlog.task_heads, e turnlog.trace_events) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     summaries turnlog.standing_summary[];
@@ -84,17 +84,17 @@ BEGIN
        AND e.event_type IN ('configured', 'task_described', 'trace.usage') THEN
         NULL; -- these do not start a deleted task again, so it stays off the list
     ELSIF head.active IS NULL
-          OR turnlog.is_said(e.event_type, e.role, e.ending) AND NOT e.created_at <@ head.active THEN
-        head.active := turnlog.next_span(head.active, e.created_at);
+          OR turnlog._is_said(e.event_type, e.role, e.ending) AND NOT e.created_at <@ head.active THEN
+        head.active := turnlog._next_span(head.active, e.created_at);
     END IF;
     IF e.role IS NOT NULL THEN
-        head.formats := turnlog.with_new(head.formats, turnlog.counted_format(e.format, e.plain));
+        head.formats := turnlog._with_new(head.formats, turnlog._counted_format(e.format, e.plain));
         head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
         head.has_signed := head.has_signed OR e.signed IS TRUE;
     ELSIF e.event_type = 'delta' THEN
         head.has_streams := head.has_streams OR e.row_position IS NOT NULL; -- prune may delete any other
     ELSIF e.event_type = 'erased' THEN
-        head := turnlog.new_head(e.task_id, e.tenant, true);
+        head := turnlog._new_head(e.task_id, e.tenant, true);
         head.parent_task := e.data ->> 'parent';
     ELSIF e.event_type = 'spawned' THEN
         head.parent_task := e.data ->> 'parent';
@@ -105,27 +105,27 @@ BEGIN
     ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN
         head.configured_seq := e.seq;
     ELSIF e.event_type = 'task_described' THEN
-        head.details := turnlog.merged_details(head.details, e.data);
+        head.details := turnlog._merged_details(head.details, e.data);
         head.owner := head.details ->> 'owner';
-        head.title := turnlog.sanitised(head.details ->> 'title');
+        head.title := turnlog._sanitised(head.details ->> 'title');
     ELSIF e.event_type = 'deleted' THEN
-        head := turnlog.new_head(e.task_id, e.tenant, false);
+        head := turnlog._new_head(e.task_id, e.tenant, false);
         head.deleted_seq := e.seq;
         head.deleted_turns := e.last_turn;
-    ELSIF turnlog.changes_branch(e.event_type) THEN
-        head.hidden := turnlog.flipped(head.hidden, e.covers);
+    ELSIF turnlog._changes_branch(e.event_type) THEN
+        head.hidden := turnlog._flipped(head.hidden, e.covers);
         head.switched_seq := CASE WHEN e.event_type = 'switched' THEN e.seq END;
         head.live_turn := CASE WHEN head.live_turn < e.turn_no THEN head.live_turn END;
-    ELSIF turnlog.is_live(e.delivery) THEN
+    ELSIF turnlog._is_live(e.delivery) THEN
         head.live_turn := e.turn_no;
     ELSIF e.delivery IS NOT NULL THEN
         head.live_turn := nullif(head.live_turn, e.turn_no);
     END IF;
     IF e.message_type IS NOT NULL THEN
-        head.message_types := turnlog.with_new(head.message_types, e.message_type);
+        head.message_types := turnlog._with_new(head.message_types, e.message_type);
     END IF;
     IF head.summaries IS NOT NULL OR e.covers IS NOT NULL THEN
-        summaries := turnlog.next_summaries(head.summaries, e);
+        summaries := turnlog._next_summaries(head.summaries, e);
         -- A redaction has covers if it removed a summary, of which a replay then finds no trace.
         IF summaries IS DISTINCT FROM head.summaries OR e.event_type = 'redacted' AND e.covers IS NOT NULL THEN
             head.summaries := summaries;
@@ -137,14 +137,14 @@ END
 $$;
 
 -- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
-CREATE FUNCTION turnlog.task_ready_at(task text) RETURNS timestamptz
+CREATE FUNCTION turnlog._task_ready_at(task text) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (turnlog.first_due(task)).due_at;
+    RETURN (turnlog._first_due(task)).due_at;
 END
 $$;
 
-CREATE FUNCTION turnlog.save_head(head turnlog.task_heads) RETURNS boolean
+CREATE FUNCTION turnlog._save_head(head turnlog.task_heads) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE turnlog.task_heads h

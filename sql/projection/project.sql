@@ -1,91 +1,91 @@
 -- project_message and project_other write all that follows from an admitted event, and return the row for the log.
 -- "done" is never read. The writers return a boolean only because an assignment is cheaper than PERFORM.
 
-CREATE FUNCTION turnlog.project_head(e turnlog.trace_events, head turnlog.task_heads) RETURNS boolean
+CREATE FUNCTION turnlog._project_head(e turnlog.trace_events, head turnlog.task_heads) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    after turnlog.task_heads := turnlog.next_head(head, e);
+    after turnlog.task_heads := turnlog._next_head(head, e);
 BEGIN
-    IF e.delivery IS NOT NULL OR turnlog.changes_branch(e.event_type) THEN
-        after.ready_at := turnlog.task_ready_at(e.task_id);
+    IF e.delivery IS NOT NULL OR turnlog._changes_branch(e.event_type) THEN
+        after.ready_at := turnlog._task_ready_at(e.task_id);
     END IF;
-    RETURN after *<> head AND turnlog.save_head(after); -- *<> compares bytes, since json has no equality
+    RETURN after *<> head AND turnlog._save_head(after); -- *<> compares bytes, since json has no equality
 END
 $$;
 
 -- Most messages need no repair and leave the head as it is. The last two tests here rule that out cheaply, and the
 -- functions behind them decide. So whatever repairs_of or next_head learns to do for a message needs a term there too.
-CREATE FUNCTION turnlog.project_message(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads)
+CREATE FUNCTION turnlog._project_message(e turnlog.trace_events, said turnlog.reading, head turnlog.task_heads)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     done boolean;
 BEGIN
     e.wire := said.wire;
-    e.bytes := turnlog.message_bytes(e.data, said.wire, said.inline_bytes);
+    e.bytes := turnlog._message_bytes(e.data, said.wire, said.inline_bytes);
     IF said.plain THEN
         e.plain := true;
     ELSE
         e.signed := said.signed;
         e.media := said.media;
         e.gist := said.gist;
-        done := e.row_status IS DISTINCT FROM 'retracted' AND turnlog.project_calls(e, said);
+        done := e.row_status IS DISTINCT FROM 'retracted' AND turnlog._project_calls(e, said);
     END IF;
     IF e.row_status IS NOT NULL THEN
-        done := turnlog.project_lines(e, said);
+        done := turnlog._project_lines(e, said);
     ELSIF said.text IS NOT NULL THEN
-        done := turnlog.add_line(turnlog.message_line(e, said));
+        done := turnlog._add_line(turnlog._message_line(e, said));
     END IF;
     IF e.role = 'user' THEN
-        done := turnlog.add_turn(turnlog.opened_turn(e, head.hidden));
+        done := turnlog._add_turn(turnlog._opened_turn(e, head.hidden));
     ELSIF e.delivery IS NOT NULL THEN -- a denial that requeues its turn
-        done := turnlog.move_turn(turnlog.turn_at(e.task_id, e.turn_no), e);
+        done := turnlog._move_turn(turnlog._turn_at(e.task_id, e.turn_no), e);
     END IF;
     IF num_nonnulls(said.flawed, said.stranded, said.marks, e.reused, e.reused_items, e.row_status) > 0
-       OR turnlog.may_be_misplaced(e.step, e.seq, e.answers, said.has_results) THEN
-        done := turnlog.project_repairs(e, said);
+       OR turnlog._may_be_misplaced(e.step, e.seq, e.answers, said.has_results) THEN
+        done := turnlog._project_repairs(e, said);
     END IF;
     IF num_nonnulls(e.delivery, e.message_type, e.signed, head.summaries) > 0
-       OR turnlog.counted_format(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
+       OR turnlog._counted_format(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
        OR e.format IS DISTINCT FROM head.reply_format AND e.role = 'assistant' THEN
-        done := turnlog.project_head(e, head);
+        done := turnlog._project_head(e, head);
     END IF;
-    IF e.meta IS NOT NULL OR turnlog.may_report(e.role, e.plain, e.wire) THEN
-        done := turnlog.project_usage(e);
+    IF e.meta IS NOT NULL OR turnlog._may_report(e.role, e.plain, e.wire) THEN
+        done := turnlog._project_usage(e);
     END IF;
     RETURN e;
 END
 $$;
 
 -- A delta that only extends its row writes nothing: text is joined on read.
-CREATE FUNCTION turnlog.project_other(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._project_other(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.turns;
     done boolean;
 BEGIN
     IF e.row_status IS NOT NULL OR e.ending = 'failed' THEN
-        done := turnlog.project_lines(e, NULL);
+        done := turnlog._project_lines(e, NULL);
     END IF;
     IF e.step IS NOT NULL OR e.row_status = 'discarded' THEN
-        done := turnlog.project_repairs(e, NULL);
+        done := turnlog._project_repairs(e, NULL);
     END IF;
     IF coalesce(e.delivery, e.ending) IS NOT NULL THEN
-        done := turnlog.move_turn(turnlog.turn_at(e.task_id, e.turn_no), e);
+        done := turnlog._move_turn(turnlog._turn_at(e.task_id, e.turn_no), e);
     END IF;
-    IF turnlog.changes_branch(e.event_type) THEN
-        FOR turn IN SELECT q.* FROM turnlog.queued_turns q WHERE q.task_id = e.task_id AND q.turn_no >= e.turn_no LOOP
-            done := turnlog.move_turn(turn, e);
+    IF turnlog._changes_branch(e.event_type) THEN
+        FOR turn IN SELECT q.* FROM turnlog._queued_turns q WHERE q.task_id = e.task_id AND q.turn_no >= e.turn_no LOOP
+            done := turnlog._move_turn(turn, e);
         END LOOP;
-    ELSIF turnlog.takes_away(e.event_type, e.step) THEN
-        PERFORM turnlog.forget_calls(turnlog.event_at(e.task_id, e.target_seq));
+    ELSIF turnlog._takes_away(e.event_type, e.step) THEN
+        PERFORM turnlog._forget_calls(turnlog._event_at(e.task_id, e.target_seq));
     ELSIF e.answers IS NOT NULL THEN
-        PERFORM turnlog.move_calls(e);
+        PERFORM turnlog._move_calls(e);
     END IF;
     IF e.meta IS NOT NULL THEN
-        done := turnlog.project_usage(e);
+        done := turnlog._project_usage(e);
     END IF;
-    done := turnlog.project_head(e, head);
+    done := turnlog._project_head(e, head);
     RETURN e;
 END
 $$;

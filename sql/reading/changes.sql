@@ -13,33 +13,33 @@ CREATE TYPE turnlog.news AS (
 );
 
 -- All that an event may have added. What follows it in its turn is newer still, so a turn's news is one range.
-CREATE FUNCTION turnlog.added_positions(role text, turn_no int, seq int) RETURNS int8range
+CREATE FUNCTION turnlog._added_positions(role text, turn_no int, seq int) RETURNS int8range
 LANGUAGE sql IMMUTABLE
-RETURN int8range(turnlog.position_of(turn_no, CASE WHEN role = 'user' THEN 0 ELSE seq END),
-                 turnlog.position_of(turn_no + 1));
+RETURN int8range(turnlog._position_of(turn_no, CASE WHEN role = 'user' THEN 0 ELSE seq END),
+                 turnlog._position_of(turn_no + 1));
 
 -- Redacting a reply also removes the reasoning that was streamed in its turn.
-CREATE FUNCTION turnlog.swept_positions(event_type text, turn_no int, target_seq int, covers int8multirange)
+CREATE FUNCTION turnlog._swept_positions(event_type text, turn_no int, target_seq int, covers int8multirange)
 RETURNS int8multirange
 LANGUAGE sql IMMUTABLE
 RETURN CASE event_type
-    WHEN 'retracted' THEN int8multirange(turnlog.only_step(turnlog.position_of(turn_no, target_seq)))
-    WHEN 'redacted' THEN turnlog.whole_turns(turn_no, turn_no)
+    WHEN 'retracted' THEN int8multirange(turnlog._only_step(turnlog._position_of(turn_no, target_seq)))
+    WHEN 'redacted' THEN turnlog._whole_turns(turn_no, turn_no)
     WHEN 'compacted' THEN NULL
     ELSE covers END;
 
-CREATE FUNCTION turnlog.touched_since(task text, since int) RETURNS turnlog.news
+CREATE FUNCTION turnlog._touched_since(task text, since int) RETURNS turnlog.news
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     news turnlog.news;
 BEGIN
-    SELECT coalesce(range_agg(turnlog.added_positions(e.role, e.turn_no, e.seq))
+    SELECT coalesce(range_agg(turnlog._added_positions(e.role, e.turn_no, e.seq))
                         FILTER (WHERE e.event_type <> 'delta' AND e.step IS NOT NULL OR e.target_seq = e.seq), '{}'),
-           coalesce(range_agg(turnlog.swept_positions(e.event_type, e.turn_no, e.target_seq, e.covers)), '{}'),
-           coalesce(range_agg(turnlog.only_step(turnlog.position_of(e.turn_no)))
+           coalesce(range_agg(turnlog._swept_positions(e.event_type, e.turn_no, e.target_seq, e.covers)), '{}'),
+           coalesce(range_agg(turnlog._only_step(turnlog._position_of(e.turn_no)))
                         FILTER (WHERE coalesce(e.delivery, e.ending) IS NOT NULL
                                   AND e.event_type <> 'delivery_renewed'), '{}'),
-           coalesce(range_agg(turnlog.only_step(e.row_position))
+           coalesce(range_agg(turnlog._only_step(e.row_position))
                         FILTER (WHERE e.row_position IS NOT NULL
                                   AND (e.event_type <> 'delta' OR e.row_status IS NOT NULL)), '{}'),
            array_agg(DISTINCT e.row_position) FILTER (WHERE e.event_type = 'delta' AND e.row_position IS NOT NULL),
@@ -50,7 +50,7 @@ BEGIN
     INTO news.added, news.swept, news.moved, news.lines, news.streams, news.reasoning, news.calls, news.replied
     FROM turnlog.trace_events e
     LEFT JOIN LATERAL unnest(CASE WHEN e.event_type IN ('retracted', 'redacted')
-                                  THEN (turnlog.event_at(task, e.target_seq)).answers
+                                  THEN (turnlog._event_at(task, e.target_seq)).answers
                                   ELSE e.answers END) AS c (ref) ON true
     WHERE e.task_id = task AND e.seq > since;
     news.lines := news.lines + news.added + news.swept + news.moved;
@@ -62,30 +62,30 @@ $$;
 -- so that an edit to the allow-list reaches a live UI too. That edit, like a change of summary, redraws every row.
 -- The seq is in the low 31 bits. The gate has 20 bits from bit 32 on, so that a JavaScript number can hold the whole.
 -- NULL if nothing has happened.
-CREATE FUNCTION turnlog.news_since(task text, after_seq bigint, for_tenant text) RETURNS turnlog.news
+CREATE FUNCTION turnlog._news_since(task text, after_seq bigint, for_tenant text) RETURNS turnlog.news
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task, for_tenant);
-    gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog.gate_version() & 1048575 ELSE 0 END;
+    head turnlog.task_heads := turnlog._read_head(task, for_tenant);
+    gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog._gate_version() & 1048575 ELSE 0 END;
     since int := greatest(after_seq, 0) & 2147483647;
-    last int := turnlog.last_seq(task);
+    last int := turnlog._last_seq(task);
     regated boolean := gate <> greatest(after_seq, 0) >> 32;
     news turnlog.news;
 BEGIN
     IF head.erased THEN
-        PERFORM turnlog.refuse('task_erased', format('task %s was erased', task));
+        PERFORM turnlog._refuse('task_erased', format('task %s was erased', task));
     ELSIF since > 0 AND since < head.deleted_seq THEN
-        PERFORM turnlog.refuse('task_erased',
+        PERFORM turnlog._refuse('task_erased',
             format('task %s was deleted: drop its rows, and start again without a cursor', task));
     ELSIF head.task_id IS NULL OR last <= since AND NOT regated THEN
         RETURN NULL;
     END IF;
-    news := turnlog.touched_since(task, CASE WHEN since = 0 THEN last ELSE since END);
+    news := turnlog._touched_since(task, CASE WHEN since = 0 THEN last ELSE since END);
     IF since = 0 THEN
-        news.added := turnlog.every_position();
+        news.added := turnlog._every_position();
     END IF;
     IF since = 0 OR regated OR head.summaries_seq > since THEN
-        news.lines := turnlog.every_position();
+        news.lines := turnlog._every_position();
     END IF;
     news.since := since;
     news.next_seq := (gate << 32) + last;
@@ -95,17 +95,17 @@ $$;
 
 -- The rows at some positions, in order. shown is NULL for one that the reader may hold and must remove.
 -- One index range for each run: Citus cannot join a list of positions to the transcript.
-CREATE FUNCTION turnlog.redrawn_lines(task text, wanted int8multirange, since int)
-RETURNS TABLE (line turnlog.lines, shown turnlog.every_message)
+CREATE FUNCTION turnlog._redrawn_lines(task text, wanted int8multirange, since int)
+RETURNS TABLE (line turnlog._lines, shown turnlog._every_message)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span int8range;
 BEGIN
     FOR span IN SELECT unnest(wanted) LOOP
         RETURN QUERY
-        SELECT ROW(t.*)::turnlog.lines, m.shown FROM turnlog.lines t
+        SELECT ROW(t.*)::turnlog._lines, m.shown FROM turnlog._lines t
         LEFT JOIN LATERAL (
-            SELECT ROW(v.*)::turnlog.every_message AS shown, v.position FROM turnlog.every_message v
+            SELECT ROW(v.*)::turnlog._every_message AS shown, v.position FROM turnlog._every_message v
             WHERE v.task_id = t.task_id AND v.position = t.position LIMIT 1
         ) m ON true
         WHERE t.task_id = task AND t.position >= lower(span) AND t.position < upper(span)
@@ -124,18 +124,18 @@ RETURNS TABLE (
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    news turnlog.news := turnlog.news_since(task_id, after_seq, tenant);
+    news turnlog.news := turnlog._news_since(task_id, after_seq, tenant);
     wanted int8multirange;
 BEGIN
     IF news.next_seq IS NULL THEN
         RETURN;
     END IF;
-    SELECT news.lines + coalesce(range_agg(turnlog.only_step(at)), '{}') INTO wanted FROM unnest(news.streams) AS at;
+    SELECT news.lines + coalesce(range_agg(turnlog._only_step(at)), '{}') INTO wanted FROM unnest(news.streams) AS at;
     RETURN QUERY
     SELECT news.next_seq, m.position IS NULL, t.position, t.seq, t.turn_id::text COLLATE "default", t.role,
            m.content, t.status, m.delivery_status, m.turn_ending, m.attachments, m.interactions, m.message_type,
            m.gated, m.summarised, t.created_at, m.annotations, m.finish
-    FROM turnlog.redrawn_lines(task_id, wanted, news.since) r,
+    FROM turnlog._redrawn_lines(task_id, wanted, news.since) r,
          LATERAL (SELECT (r.line).*) t, LATERAL (SELECT (r.shown).*) m;
 END
 $$;

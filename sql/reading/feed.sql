@@ -4,22 +4,22 @@
 --   removed    drop the rows of this kind from this position through data.through
 CREATE TYPE turnlog.feed_part AS (kind text, change text, "position" bigint, data json);
 
-CREATE FUNCTION turnlog.removals(kind text, gone int8multirange) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog._removals(kind text, gone int8multirange) RETURNS SETOF turnlog.feed_part
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT kind, 'removed', lower(span), json_build_object('through', upper(span) - 1) FROM unnest(gone) AS span;
 END;
 
 -- No event before this one has made anything at a position or after it.
-CREATE FUNCTION turnlog.earliest_seq(task text, at_position bigint) RETURNS int
+CREATE FUNCTION turnlog._earliest_seq(task text, at_position bigint) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(
-        nullif(turnlog.slot_of(at_position), 0), (turnlog.turn_at(task, turnlog.turn_of(at_position))).seq, 0);
+        nullif(turnlog._slot_of(at_position), 0), (turnlog._turn_at(task, turnlog._turn_of(at_position))).seq, 0);
 END
 $$;
 
-CREATE FUNCTION turnlog.feed_messages(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog._feed_messages(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stream bigint;
@@ -27,10 +27,10 @@ DECLARE
 BEGIN
     FOREACH stream IN ARRAY coalesce(news.streams, '{}') LOOP
         CONTINUE WHEN stream <@ news.lines OR NOT EXISTS (
-            SELECT FROM turnlog.every_message m WHERE m.task_id = task AND m.position = stream AND NOT m.gated);
-        added := turnlog.text_added(task, turnlog.slot_of(stream), news.since);
+            SELECT FROM turnlog._every_message m WHERE m.task_id = task AND m.position = stream AND NOT m.gated);
+        added := turnlog._text_added(task, turnlog._slot_of(stream), news.since);
         IF added IS NULL THEN
-            news.lines := news.lines + int8multirange(turnlog.only_step(stream));
+            news.lines := news.lines + int8multirange(turnlog._only_step(stream));
         ELSE
             RETURN NEXT ('message'::text, 'extended'::text, stream, added);
         END IF;
@@ -38,32 +38,32 @@ BEGIN
     RETURN QUERY
     SELECT 'message', CASE WHEN (r.shown).position IS NULL THEN 'removed' ELSE 'replaced' END, (r.line).position,
            coalesce(to_json(r.shown), json_build_object('through', (r.line).position))
-    FROM turnlog.redrawn_lines(task, news.lines, news.since) r;
+    FROM turnlog._redrawn_lines(task, news.lines, news.since) r;
 END
 $$;
 
-CREATE FUNCTION turnlog.feed_turns(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog._feed_turns(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span int8range;
 BEGIN
-    RETURN QUERY SELECT * FROM turnlog.removals('turn', news.swept);
+    RETURN QUERY SELECT * FROM turnlog._removals('turn', news.swept);
     FOR span IN SELECT unnest(news.added + news.swept + news.moved) LOOP
         RETURN QUERY
-        SELECT 'turn', 'replaced', turnlog.position_of(t.turn_no), json_build_object(
+        SELECT 'turn', 'replaced', turnlog._position_of(t.turn_no), json_build_object(
                    'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending)
         FROM turnlog.turns t JOIN turnlog.task_heads h ON h.task_id = t.task_id
         WHERE t.task_id = task AND t.turn_no > 0
-          AND t.turn_no BETWEEN turnlog.turn_of(lower(span)) AND turnlog.turn_of(upper(span) - 1)
-          AND turnlog.position_of(t.turn_no) <@ span AND NOT turnlog.is_rewound(t.turn_no, h.hidden)
+          AND t.turn_no BETWEEN turnlog._turn_of(lower(span)) AND turnlog._turn_of(upper(span) - 1)
+          AND turnlog._position_of(t.turn_no) <@ span AND NOT turnlog._is_rewound(t.turn_no, h.hidden)
         ORDER BY t.turn_no;
     END LOOP;
 END
 $$;
 
 -- The calls to send, each with its call_ref, by reply.
-CREATE FUNCTION turnlog.touched_calls(task text, news turnlog.news)
-RETURNS TABLE (ref bigint, shown turnlog.every_tool_call)
+CREATE FUNCTION turnlog._touched_calls(task text, news turnlog.news)
+RETURNS TABLE (ref bigint, shown turnlog._every_tool_call)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     wanted int8multirange := news.added + news.swept;
@@ -73,19 +73,19 @@ BEGIN
     FOR seqs IN SELECT unnest(range_agg(made)) FROM (
         SELECT int4range(news.since + 1, NULL)
         UNION ALL
-        SELECT int4range(turnlog.earliest_seq(task, lower(span)), nullif(turnlog.slot_of(upper(span)), 0))
+        SELECT int4range(turnlog._earliest_seq(task, lower(span)), nullif(turnlog._slot_of(upper(span)), 0))
         FROM unnest(news.swept) AS span
         UNION ALL
-        SELECT int4range(turnlog.ref_seq(one), turnlog.ref_seq(one) + 1) FROM unnest(news.calls) AS one
+        SELECT int4range(turnlog._ref_seq(one), turnlog._ref_seq(one) + 1) FROM unnest(news.calls) AS one
     ) AS touched (made) LOOP
         RETURN QUERY
         SELECT c.ref, c.shown FROM (
             SELECT DISTINCT c.seq FROM turnlog.calls c
             WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
         ) reply, LATERAL (
-            SELECT turnlog.call_ref(v.seq, (row_number() OVER (ORDER BY v.part_no))::int) AS ref,
-                   ROW(v.*)::turnlog.every_tool_call AS shown, v.position
-            FROM turnlog.every_tool_call v WHERE v.task_id = task AND v.seq = reply.seq
+            SELECT turnlog._call_ref(v.seq, (row_number() OVER (ORDER BY v.part_no))::int) AS ref,
+                   ROW(v.*)::turnlog._every_tool_call AS shown, v.position
+            FROM turnlog._every_tool_call v WHERE v.task_id = task AND v.seq = reply.seq
         ) c
         WHERE c.position <@ wanted OR c.ref <@ refs ORDER BY c.ref;
     END LOOP;
@@ -93,11 +93,11 @@ END
 $$;
 
 -- Whoever is asked to approve a call must see its arguments. Any other payload is sent only with payloads.
-CREATE FUNCTION turnlog.feed_calls(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog._feed_calls(task text, news turnlog.news, payloads boolean) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     touched record;
-    call turnlog.every_tool_call;
+    call turnlog._every_tool_call;
     read_seq int;
     parts turnlog.part[];
     arguments json;
@@ -105,20 +105,20 @@ DECLARE
     outputs json[];
     output json;
 BEGIN
-    RETURN QUERY SELECT * FROM turnlog.removals('call', news.swept);
-    FOR touched IN SELECT * FROM turnlog.touched_calls(task, news) LOOP
+    RETURN QUERY SELECT * FROM turnlog._removals('call', news.swept);
+    FOR touched IN SELECT * FROM turnlog._touched_calls(task, news) LOOP
         call := touched.shown;
         arguments := NULL;
         IF payloads OR call.approval = 'asked' AND call.state = 'open' THEN
             IF read_seq IS DISTINCT FROM call.seq THEN
                 read_seq := call.seq;
-                parts := (turnlog.reading_of(turnlog.event_at(task, call.seq))).parts;
+                parts := (turnlog._reading_of(turnlog._event_at(task, call.seq))).parts;
             END IF;
-            arguments := turnlog.call_arguments((parts[call.part_no]).text);
+            arguments := turnlog._call_arguments((parts[call.part_no]).text);
         END IF;
         IF payloads AND result.seq IS DISTINCT FROM call.result_seq THEN
-            result := turnlog.event_at(task, call.result_seq);
-            outputs := ARRAY(SELECT p.output FROM unnest((turnlog.reading_of(result)).parts) p WHERE p.kind = 'result');
+            result := turnlog._event_at(task, call.result_seq);
+            outputs := ARRAY(SELECT p.output FROM unnest((turnlog._reading_of(result)).parts) p WHERE p.kind = 'result');
         END IF;
         output := outputs[array_position(result.answers, touched.ref)];
         RETURN NEXT ('call'::text, 'replaced'::text, call.position,
@@ -128,7 +128,7 @@ END
 $$;
 
 -- Where the reader may hold streamed reasoning that a new reply has superseded: after the turn's last message then.
-CREATE FUNCTION turnlog.superseded_positions(task text, news turnlog.news) RETURNS int8multirange
+CREATE FUNCTION turnlog._superseded_positions(task text, news turnlog.news) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn int;
@@ -136,45 +136,45 @@ DECLARE
     superseded int8multirange := '{}';
 BEGIN
     FOREACH turn IN ARRAY coalesce(news.replied, '{}') LOOP
-        CONTINUE WHEN turnlog.position_of(turn) <@ news.added;
+        CONTINUE WHEN turnlog._position_of(turn) <@ news.added;
         SELECT e.seq INTO last_message FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq <= news.since AND e.turn_no = turn AND e.role IS NOT NULL
         ORDER BY e.seq DESC LIMIT 1;
-        superseded := superseded + turnlog.positions(
-            turnlog.position_of(turn, coalesce(last_message, 0) + 1), turnlog.position_of(turn, news.since + 1));
+        superseded := superseded + turnlog._positions(
+            turnlog._position_of(turn, coalesce(last_message, 0) + 1), turnlog._position_of(turn, news.since + 1));
     END LOOP;
     RETURN superseded;
 END
 $$;
 
-CREATE FUNCTION turnlog.feed_reasoning(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+CREATE FUNCTION turnlog._feed_reasoning(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    gone int8multirange := news.swept + turnlog.superseded_positions(task, news);
+    gone int8multirange := news.swept + turnlog._superseded_positions(task, news);
     stream_seq int;
     stream bigint;
     added json;
     first_seq int;
 BEGIN
     FOREACH stream_seq IN ARRAY coalesce(news.reasoning, '{}') LOOP
-        SELECT turnlog.position_of(e.turn_no, e.seq) INTO stream FROM turnlog.standing_events e
+        SELECT turnlog._position_of(e.turn_no, e.seq) INTO stream FROM turnlog._standing_events e
         WHERE e.task_id = task AND e.seq = stream_seq AND e.scrubbed IS NULL;
         CONTINUE WHEN stream IS NULL OR stream <@ gone;
-        added := turnlog.text_added(task, stream_seq, news.since);
+        added := turnlog._text_added(task, stream_seq, news.since);
         IF added IS NULL THEN
-            gone := gone + int8multirange(turnlog.only_step(stream));
+            gone := gone + int8multirange(turnlog._only_step(stream));
         ELSE
             RETURN NEXT ('reasoning'::text, 'extended'::text, stream, added);
         END IF;
     END LOOP;
-    RETURN QUERY SELECT * FROM turnlog.removals('reasoning', gone);
-    SELECT least(news.since + 1, min(turnlog.earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
+    RETURN QUERY SELECT * FROM turnlog._removals('reasoning', gone);
+    SELECT least(news.since + 1, min(turnlog._earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
     -- from_seq must name an event that is there, and prune leaves gaps.
     SELECT e.seq INTO first_seq FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq >= first_seq ORDER BY e.seq LIMIT 1;
     RETURN QUERY
     SELECT 'reasoning', 'replaced', r.position, to_json(r) FROM (
-        SELECT o.seq, o.turn_id, o.content, o.streamed, o.position, o.created_at FROM turnlog.reasoning_onwards o
+        SELECT o.seq, o.turn_id, o.content, o.streamed, o.position, o.created_at FROM turnlog._reasoning_onwards o
         WHERE o.task_id = task AND o.from_seq = first_seq AND o.position <@ (gone + news.added) ORDER BY o.position
         OFFSET 0) r
     WHERE r.content <> '';
@@ -182,17 +182,17 @@ END
 $$;
 
 -- A turn's state comes last, so that a reader who stops at its ending has had all of it.
-CREATE FUNCTION turnlog.feed_parts(task text, news turnlog.news, reasoning boolean, payloads boolean)
+CREATE FUNCTION turnlog._feed_parts(task text, news turnlog.news, reasoning boolean, payloads boolean)
 RETURNS SETOF turnlog.feed_part
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF reasoning THEN
-        RETURN QUERY SELECT * FROM turnlog.feed_reasoning(task, news);
+        RETURN QUERY SELECT * FROM turnlog._feed_reasoning(task, news);
     END IF;
-    RETURN QUERY SELECT * FROM turnlog.feed_messages(task, news);
+    RETURN QUERY SELECT * FROM turnlog._feed_messages(task, news);
     IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM turnlog.feed_calls(task, news, payloads);
-        RETURN QUERY SELECT * FROM turnlog.feed_turns(task, news);
+        RETURN QUERY SELECT * FROM turnlog._feed_calls(task, news, payloads);
+        RETURN QUERY SELECT * FROM turnlog._feed_turns(task, news);
     END IF;
 END
 $$;
@@ -203,12 +203,12 @@ CREATE FUNCTION turnlog.full_feed(
 ) RETURNS TABLE (next_seq bigint, kind text, change text, "position" bigint, data json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    news turnlog.news := turnlog.news_since(task_id, after_seq, tenant);
+    news turnlog.news := turnlog._news_since(task_id, after_seq, tenant);
 BEGIN
     IF news.next_seq IS NULL THEN
         RETURN;
     END IF;
-    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog.feed_parts(task_id, news, reasoning, payloads) p;
+    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_parts(task_id, news, reasoning, payloads) p;
     IF NOT FOUND THEN
         -- Or every later poll would read the same unseen events again.
         RETURN QUERY SELECT news.next_seq, 'cursor', NULL::text, NULL::bigint, NULL::json;

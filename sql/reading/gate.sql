@@ -1,8 +1,8 @@
 ALTER TABLE turnlog.placeholders ADD CONSTRAINT placeholders_placeholder_check
-    CHECK (NOT turnlog.is_blank(placeholder));
+    CHECK (NOT turnlog._is_blank(placeholder));
 
 -- 0 for an empty gate, and another number after any edit.
-CREATE FUNCTION turnlog.gate_version() RETURNS bigint
+CREATE FUNCTION turnlog._gate_version() RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT bit_xor(hashtextextended(a.message_type, (extract(epoch FROM a.allowed_at) * 1e6)::bigint))
@@ -13,7 +13,7 @@ END
 $$;
 
 -- The one gate. The UI, the live feed and the model's context all read the transcript through it.
-CREATE VIEW turnlog.gated_transcript AS
+CREATE VIEW turnlog._gated_transcript AS
 SELECT t.task_id, t.position, t.seq, t.turn_id, t.tenant, t.role, t.status, t.created_at,
        t.message_seq, t.delivery_status, t.ending, t.gated,
        CASE WHEN NOT t.gated THEN t.message_type END AS message_type,
@@ -28,17 +28,17 @@ SELECT t.task_id, t.position, t.seq, t.turn_id, t.tenant, t.role, t.status, t.cr
        END AS settled_content
 FROM (SELECT r.*, r.message_type IS NOT NULL
                   AND r.message_type NOT IN (SELECT a.message_type FROM turnlog.allowed_types a) AS gated
-      FROM turnlog.lines r) t;
+      FROM turnlog._lines r) t;
 
 -- The same, with the text of each stream that is still running.
-CREATE VIEW turnlog.every_line AS
-SELECT t.*, CASE WHEN turnlog.is_visible(t.status) THEN coalesce(t.settled_content, (
-           SELECT s.text FROM turnlog.streams s WHERE s.task_id = t.task_id AND s.seq = t.seq)) END AS content
-FROM turnlog.gated_transcript t;
+CREATE VIEW turnlog._every_line AS
+SELECT t.*, CASE WHEN turnlog._is_visible(t.status) THEN coalesce(t.settled_content, (
+           SELECT s.text FROM turnlog._streams s WHERE s.task_id = t.task_id AND s.seq = t.seq)) END AS content
+FROM turnlog._gated_transcript t;
 
 -- A number for how the gate treats none of these types, the first, the first two and so on. A task's types only grow,
 -- so the gate is as it was for everything said until then if the last number of that time is still among these.
-CREATE FUNCTION turnlog.gate_states(types text[]) RETURNS bigint[]
+CREATE FUNCTION turnlog._gate_states(types text[]) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF types = '{}' THEN

@@ -1,28 +1,28 @@
 -- A delta's text with its escapes left in, so that the halves of a surrogate pair are joined before they are read.
-CREATE FUNCTION turnlog.delta_literal(data json) RETURNS text
+CREATE FUNCTION turnlog._delta_literal(data json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(data::text, '\\', '\u005c'), '\"', '\u0022'), '\', '\\')::json ->> 'text';
 
 -- What a user is shown of a JSON string, given without its quotes.
-CREATE FUNCTION turnlog.shown_text(literal text) RETURNS text
+CREATE FUNCTION turnlog._shown_text(literal text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     quoted json := '"' || literal || '"';
 BEGIN
-    RETURN turnlog.sanitised(turnlog.readable(quoted) #>> '{}');
+    RETURN turnlog._sanitised(turnlog._readable(quoted) #>> '{}');
 END
 $$;
 
 -- The text of a stream. A delta survives up to the lowest offset at which a later one starts.
 -- A definer only so that the readers of a view need no rights on its helpers: it reads no table.
-CREATE FUNCTION turnlog.join_deltas(newest_first json[], starts int[], ends int[]) RETURNS text
+CREATE FUNCTION turnlog._join_deltas(newest_first json[], starts int[], ends int[]) RETURNS text
 LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN turnlog.shown_text((
+    RETURN turnlog._shown_text((
         SELECT coalesce(string_agg(
-            CASE WHEN stop <= limit_at THEN turnlog.delta_literal(data)
-                 ELSE turnlog.delta_literal(
-                     json_build_object('text', left(turnlog.readable(data) ->> 'text', limit_at - start)))
+            CASE WHEN stop <= limit_at THEN turnlog._delta_literal(data)
+                 ELSE turnlog._delta_literal(
+                     json_build_object('text', left(turnlog._readable(data) ->> 'text', limit_at - start)))
             END,
             '' ORDER BY age DESC), '')
         FROM (SELECT *, coalesce(min(start) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), stop) AS limit_at
@@ -32,19 +32,19 @@ END
 $$;
 
 -- Each stream of text or reasoning, under the seq of its first delta.
-CREATE VIEW turnlog.streams AS
+CREATE VIEW turnlog._streams AS
 SELECT s.task_id, s.seq, (
-           SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
+           SELECT turnlog._join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
            FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
                  WHERE d.task_id = s.task_id AND d.target_seq BETWEEN s.seq AND s.seq AND d.event_type = 'delta'
                  ORDER BY d.target_seq DESC, d.seq DESC) d) AS text
 FROM turnlog.trace_events s;
 
 -- The text of a stream as it stood after some event.
-CREATE FUNCTION turnlog.stream_text(task text, stream_seq int, up_to int) RETURNS text
+CREATE FUNCTION turnlog._stream_text(task text, stream_seq int, up_to int) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT turnlog.join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
+    RETURN (SELECT turnlog._join_deltas(array_agg(d.data), array_agg(d.text_range[1]), array_agg(d.text_range[2]))
             FROM (SELECT d.data, d.text_range FROM turnlog.trace_events d
                   WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= up_to
                     AND d.event_type = 'delta'
@@ -54,7 +54,7 @@ $$;
 
 -- What the deltas after some event add to a stream: {"text": ...}. NULL if they go back over what it had said.
 -- If it had ended in half a surrogate pair, which showed as U+FFFD, then "drop": 1 takes that character back first.
-CREATE FUNCTION turnlog.text_added(task text, stream_seq int, since int) RETURNS json
+CREATE FUNCTION turnlog._text_added(task text, stream_seq int, since int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     last_said turnlog.trace_events;
@@ -65,14 +65,14 @@ BEGIN
     WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= since
       AND d.event_type = 'delta' AND d.text_range[1] < d.text_range[2]
     ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1;
-    SELECT CASE WHEN bool_and(d.start = d.previous_end) THEN turnlog.shown_text(string_agg(d.literal, '')) END
+    SELECT CASE WHEN bool_and(d.start = d.previous_end) THEN turnlog._shown_text(string_agg(d.literal, '')) END
     INTO after FROM (
-        SELECT turnlog.delta_literal(d.data) AS literal, d.text_range[1] AS start,
+        SELECT turnlog._delta_literal(d.data) AS literal, d.text_range[1] AS start,
                lag(d.text_range[2], 1, d.text_range[1]) OVER (ORDER BY d.target_seq, d.seq) AS previous_end
         FROM turnlog.trace_events d
         WHERE d.task_id = task AND d.target_seq = stream_seq AND d.seq >= last_said.seq AND d.event_type = 'delta'
         ORDER BY d.target_seq, d.seq) d;
-    before := turnlog.shown_text(turnlog.delta_literal(last_said.data));
+    before := turnlog._shown_text(turnlog._delta_literal(last_said.data));
     RETURN CASE WHEN starts_with(after, before) THEN json_build_object('text', substr(after, length(before) + 1))
                 WHEN after IS NOT NULL THEN json_build_object('drop', 1, 'text', substr(after, length(before))) END;
 END

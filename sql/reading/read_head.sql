@@ -1,5 +1,5 @@
 -- How every reading function checks its tenant. Another tenant's task reads like one that does not exist.
-CREATE FUNCTION turnlog.read_head(task text, for_tenant text) RETURNS turnlog.task_heads
+CREATE FUNCTION turnlog._read_head(task text, for_tenant text) RETURNS turnlog.task_heads
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     head turnlog.task_heads;

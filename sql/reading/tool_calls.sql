@@ -1,9 +1,9 @@
-CREATE VIEW turnlog.every_tool_call AS
+CREATE VIEW turnlog._every_tool_call AS
 SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name,
        CASE WHEN c.is_error THEN 'error' WHEN c.result_seq IS NOT NULL THEN 'answered'
             WHEN c.voided IS NOT NULL THEN 'error' ELSE 'open' END AS state,
        c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant,
-       turnlog.call_handle(c.key, c.seq, c.part_no) AS call,
+       turnlog._call_handle(c.key, c.seq, c.part_no) AS call,
        CASE WHEN c.approved_seq IS NOT NULL THEN 'approved' WHEN c.asked_seq IS NULL THEN NULL
             WHEN c.is_error THEN 'denied' ELSE 'asked' END AS approval,
        c.dispatched_seq IS NOT NULL AS dispatched
@@ -13,19 +13,19 @@ JOIN turnlog.task_heads h ON h.task_id = c.task_id AND NOT h.erased
 WHERE NOT c.step <@ h.hidden;
 
 CREATE OR REPLACE VIEW turnlog.tool_calls WITH (security_barrier) AS
-SELECT * FROM turnlog.every_tool_call WHERE tenant = turnlog.current_tenant();
+SELECT * FROM turnlog._every_tool_call WHERE tenant = turnlog.current_tenant();
 
 COMMENT ON VIEW turnlog.tool_calls IS
     'Each call''s name, state (open, answered or error) and approval (asked, approved or denied), without payload. '
     'A call of a reply that was cut short is an error with no result_seq. '
     'position sorts it among turnlog.messages.';
 
-CREATE FUNCTION turnlog.list_tool_calls(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog.every_tool_call
+CREATE FUNCTION turnlog.list_tool_calls(task_id text, tenant text DEFAULT NULL) RETURNS SETOF turnlog._every_tool_call
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
     tenant := turnlog.current_tenant(tenant);
-    RETURN QUERY SELECT c.* FROM turnlog.every_tool_call c
+    RETURN QUERY SELECT c.* FROM turnlog._every_tool_call c
     WHERE c.task_id = task_id AND c.tenant = tenant ORDER BY c.position, c.part_no;
 END
 $$;

@@ -1,15 +1,15 @@
 -- A record is what a framework keeps beside the messages. Its meta has the key, and whatever ids and seqs tie it to
 -- other events. Its data has the values, which may repeat what someone said. No projection reads it.
 
-CREATE FUNCTION turnlog.admit_record(e turnlog.trace_events) RETURNS turnlog.trace_events
+CREATE FUNCTION turnlog._admit_record(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := e.task_id;
-    meta json := turnlog.readable(e.meta);
+    meta json := turnlog._readable(e.meta);
     key text := meta ->> 'key';
 BEGIN
     IF octet_length(key) BETWEEN 1 AND 512 IS NOT TRUE THEN
-        PERFORM turnlog.check_id('a record''s meta.key', key);
+        PERFORM turnlog._check_id('a record''s meta.key', key);
     END IF;
     IF meta ->> 'replace' = 'true' THEN
         UPDATE turnlog.trace_events l SET data = '{}', meta = NULL, name = NULL, scrubbed = true
@@ -21,7 +21,7 @@ END
 $$;
 
 -- Every string in a JSON text that is not a key.
-CREATE FUNCTION turnlog.strings_in(source text) RETURNS text[]
+CREATE FUNCTION turnlog._strings_in(source text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -31,10 +31,10 @@ END
 $$;
 
 -- JSON text in which each character is escaped as to_json would do it.
-CREATE FUNCTION turnlog.one_spelling(source json) RETURNS text
+CREATE FUNCTION turnlog._one_spelling(source json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN turnlog.has_escapes(source::text) THEN turnlog.readable(source)::jsonb::text ELSE source::text END;
+    RETURN CASE WHEN turnlog._has_escapes(source::text) THEN turnlog._readable(source)::jsonb::text ELSE source::text END;
 EXCEPTION WHEN numeric_value_out_of_range THEN
     RETURN source::text;
 END

@@ -1,29 +1,29 @@
 -- A NUL or a lone surrogate would stop the parser that takes the list apart, so each \u is hidden from it meanwhile.
 -- An escaped backslash becomes \u005c, which is then the only \u that there is.
-CREATE FUNCTION turnlog.escapes_hidden(source json) RETURNS json
+CREATE FUNCTION turnlog._escapes_hidden(source json) RETURNS json
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(source::text, '\\', chr(1)), '\u', '\\u'), chr(1), '\u005c')::json;
 
-CREATE FUNCTION turnlog.escapes_shown(source json) RETURNS json
+CREATE FUNCTION turnlog._escapes_shown(source json) RETURNS json
 LANGUAGE sql IMMUTABLE
 RETURN replace(replace(replace(source::text, '\\u', chr(1)), '\u005c', '\\'), chr(1), '\u')::json;
 
 -- Admission looks at expected_seq last. A list that was made for an older log must fail for that reason and no other.
-CREATE FUNCTION turnlog.require_seq(task text, expected int, read_seq int, for_tenant text) RETURNS void
+CREATE FUNCTION turnlog._require_seq(task text, expected int, read_seq int, for_tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads;
     last int;
 BEGIN
-    PERFORM turnlog.check_id('task_id', task), turnlog.check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
-    head := turnlog.lock_task(task, for_tenant);
+    PERFORM turnlog._check_id('task_id', task), turnlog._check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
+    head := turnlog._lock_task(task, for_tenant);
     IF head.deleted_seq IS NOT NULL THEN
-        PERFORM turnlog.require_undeleted(head, read_seq);
-        expected := turnlog.meant_seq(head, expected);
+        PERFORM turnlog._require_undeleted(head, read_seq);
+        expected := turnlog._meant_seq(head, expected);
     END IF;
-    last := CASE WHEN expected IS NOT NULL THEN turnlog.last_seq(task) END;
+    last := CASE WHEN expected IS NOT NULL THEN turnlog._last_seq(task) END;
     IF expected <> last THEN
-        PERFORM turnlog.refuse('seq_mismatch', format('task %s is at seq %s, not %s', task, last, expected));
+        PERFORM turnlog._refuse('seq_mismatch', format('task %s is at seq %s, not %s', task, last, expected));
     END IF;
 END
 $$;
@@ -44,27 +44,27 @@ DECLARE
     seqs int[] := '{}';
 BEGIN
     IF json_typeof(events) IS DISTINCT FROM 'array' THEN
-        PERFORM turnlog.refuse('invalid_input', 'events must be a JSON list of objects');
+        PERFORM turnlog._refuse('invalid_input', 'events must be a JSON list of objects');
     END IF;
-    escaped := turnlog.has_escapes(events::text);
+    escaped := turnlog._has_escapes(events::text);
     IF escaped THEN
-        events := turnlog.escapes_hidden(events);
+        events := turnlog._escapes_hidden(events);
     END IF;
     FOR event IN SELECT json_array_elements(events) LOOP
         IF json_typeof(event) <> 'object' THEN
-            PERFORM turnlog.refuse('invalid_input', 'events must be a JSON list of objects');
+            PERFORM turnlog._refuse('invalid_input', 'events must be a JSON list of objects');
         END IF;
         e := json_populate_record(NULL::turnlog.listed_event, event);
         IF escaped THEN
-            e.data := turnlog.escapes_shown(e.data);
-            e.meta := turnlog.escapes_shown(e.meta);
-            e.turn_id := turnlog.readable(turnlog.escapes_shown(event -> 'turn_id')) #>> '{}';
-            e.event_id := turnlog.readable(turnlog.escapes_shown(event -> 'event_id')) #>> '{}';
+            e.data := turnlog._escapes_shown(e.data);
+            e.meta := turnlog._escapes_shown(e.meta);
+            e.turn_id := turnlog._readable(turnlog._escapes_shown(event -> 'turn_id')) #>> '{}';
+            e.event_id := turnlog._readable(turnlog._escapes_shown(event -> 'event_id')) #>> '{}';
         END IF;
         IF e.read_seq !~ '^[0-9]{1,9}$' THEN
-            PERFORM turnlog.refuse('invalid_input', 'read_seq must be a whole number');
+            PERFORM turnlog._refuse('invalid_input', 'read_seq must be a whole number');
         ELSIF e.read_seq IS NOT NULL OR seqs = '{}' AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
-            PERFORM turnlog.require_seq(task_id, expected_seq, e.read_seq::int, turnlog.current_tenant(tenant));
+            PERFORM turnlog._require_seq(task_id, expected_seq, e.read_seq::int, turnlog.current_tenant(tenant));
         END IF;
         IF e.event_type = 'message' AND json_typeof(e.data) = 'array' THEN
             stored := turnlog.append(task_id, e.data, e.format, e.turn_id, e.event_id, NULL, e.meta,
@@ -74,7 +74,7 @@ BEGIN
                                            e.meta, expected_seq, NULL, e.format, NULL, tenant);
         END IF;
         IF stored.first_seq <= expected_seq OR stored.first_seq <> expected_seq + 1 AND expected_seq > 0 THEN
-            PERFORM turnlog.refuse('seq_mismatch',
+            PERFORM turnlog._refuse('seq_mismatch',
                 format('event %s of the list repeats seq %s of task %s', cardinality(seqs) + 1, stored.seq, task_id));
         END IF;
         expected_seq := CASE WHEN expected_seq IS NOT NULL THEN stored.seq END;

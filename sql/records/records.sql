@@ -6,25 +6,25 @@ CREATE TYPE turnlog.stored AS (
 CREATE TYPE turnlog.found_records AS (seq int, cursor text, stale boolean, records json, events json);
 
 -- An event as a framework may load it: through the gate, and with word of what hides it.
-CREATE FUNCTION turnlog.loadable(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.stored
+CREATE FUNCTION turnlog._loadable(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.stored
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := e.task_id;
     at_seq int := e.seq;
     place bigint;
     loaded turnlog.stored := ROW(e.seq, e.turn_id::text, e.event_type, e.name::text, e.format,
-        CASE WHEN e.scrubbed IS NULL THEN e.data END, e.meta, turnlog.is_rewound(e.turn_no, hidden),
+        CASE WHEN e.scrubbed IS NULL THEN e.data END, e.meta, turnlog._is_rewound(e.turn_no, hidden),
         NULL::json, NULL::text);
 BEGIN
     IF e.role IS NOT NULL THEN
-        loaded.data := CASE WHEN e.scrubbed IS NULL THEN turnlog.sound_data(e) END;
+        loaded.data := CASE WHEN e.scrubbed IS NULL THEN turnlog._sound_data(e) END;
         SELECT r.data INTO loaded.retraction FROM turnlog.trace_events r
         WHERE r.task_id = task AND r.target_seq BETWEEN at_seq AND at_seq AND r.event_type = 'retracted'
         ORDER BY r.target_seq DESC, r.seq DESC LIMIT 1;
     END IF;
     IF e.message_type IS NOT NULL AND e.scrubbed IS NULL THEN
-        place := (turnlog.line_of(e)).position;
-        SELECT t.settled_content INTO loaded.placeholder FROM turnlog.gated_transcript t
+        place := (turnlog._line_of(e)).position;
+        SELECT t.settled_content INTO loaded.placeholder FROM turnlog._gated_transcript t
         WHERE t.task_id = task AND t.position = place AND t.gated;
         IF FOUND THEN
             loaded.data := NULL;
@@ -35,7 +35,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.records_between(task text, first_key text, last_key text, max_keys int) RETURNS json
+CREATE FUNCTION turnlog._records_between(task text, first_key text, last_key text, max_keys int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     kept turnlog.trace_events;
@@ -52,13 +52,13 @@ BEGIN
         WHERE e.task_id = task AND e.name BETWEEN first_key AND last_key AND e.event_type = 'record'
         ORDER BY e.name DESC, e.seq
     LOOP
-        loaded := loaded || turnlog.loadable(kept, '{}');
+        loaded := loaded || turnlog._loadable(kept, '{}');
     END LOOP;
     RETURN array_to_json(loaded);
 END
 $$;
 
-CREATE FUNCTION turnlog.events_in(task text, seqs json, hidden int8multirange) RETURNS json
+CREATE FUNCTION turnlog._events_in(task text, seqs json, hidden int8multirange) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span json;
@@ -68,7 +68,7 @@ DECLARE
     loaded turnlog.stored[] := '{}';
 BEGIN
     IF seqs::text !~ '^\s*\[(\s*,?\s*\[\s*[0-9]{1,9}\s*,\s*[0-9]{1,9}\s*\])*\s*\]\s*$' THEN
-        PERFORM turnlog.refuse('invalid_input', 'seqs must be a JSON list of [first, last]');
+        PERFORM turnlog._refuse('invalid_input', 'seqs must be a JSON list of [first, last]');
     END IF;
     FOR span IN SELECT json_array_elements(seqs) LOOP
         first := (span ->> 0)::int;
@@ -77,7 +77,7 @@ BEGIN
             SELECT e.* FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.seq BETWEEN first AND last AND (e.role IS NOT NULL OR first = last)
         LOOP
-            loaded := loaded || turnlog.loadable(event, hidden);
+            loaded := loaded || turnlog._loadable(event, hidden);
         END LOOP;
     END LOOP;
     RETURN array_to_json(ARRAY(SELECT l FROM unnest(loaded) l ORDER BY l.seq));
@@ -85,11 +85,11 @@ END
 $$;
 
 -- Names the log as far as one event, which a rollback or a delete takes away, and the gate as it is now.
-CREATE FUNCTION turnlog.records_cursor(seq int, nonce int, message_types text[]) RETURNS text
+CREATE FUNCTION turnlog._records_cursor(seq int, nonce int, message_types text[]) RETURNS text
 LANGUAGE sql STABLE
-RETURN concat_ws('.', seq, nonce, CASE WHEN message_types <> '{}' THEN turnlog.gate_version() END);
+RETURN concat_ws('.', seq, nonce, CASE WHEN message_types <> '{}' THEN turnlog._gate_version() END);
 
-CREATE FUNCTION turnlog.is_stale(head turnlog.task_heads, cursor text) RETURNS boolean
+CREATE FUNCTION turnlog._is_stale(head turnlog.task_heads, cursor text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := head.task_id;
@@ -98,9 +98,9 @@ DECLARE
     has_hidden boolean;
 BEGIN
     SELECT min(e.nonce) FILTER (WHERE e.seq = since),
-           bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog.changes_branch(e.event_type)))
+           bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog._changes_branch(e.event_type)))
     INTO its_nonce, has_hidden FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= since;
-    RETURN its_nonce IS NULL OR has_hidden OR turnlog.records_cursor(since, its_nonce, head.message_types) <> cursor;
+    RETURN its_nonce IS NULL OR has_hidden OR turnlog._records_cursor(since, its_nonce, head.message_types) <> cursor;
 END
 $$;
 
@@ -111,24 +111,24 @@ CREATE FUNCTION turnlog.records(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog.read_head(task_id, tenant);
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
     result turnlog.found_records := ROW(0, NULL::text, true, '[]'::json, '[]'::json);
     last record;
 BEGIN
     IF max_keys < 0 THEN
-        PERFORM turnlog.refuse('invalid_input', 'max_keys must not be negative');
+        PERFORM turnlog._refuse('invalid_input', 'max_keys must not be negative');
     ELSIF head.erased IS NOT FALSE THEN
         RETURN result;
     END IF;
     SELECT e.seq, e.nonce INTO last FROM turnlog.trace_events e WHERE e.task_id = task_id ORDER BY e.seq DESC LIMIT 1;
-    result.cursor := CASE WHEN FOUND THEN turnlog.records_cursor(last.seq, last.nonce, head.message_types) END;
+    result.cursor := CASE WHEN FOUND THEN turnlog._records_cursor(last.seq, last.nonce, head.message_types) END;
     result.seq := coalesce(last.seq, 0);
-    result.stale := cursor IS NULL OR turnlog.is_stale(head, cursor);
+    result.stale := cursor IS NULL OR turnlog._is_stale(head, cursor);
     IF first_key IS NOT NULL THEN
-        result.records := turnlog.records_between(task_id, first_key, coalesce(last_key, first_key), max_keys);
+        result.records := turnlog._records_between(task_id, first_key, coalesce(last_key, first_key), max_keys);
     END IF;
     IF seqs IS NOT NULL THEN
-        result.events := turnlog.events_in(task_id, seqs, head.hidden);
+        result.events := turnlog._events_in(task_id, seqs, head.hidden);
     END IF;
     RETURN result;
 END

@@ -50,12 +50,12 @@ SERVICE_CALLS = UI_CALLS | {
 }
 ADMIN_CALLS = SERVICE_CALLS | {
     *("verify", "rebuild", "erase", "redact", "prune", "task_ids", "expire", "finish_upgrade"),
-    "projections",  # for the view status, whose Citus form does without it
+    "_projections",  # for the view status, whose Citus form does without it
 }
 CALLS = dict(zip(ROLES, [UI_CALLS, SERVICE_CALLS, ADMIN_CALLS], strict=True))
 
 # A view's helper has its caller's rights, but for these, which work on their arguments alone.
-DEFINER_HELPERS = {"join_deltas", "reasoning_text", "usage_of", "counts_of"}
+DEFINER_HELPERS = {"_join_deltas", "_reasoning_text", "_usage_of", "_counts_of"}
 
 CALLERS_COLUMNS = {
     *("task_id", "event_id", "turn_id", "event_type", "format", "data", "meta", "attempt"),

@@ -10,7 +10,7 @@ from tests.support.talk import assistant, blocks, calls, response, result, user
 GISTS = "SELECT gist FROM turnlog.trace_events WHERE plain IS NULL AND role IS NOT NULL"
 # Whatever renders a step reads its messages first.
 FORBID_RENDERING = """
-    CREATE OR REPLACE FUNCTION turnlog.stored_parts(f turnlog.frame, e turnlog.step_event)
+    CREATE OR REPLACE FUNCTION turnlog._stored_parts(f turnlog.frame, e turnlog.step_event)
     RETURNS turnlog.part[] LANGUAGE plpgsql STABLE AS 'BEGIN RAISE ''rendered''; END'
 """
 

@@ -93,9 +93,20 @@ def test_the_sql_reference_has_each_functions_arguments(db):
     query = """
         SELECT proname, array_remove(proargnames[:pronargs], 'tenant') FROM pg_proc
         WHERE pronamespace = 'turnlog'::regnamespace AND obj_description(oid, 'pg_proc') IS NOT NULL
-          AND proname <> 'current_tenant'
     """
     assert documented == dict(db.execute(query).fetchall())
+
+
+def test_a_function_or_view_has_no_underscore_exactly_if_the_docs_name_it(db):
+    query = """
+        SELECT proname FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace
+        UNION SELECT viewname FROM pg_views WHERE schemaname = 'turnlog'
+    """
+    public = {name for (name,) in db.execute(query) if not name.startswith("_")}
+    reference = page("docs/sql.md")
+    views = re.findall(r"^\| `(\w+)` \|", reference.partition("## Other views")[2], re.M)
+    documented = {*signatures("docs/sql.md"), *(view for view in views if view.islower())}
+    assert public == documented
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)

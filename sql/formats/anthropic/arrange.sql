@@ -1,6 +1,6 @@
 -- Leaves out empty blocks, blank replies, thinking that is unsigned or that no output follows, and hosted calls that
 -- can no longer get their result, with the calls that they made.
-CREATE FUNCTION turnlog.anthropic_sendable(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_sendable(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -24,7 +24,7 @@ BEGIN
                 WHEN 'reasoning' THEN signed
                 ELSE true END
         ), kept AS (
-            SELECT *, bool_or(kind NOT IN ('text', 'reasoning') OR kind = 'text' AND NOT turnlog.is_blank(text))
+            SELECT *, bool_or(kind NOT IN ('text', 'reasoning') OR kind = 'text' AND NOT turnlog._is_blank(text))
                           OVER (PARTITION BY message, role) AS has_substance
             FROM paired
             WHERE ref IS NULL OR ref NOT IN (
@@ -32,14 +32,14 @@ BEGIN
                 WHERE kind = 'call' AND caller NOT IN (SELECT id FROM paired WHERE kind = 'hosted_call')
                   AND caller IS NOT NULL)
         )
-        SELECT CASE WHEN has_substance OR kind <> 'text' THEN part ELSE turnlog.marked_changed(part) END FROM kept
+        SELECT CASE WHEN has_substance OR kind <> 'text' THEN part ELSE turnlog._marked_changed(part) END FROM kept
         WHERE kind <> 'text' OR (has_substance AND text <> '') OR (role = 'user' AND NOT has_substance)
         ORDER BY n);
 END
 $$;
 
 -- Thinking stays only before output of the same reply.
-CREATE FUNCTION turnlog.anthropic_without_stranded(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_without_stranded(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -59,7 +59,7 @@ $$;
 
 -- An instruction stays inline only between a user's message and a reply or the end, and only if it is Anthropic's own.
 -- Anywhere else it is sent as user text.
-CREATE FUNCTION turnlog.anthropic_instructions(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_instructions(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -68,7 +68,7 @@ DECLARE
     may_stay boolean := false;
     placed turnlog.part[] := '{}';
 BEGIN
-    FOREACH part IN ARRAY parts || turnlog.void_part(CASE WHEN at_end THEN 'assistant' ELSE 'user' END) LOOP
+    FOREACH part IN ARRAY parts || turnlog._void_part(CASE WHEN at_end THEN 'assistant' ELSE 'user' END) LOOP
         IF part.role = 'system' THEN
             run := run || part;
             may_stay := may_stay AND part.native;
@@ -93,16 +93,16 @@ END
 $$;
 
 -- A context that ends in a reply may not end in whitespace.
-CREATE FUNCTION turnlog.anthropic_trimmed(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_trimmed(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     last turnlog.part := parts[cardinality(parts)];
 BEGIN
-    IF last.role = 'assistant' AND last.kind = 'text' AND turnlog.ends_in_whitespace(last.text) THEN
-        last.text := rtrim(last.text, turnlog.whitespace());
+    IF last.role = 'assistant' AND last.kind = 'text' AND turnlog._ends_in_whitespace(last.text) THEN
+        last.text := rtrim(last.text, turnlog._whitespace());
         last.changed := true;
         RETURN CASE WHEN last.text = ''
-            THEN turnlog.anthropic_trimmed(trim_array(parts, 1))
+            THEN turnlog._anthropic_trimmed(trim_array(parts, 1))
             ELSE trim_array(parts, 1) || last END;
     END IF;
     RETURN parts;
@@ -110,7 +110,7 @@ END
 $$;
 
 -- A signed compaction block replaces all before it, and no other may follow it.
-CREATE FUNCTION turnlog.anthropic_from_restart(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_from_restart(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     parts := parts[(SELECT max(p.ordinality) FROM unnest(parts) WITH ORDINALITY p WHERE p.variant = 'restart'):];
@@ -122,7 +122,7 @@ END
 $$;
 
 -- A result has the toolset_name of its call, or none.
-CREATE FUNCTION turnlog.anthropic_with_toolsets(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._anthropic_with_toolsets(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     toolsets jsonb := (SELECT jsonb_object_agg(p.ref, (p.raw -> 'toolset_name')::text) FROM unnest(parts) p
@@ -134,7 +134,7 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         toolset := toolsets ->> part.ref::text;
         IF part.kind = 'result' AND part.raw ->> 'toolset_name' IS DISTINCT FROM toolset #>> '{}' THEN
-            part.raw := turnlog.with_keys(turnlog.anthropic_write_result(part)::json,
+            part.raw := turnlog._with_keys(turnlog._anthropic_write_result(part)::json,
                 format('{"toolset_name":%s}', coalesce(toolset, 'null')),
                 CASE WHEN toolset IS NULL THEN '{toolset_name}' ELSE '{}' END::text[]);
             part.changed := true;
@@ -146,7 +146,7 @@ END
 $$;
 
 -- Which of the rules above a part may call for.
-CREATE FUNCTION turnlog.anthropic_concern(part turnlog.part) RETURNS text
+CREATE FUNCTION turnlog._anthropic_concern(part turnlog.part) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN CASE
@@ -157,7 +157,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.anthropic_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
+CREATE FUNCTION turnlog._anthropic_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -166,24 +166,24 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         IF part.role = 'system' OR part.doubtful OR part.media IS NOT NULL AND part.is_error
-           OR part.kind NOT IN ('call', 'result') AND (part.kind <> 'text' OR turnlog.is_blank(part.text)) THEN
-            concerns := turnlog.with_new(coalesce(concerns, '{}'), turnlog.anthropic_concern(part));
+           OR part.kind NOT IN ('call', 'result') AND (part.kind <> 'text' OR turnlog._is_blank(part.text)) THEN
+            concerns := turnlog._with_new(coalesce(concerns, '{}'), turnlog._anthropic_concern(part));
         END IF;
     END LOOP;
     IF concerns IS NOT NULL THEN
-        parts := CASE WHEN 'restart' = ANY (concerns) THEN turnlog.anthropic_from_restart(parts) ELSE parts END;
+        parts := CASE WHEN 'restart' = ANY (concerns) THEN turnlog._anthropic_from_restart(parts) ELSE parts END;
         IF 'exchange' = ANY (concerns) THEN
-            parts := turnlog.anthropic_with_toolsets(turnlog.with_media_moved(parts, of_errors_only => true));
+            parts := turnlog._anthropic_with_toolsets(turnlog._with_media_moved(parts, of_errors_only => true));
         END IF;
-        parts := turnlog.anthropic_without_stranded(turnlog.anthropic_sendable(parts, at_end));
+        parts := turnlog._anthropic_without_stranded(turnlog._anthropic_sendable(parts, at_end));
         parts := CASE WHEN 'instruction' = ANY (concerns)
-            THEN turnlog.anthropic_instructions(parts, at_end) ELSE parts END;
+            THEN turnlog._anthropic_instructions(parts, at_end) ELSE parts END;
     END IF;
     -- Some hosts need a user message first. A greeting in Anthropic's own format is left as it is, and so is a digest.
     IF at_start AND (parts[1]).role = 'assistant' AND ((parts[1]).native IS NOT TRUE OR (parts[1]).turn_no > 0)
        AND ((parts[1]).variant IN ('digest', 'restart')) IS NOT TRUE THEN
-        parts := turnlog.new_part('user', 'text') || parts;
+        parts := turnlog._new_part('user', 'text') || parts;
     END IF;
-    RETURN CASE WHEN at_end THEN turnlog.anthropic_trimmed(parts) ELSE parts END;
+    RETURN CASE WHEN at_end THEN turnlog._anthropic_trimmed(parts) ELSE parts END;
 END
 $$;

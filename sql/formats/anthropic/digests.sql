@@ -1,4 +1,4 @@
-CREATE FUNCTION turnlog.anthropic_without_digests(payload json) RETURNS json
+CREATE FUNCTION turnlog._anthropic_without_digests(payload json) RETURNS json
 LANGUAGE sql STABLE
-RETURN CASE WHEN turnlog.mentions(payload, ARRAY['%"compaction"%'])
-            THEN turnlog.without_blocks(payload, '{content}', '{type}', 'compaction') END;
+RETURN CASE WHEN turnlog._mentions(payload, ARRAY['%"compaction"%'])
+            THEN turnlog._without_blocks(payload, '{content}', '{type}', 'compaction') END;

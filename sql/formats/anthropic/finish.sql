@@ -6,7 +6,7 @@ RETURN CASE WHEN reason IN ('max_tokens', 'model_context_window_exceeded') THEN 
             WHEN reason = 'schema_enforcement_failed' THEN 'malformed' END;
 
 -- stop_reason is null only in what an SDK has gathered of an unfinished stream.
-CREATE FUNCTION turnlog.anthropic_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._anthropic_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     stated json := payload -> 'stop_reason';
@@ -20,6 +20,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.anthropic_is_response(payload json) RETURNS boolean
+CREATE FUNCTION turnlog._anthropic_is_response(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN payload -> 'stop_reason' IS NOT NULL;

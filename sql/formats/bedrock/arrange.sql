@@ -1,6 +1,6 @@
 -- Neighbours of one side become one message. Two of Bedrock's own stay apart, as some models allow, unless that would
 -- part a call from its results, or those from each other.
-CREATE FUNCTION turnlog.bedrock_arrange(parts turnlog.part[], at_start boolean, at_end boolean) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._bedrock_arrange(parts turnlog.part[], at_start boolean, at_end boolean) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -11,7 +11,7 @@ BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'void';
         IF part.role = 'system' THEN
-            part := turnlog.as_user_text(part);
+            part := turnlog._as_user_text(part);
             part.native := false;
         END IF;
         IF (part.role = 'assistant') = (previous.role = 'assistant') THEN
@@ -22,6 +22,6 @@ BEGIN
         arranged := arranged || part;
         previous := part;
     END LOOP;
-    RETURN CASE WHEN at_start THEN turnlog.with_user_first(arranged) ELSE arranged END;
+    RETURN CASE WHEN at_start THEN turnlog._with_user_first(arranged) ELSE arranged END;
 END
 $$;

@@ -5,7 +5,7 @@ RETURN CASE WHEN reason IN ('max_tokens', 'model_context_window_exceeded') THEN 
             WHEN reason IN ('malformed_model_output', 'malformed_tool_use') THEN 'malformed' END;
 
 -- bedrock_assembled gives a null stopReason to a stream that had none.
-CREATE FUNCTION turnlog.bedrock_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._bedrock_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     stated json := payload -> 'stopReason';
@@ -19,6 +19,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.bedrock_is_response(payload json) RETURNS boolean
+CREATE FUNCTION turnlog._bedrock_is_response(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN payload #> '{output,message}' IS NOT NULL;

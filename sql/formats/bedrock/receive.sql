@@ -1,5 +1,5 @@
 -- The block that one start and its deltas add up to. A call's input that was cut short stays a string.
-CREATE FUNCTION turnlog.bedrock_streamed_block(start json, deltas json[]) RETURNS text
+CREATE FUNCTION turnlog._bedrock_streamed_block(start json, deltas json[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     d record;
@@ -10,18 +10,18 @@ BEGIN
            string_agg(decode(delta #>> '{reasoningContent,redactedContent}', 'base64'), '') AS redacted,
            string_agg(decode(delta #>> '{image,source,bytes}', 'base64'), '') AS image,
            string_agg(delta ->> 'citation', ',') AS citations,
-           string_agg(nullif(array_to_string(turnlog.elements(delta -> 'toolResult'), ','), ''), ',') AS output
+           string_agg(nullif(array_to_string(turnlog._elements(delta -> 'toolResult'), ','), ''), ',') AS output
     INTO d FROM unnest(deltas) AS delta;
     RETURN CASE
         WHEN start -> 'toolUse' IS NOT NULL THEN format('{"toolUse":%s}',
-            turnlog.with_keys(start -> 'toolUse', '{"input":' || turnlog.arguments_object(d.input) || '}'))
+            turnlog._with_keys(start -> 'toolUse', '{"input":' || turnlog._arguments_object(d.input) || '}'))
         WHEN start -> 'toolResult' IS NOT NULL
             THEN format('{"toolResult":%s}',
-                turnlog.with_keys(start -> 'toolResult', format('{"content":[%s]}', d.output)))
+                turnlog._with_keys(start -> 'toolResult', format('{"content":[%s]}', d.output)))
         WHEN d.image IS NOT NULL THEN format('{"image":%s}',
-            turnlog.with_keys(start -> 'image', format('{"source":{"bytes":"%s"}}', turnlog.as_base64(d.image))))
+            turnlog._with_keys(start -> 'image', format('{"source":{"bytes":"%s"}}', turnlog._as_base64(d.image))))
         WHEN d.redacted IS NOT NULL
-            THEN format('{"reasoningContent":{"redactedContent":"%s"}}', turnlog.as_base64(d.redacted))
+            THEN format('{"reasoningContent":{"redactedContent":"%s"}}', turnlog._as_base64(d.redacted))
         WHEN coalesce(d.thought, d.signature) IS NOT NULL
             THEN format('{"reasoningContent":{"reasoningText":{"text":%s%s}}}',
                 to_json(coalesce(d.thought, '')), ',"signature":' || to_json(d.signature)::text)
@@ -33,21 +33,21 @@ END
 $$;
 
 -- The response that the events of a ConverseStream add up to.
-CREATE FUNCTION turnlog.bedrock_assembled(events json[]) RETURNS json
+CREATE FUNCTION turnlog._bedrock_assembled(events json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     unstopped text := (SELECT '"stopReason":null,' FROM unnest(events) AS e
                        HAVING count(e #>> '{messageStop,stopReason}') = 0);
 BEGIN
     IF (SELECT count(e -> 'messageStart') > 1
-               OR bool_or(turnlog.bedrock_key(e::text) !~ '^(message|contentBlock|metadata)')
+               OR bool_or(turnlog._bedrock_key(e::text) !~ '^(message|contentBlock|metadata)')
         FROM unnest(events) AS e) THEN
-        PERFORM turnlog.refuse('invalid_input', 'a list of stream events must hold only those of one reply');
+        PERFORM turnlog._refuse('invalid_input', 'a list of stream events must hold only those of one reply');
     END IF;
-    RETURN turnlog.with_keys(
-        turnlog.last_values(ARRAY(SELECT coalesce(e -> 'messageStop', e -> 'metadata') FROM unnest(events) AS e)),
-        format('{%s"output":{"message":{"role":"assistant","content":%s}}}', unstopped, turnlog.as_list(ARRAY(
-            SELECT turnlog.bedrock_streamed_block(min(body ->> 'start')::json, array_agg(body -> 'delta' ORDER BY n))
+    RETURN turnlog._with_keys(
+        turnlog._last_values(ARRAY(SELECT coalesce(e -> 'messageStop', e -> 'metadata') FROM unnest(events) AS e)),
+        format('{%s"output":{"message":{"role":"assistant","content":%s}}}', unstopped, turnlog._as_list(ARRAY(
+            SELECT turnlog._bedrock_streamed_block(min(body ->> 'start')::json, array_agg(body -> 'delta' ORDER BY n))
             FROM unnest(events) WITH ORDINALITY AS event (e, n),
                  coalesce(e -> 'contentBlockStart', e -> 'contentBlockDelta') AS body
             WHERE body IS NOT NULL GROUP BY body ->> 'contentBlockIndex' ORDER BY min(n)))));
@@ -55,21 +55,21 @@ END
 $$;
 
 -- boto3 adds ResponseMetadata, whose HTTP headers may hold secrets.
-CREATE FUNCTION turnlog.bedrock_receive(payload json) RETURNS json
+CREATE FUNCTION turnlog._bedrock_receive(payload json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     events json;
 BEGIN
-    IF NOT turnlog.mentions(payload, ARRAY['%"messageStart"%', '%"ResponseMetadata"%']) THEN
+    IF NOT turnlog._mentions(payload, ARRAY['%"messageStart"%', '%"ResponseMetadata"%']) THEN
         RETURN payload;
     END IF;
-    events := coalesce(turnlog.readable(payload) -> 'stream', turnlog.readable(payload));
+    events := coalesce(turnlog._readable(payload) -> 'stream', turnlog._readable(payload));
     IF events #> '{0,messageStart}' IS NOT NULL THEN
-        RETURN turnlog.bedrock_assembled(ARRAY(SELECT json_array_elements(events)));
+        RETURN turnlog._bedrock_assembled(ARRAY(SELECT json_array_elements(events)));
     ELSIF json_typeof(payload) = 'array' THEN
-        RETURN turnlog.as_list(ARRAY(
-            SELECT turnlog.without_keys(m, '{ResponseMetadata}')::text FROM json_array_elements(payload) AS m));
+        RETURN turnlog._as_list(ARRAY(
+            SELECT turnlog._without_keys(m, '{ResponseMetadata}')::text FROM json_array_elements(payload) AS m));
     END IF;
-    RETURN turnlog.without_keys(payload, '{ResponseMetadata}');
+    RETURN turnlog._without_keys(payload, '{ResponseMetadata}');
 END
 $$;

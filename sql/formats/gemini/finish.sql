@@ -11,7 +11,7 @@ RETURN CASE
     WHEN reason IS NOT NULL THEN 'error' END;
 
 -- Of a response, or of one candidate. A prompt that was blocked has no candidates.
-CREATE FUNCTION turnlog.gemini_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._gemini_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     reason text := upper(coalesce(

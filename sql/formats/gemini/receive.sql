@@ -1,21 +1,21 @@
 -- The SDK adds the HTTP headers, which may hold secrets, and a copy of earlier turns, which no redaction would reach.
-CREATE FUNCTION turnlog.gemini_without_extras(response json) RETURNS json
+CREATE FUNCTION turnlog._gemini_without_extras(response json) RETURNS json
 LANGUAGE sql STABLE
-RETURN turnlog.without_keys(response,
+RETURN turnlog._without_keys(response,
     '{sdkHttpResponse, sdk_http_response, automaticFunctionCallingHistory, automatic_function_calling_history}');
 
 -- The parts of a stream. Pieces of one text are joined, but a part that has anything more, such as a signature, is not.
-CREATE FUNCTION turnlog.gemini_streamed_parts(chunks json[]) RETURNS text
+CREATE FUNCTION turnlog._gemini_streamed_parts(chunks json[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         WITH streamed AS (
             SELECT part, row_number() OVER () AS n, CASE
-                       WHEN json_typeof(part -> 'text') = 'string' AND turnlog.keys_of(part) <@ '{text,thought}'
+                       WHEN json_typeof(part -> 'text') = 'string' AND turnlog._keys_of(part) <@ '{text,thought}'
                        THEN part ->> 'thought' IS NOT DISTINCT FROM 'true' END AS is_thought
-            FROM (SELECT turnlog.gemini_without_nulls(element)::json AS part
+            FROM (SELECT turnlog._gemini_without_nulls(element)::json AS part
                   FROM unnest(chunks) AS chunk,
-                       unnest(turnlog.elements(chunk #> '{candidates,0,content,parts}')) AS element
+                       unnest(turnlog._elements(chunk #> '{candidates,0,content,parts}')) AS element
                   WHERE coalesce(chunk #>> '{candidates,0,index}', '0') = '0' OFFSET 0) AS elements
         ), marked AS (
             SELECT *, (is_thought = lag(is_thought) OVER (ORDER BY n)) IS NOT TRUE AS begins FROM streamed
@@ -32,42 +32,42 @@ END
 $$;
 
 -- The response that these chunks add up to. Of any field but the parts, the last value counts: usage is cumulative.
-CREATE FUNCTION turnlog.gemini_assembled(chunks json[]) RETURNS json
+CREATE FUNCTION turnlog._gemini_assembled(chunks json[]) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    candidate json := turnlog.last_values(ARRAY(
+    candidate json := turnlog._last_values(ARRAY(
         SELECT chunk #> '{candidates,0}' FROM unnest(chunks) AS chunk
         WHERE coalesce(chunk #>> '{candidates,0,index}', '0') = '0'));
 BEGIN
-    IF turnlog.gemini_field(candidate, 'finishReason', 'finish_reason') IS NULL THEN -- the stream broke off
-        candidate := turnlog.with_keys(coalesce(candidate, '{}'), '{"finishReason":"FINISH_REASON_UNSPECIFIED"}');
+    IF turnlog._gemini_field(candidate, 'finishReason', 'finish_reason') IS NULL THEN -- the stream broke off
+        candidate := turnlog._with_keys(coalesce(candidate, '{}'), '{"finishReason":"FINISH_REASON_UNSPECIFIED"}');
     END IF;
-    RETURN turnlog.with_keys(turnlog.last_values(chunks), format('{"candidates":[%s]}', turnlog.with_keys(
-        candidate, format('{"content":{"role":"model","parts":%s}}', turnlog.gemini_streamed_parts(chunks)))));
+    RETURN turnlog._with_keys(turnlog._last_values(chunks), format('{"candidates":[%s]}', turnlog._with_keys(
+        candidate, format('{"content":{"role":"model","parts":%s}}', turnlog._gemini_streamed_parts(chunks)))));
 END
 $$;
 
 -- A list is one stream if it has only responses, and they share an id or at most one of them is finished.
 -- One finished response needs no joining.
-CREATE FUNCTION turnlog.gemini_receive(payload json) RETURNS json
+CREATE FUNCTION turnlog._gemini_receive(payload json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     chunks json[];
 BEGIN
-    IF NOT turnlog.mentions(payload, ARRAY['%"candidates"%', '%"sdk%']) THEN
+    IF NOT turnlog._mentions(payload, ARRAY['%"candidates"%', '%"sdk%']) THEN
         RETURN payload;
     ELSIF json_typeof(payload) <> 'array' THEN
-        RETURN turnlog.gemini_without_extras(payload);
+        RETURN turnlog._gemini_without_extras(payload);
     END IF;
-    chunks := ARRAY(SELECT json_array_elements(turnlog.readable(payload)));
-    IF (SELECT (count(*) > 1 OR count(reason) = 0) AND bool_and(turnlog.gemini_is_response(c)) AND CASE
-                   count(DISTINCT turnlog.gemini_field(c, 'responseId', 'response_id')::text)
+    chunks := ARRAY(SELECT json_array_elements(turnlog._readable(payload)));
+    IF (SELECT (count(*) > 1 OR count(reason) = 0) AND bool_and(turnlog._gemini_is_response(c)) AND CASE
+                   count(DISTINCT turnlog._gemini_field(c, 'responseId', 'response_id')::text)
                WHEN 0 THEN count(reason) <= 1
                WHEN 1 THEN true END
         FROM unnest(chunks) AS c,
-             turnlog.gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason') AS reason) THEN
-        RETURN turnlog.gemini_without_extras(turnlog.gemini_assembled(chunks));
+             turnlog._gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason') AS reason) THEN
+        RETURN turnlog._gemini_without_extras(turnlog._gemini_assembled(chunks));
     END IF;
-    RETURN turnlog.as_list(ARRAY(SELECT turnlog.gemini_without_extras(m)::text FROM json_array_elements(payload) AS m));
+    RETURN turnlog._as_list(ARRAY(SELECT turnlog._gemini_without_extras(m)::text FROM json_array_elements(payload) AS m));
 END
 $$;

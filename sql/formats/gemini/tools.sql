@@ -1,5 +1,5 @@
 -- Gemini's own Schema as JSON Schema. It has types in capitals, "nullable", counts as strings, and either case of key.
-CREATE FUNCTION turnlog.gemini_json_schema(schema json) RETURNS json
+CREATE FUNCTION turnlog._gemini_json_schema(schema json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF json_typeof(schema) IS DISTINCT FROM 'object' THEN
@@ -10,11 +10,11 @@ BEGIN
             WHEN name = 'type' AND json_typeof(value) = 'string' THEN CASE WHEN schema ->> 'nullable' = 'true'
                 THEN json_build_array(lower(value #>> '{}'), 'null') ELSE lower(value::text)::json END
             WHEN name = 'ref' THEN replace(value::text, '#/defs/', '#/$defs/')::json
-            WHEN name IN ('items', 'additionalProperties') THEN turnlog.gemini_json_schema(value)
+            WHEN name IN ('items', 'additionalProperties') THEN turnlog._gemini_json_schema(value)
             WHEN name = 'anyOf'
-                THEN to_json(ARRAY(SELECT turnlog.gemini_json_schema(s) FROM unnest(turnlog.elements(value)) s))
+                THEN to_json(ARRAY(SELECT turnlog._gemini_json_schema(s) FROM unnest(turnlog._elements(value)) s))
             WHEN name IN ('properties', 'defs') AND json_typeof(value) = 'object'
-                THEN (SELECT coalesce(json_object_agg(p.key, turnlog.gemini_json_schema(p.value)), '{}')
+                THEN (SELECT coalesce(json_object_agg(p.key, turnlog._gemini_json_schema(p.value)), '{}')
                       FROM json_each(field.value) p)
             WHEN name ~ '^(min|max)' AND value::text ~ '^"(0|[1-9][0-9]*)"$' THEN (value #>> '{}')::json
             ELSE value END), '{}')
@@ -25,40 +25,40 @@ END
 $$;
 
 -- Each entry of the list may declare functions, and may switch on tools of Google's own.
-CREATE FUNCTION turnlog.gemini_read_tools(tools json) RETURNS turnlog.tool[]
+CREATE FUNCTION turnlog._gemini_read_tools(tools json) RETURNS turnlog.tool[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     entry json;
     declarations json;
     read turnlog.tool[];
 BEGIN
-    FOREACH entry IN ARRAY turnlog.listed_tools('gemini', tools) LOOP
-        IF turnlog.keys_of(entry) && '{name, type, function, toolSpec}' THEN
-            PERFORM turnlog.refuse_tools('gemini', 'functions go in [{"functionDeclarations": [...]}]');
+    FOREACH entry IN ARRAY turnlog._listed_tools('gemini', tools) LOOP
+        IF turnlog._keys_of(entry) && '{name, type, function, toolSpec}' THEN
+            PERFORM turnlog._refuse_tools('gemini', 'functions go in [{"functionDeclarations": [...]}]');
         END IF;
-        declarations := turnlog.gemini_field(entry, 'functionDeclarations', 'function_declarations');
+        declarations := turnlog._gemini_field(entry, 'functionDeclarations', 'function_declarations');
         read := read || ARRAY(
-            SELECT turnlog.new_tool('gemini', d, d, coalesce(
-                turnlog.gemini_field(d, 'parametersJsonSchema', 'parameters_json_schema'),
-                turnlog.gemini_json_schema(d -> 'parameters')))
-            FROM unnest(turnlog.listed_tools('gemini', coalesce(declarations, '[]'))) d);
-        entry := turnlog.with_keys(entry, '{}',
-            turnlog.null_keys(entry) || '{functionDeclarations, function_declarations}');
+            SELECT turnlog._new_tool('gemini', d, d, coalesce(
+                turnlog._gemini_field(d, 'parametersJsonSchema', 'parameters_json_schema'),
+                turnlog._gemini_json_schema(d -> 'parameters')))
+            FROM unnest(turnlog._listed_tools('gemini', coalesce(declarations, '[]'))) d);
+        entry := turnlog._with_keys(entry, '{}',
+            turnlog._null_keys(entry) || '{functionDeclarations, function_declarations}');
         IF entry::text <> '{}' THEN
-            read := read || turnlog.unportable_tool(entry);
+            read := read || turnlog._unportable_tool(entry);
         END IF;
     END LOOP;
     RETURN read;
 END
 $$;
 
-CREATE FUNCTION turnlog.gemini_write_tools(tools turnlog.tool[], original json) RETURNS text
+CREATE FUNCTION turnlog._gemini_write_tools(tools turnlog.tool[], original json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(original::text, (
         SELECT '[' || concat_ws(',',
             '{"functionDeclarations":[' || string_agg(coalesce(t.raw::text, format(
-                '{%s,"parametersJsonSchema":%s}', turnlog.name_and_description(t), t.schema)), ',')
+                '{%s,"parametersJsonSchema":%s}', turnlog._name_and_description(t), t.schema)), ',')
                 FILTER (WHERE t.name IS NOT NULL) || ']}',
             string_agg(t.raw::text, ',') FILTER (WHERE t.name IS NULL)) || ']'
         FROM unnest(tools) t));

@@ -1,5 +1,5 @@
 -- The API spells keys in camelCase, and the SDK's dump in snake_case.
-CREATE FUNCTION turnlog.gemini_report(payload json) RETURNS turnlog.usage_report
+CREATE FUNCTION turnlog._gemini_report(payload json) RETURNS turnlog.usage_report
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ROW(
@@ -11,18 +11,18 @@ END
 $$;
 
 -- The prompt includes the cache, but not what the provider's own tools added. The candidates leave thoughts out.
-CREATE FUNCTION turnlog.gemini_tokens(usage json) RETURNS turnlog.token_counts
+CREATE FUNCTION turnlog._gemini_tokens(usage json) RETURNS turnlog.token_counts
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     thoughts text := coalesce(usage ->> 'thoughtsTokenCount', usage ->> 'thoughts_token_count');
 BEGIN
     RETURN ROW(
-        turnlog.token_sum(usage ->> 'promptTokenCount', usage ->> 'prompt_token_count',
-                          usage ->> 'toolUsePromptTokenCount', usage ->> 'tool_use_prompt_token_count'),
-        turnlog.token_sum(usage ->> 'candidatesTokenCount', usage ->> 'candidates_token_count', thoughts),
-        turnlog.token_count(coalesce(usage ->> 'cachedContentTokenCount', usage ->> 'cached_content_token_count')),
+        turnlog._token_sum(usage ->> 'promptTokenCount', usage ->> 'prompt_token_count',
+                           usage ->> 'toolUsePromptTokenCount', usage ->> 'tool_use_prompt_token_count'),
+        turnlog._token_sum(usage ->> 'candidatesTokenCount', usage ->> 'candidates_token_count', thoughts),
+        turnlog._token_count(coalesce(usage ->> 'cachedContentTokenCount', usage ->> 'cached_content_token_count')),
         NULL,
-        turnlog.token_count(thoughts)
+        turnlog._token_count(thoughts)
     )::turnlog.token_counts;
 END
 $$;

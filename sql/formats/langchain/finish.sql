@@ -1,8 +1,8 @@
 -- response_metadata has the provider's own key and word. A word that no provider's list has counts as an ordinary end.
-CREATE FUNCTION turnlog.langchain_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._langchain_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    stated json := turnlog.langchain_fields_of(payload) -> 'response_metadata';
+    stated json := turnlog._langchain_fields_of(payload) -> 'response_metadata';
     reason text := coalesce(stated ->> 'finish_reason', stated ->> 'stop_reason', stated ->> 'stopReason',
                             stated #>> '{incomplete_details,reason}');
 BEGIN

@@ -1,15 +1,15 @@
 -- LangChain's messages: as model_dump, message_to_dict or dumpd gives them. The format is only read.
-CREATE FUNCTION turnlog.langchain_traits() RETURNS turnlog.format_traits
+CREATE FUNCTION turnlog._langchain_traits() RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
-RETURN turnlog.define_format();
+RETURN turnlog._define_format();
 
 -- message_to_dict has a message's fields under "data", and dumpd under "kwargs". NULL if they are at its top.
-CREATE FUNCTION turnlog.langchain_fields_key(message json) RETURNS text
+CREATE FUNCTION turnlog._langchain_fields_key(message json) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN message -> 'content' IS NOT NULL THEN NULL
             WHEN json_typeof(message -> 'data') = 'object' THEN 'data'
             WHEN json_typeof(message -> 'kwargs') = 'object' THEN 'kwargs' END;
 
-CREATE FUNCTION turnlog.langchain_fields_of(message json) RETURNS json
+CREATE FUNCTION turnlog._langchain_fields_of(message json) RETURNS json
 LANGUAGE sql IMMUTABLE
-RETURN coalesce(message -> turnlog.langchain_fields_key(message), message);
+RETURN coalesce(message -> turnlog._langchain_fields_key(message), message);

@@ -6,7 +6,7 @@ RETURN CASE WHEN reason IN ('length', 'model_length') THEN 'length'
             WHEN reason = 'error' THEN 'error' END;
 
 -- A refusal has the ordinary finish_reason. What an SDK has gathered of an unfinished stream has a null there.
-CREATE FUNCTION turnlog.openai_chat_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._openai_chat_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     stated json := payload #> '{choices,0,finish_reason}';
@@ -22,6 +22,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_chat_is_response(payload json) RETURNS boolean
+CREATE FUNCTION turnlog._openai_chat_is_response(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN payload #> '{choices,0,message}' IS NOT NULL;

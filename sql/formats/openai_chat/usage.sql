@@ -1,19 +1,19 @@
-CREATE FUNCTION turnlog.openai_chat_report(payload json) RETURNS turnlog.usage_report
+CREATE FUNCTION turnlog._openai_chat_report(payload json) RETURNS turnlog.usage_report
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN turnlog.usual_report(payload);
+    RETURN turnlog._usual_report(payload);
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_chat_tokens(usage json) RETURNS turnlog.token_counts
+CREATE FUNCTION turnlog._openai_chat_tokens(usage json) RETURNS turnlog.token_counts
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ROW(
-        turnlog.token_count(usage ->> 'prompt_tokens'),
-        turnlog.token_count(usage ->> 'completion_tokens'),
-        turnlog.token_count(usage #>> '{prompt_tokens_details,cached_tokens}'),
-        turnlog.token_count(usage #>> '{prompt_tokens_details,cache_write_tokens}'),
-        turnlog.token_count(usage #>> '{completion_tokens_details,reasoning_tokens}')
+        turnlog._token_count(usage ->> 'prompt_tokens'),
+        turnlog._token_count(usage ->> 'completion_tokens'),
+        turnlog._token_count(usage #>> '{prompt_tokens_details,cached_tokens}'),
+        turnlog._token_count(usage #>> '{prompt_tokens_details,cache_write_tokens}'),
+        turnlog._token_count(usage #>> '{completion_tokens_details,reasoning_tokens}')
     )::turnlog.token_counts;
 END
 $$;

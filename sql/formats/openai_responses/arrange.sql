@@ -1,5 +1,5 @@
 -- Reasoning with an id needs the very item that was made after it, under that item's id. Any needs some output next.
-CREATE FUNCTION turnlog.openai_responses_is_followed(reasoning turnlog.part, next turnlog.part) RETURNS boolean
+CREATE FUNCTION turnlog._openai_responses_is_followed(reasoning turnlog.part, next turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN ((next).role = 'assistant' AND (next).native AND (next).kind <> 'void' AND (
     (reasoning).item_id IS NULL
@@ -7,7 +7,7 @@ RETURN ((next).role = 'assistant' AND (next).native AND (next).kind <> 'void' AN
     OR (next).kind NOT IN ('text', 'media') AND (next).changed IS NOT TRUE)) IS TRUE;
 
 -- Voids reasoning that has lost its output, and a computer call with no screenshot, which nothing else can answer.
-CREATE FUNCTION turnlog.openai_responses_void_stranded(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_void_stranded(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -21,7 +21,7 @@ BEGIN
         END IF;
         IF part.ref = ANY (unanswerable)
            OR part.kind = 'reasoning'
-              AND (part.raw IS NULL OR NOT turnlog.openai_responses_is_followed(part, next)) THEN
+              AND (part.raw IS NULL OR NOT turnlog._openai_responses_is_followed(part, next)) THEN
             part.kind := 'void';
             parts[n] := part;
         END IF;
@@ -33,7 +33,7 @@ $$;
 
 -- A program stays if it has its output or, at the end, results to resume from. The calls that it made go with it.
 -- A compaction trigger stays only as the last item.
-CREATE FUNCTION turnlog.openai_responses_without_abandoned(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_without_abandoned(parts turnlog.part[], at_end boolean) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -47,7 +47,7 @@ BEGIN
         SELECT CASE WHEN kind LIKE 'hosted%' AND (id IN (SELECT id FROM programs)) IS NOT TRUE
                       OR ref IN (SELECT ref FROM numbered
                                  WHERE caller IS NOT NULL AND caller NOT IN (SELECT id FROM programs))
-                    THEN turnlog.void_part((part).role) ELSE part END
+                    THEN turnlog._void_part((part).role) ELSE part END
         FROM numbered WHERE variant IS DISTINCT FROM 'trigger' OR at_end AND n = cardinality(parts)
         ORDER BY n);
 END
@@ -55,7 +55,7 @@ $$;
 
 -- An item's id is valid only behind the reasoning that it was made with. So after a gap in a reply, none is kept
 -- until there is reasoning again.
-CREATE FUNCTION turnlog.openai_responses_without_loose_ids(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_without_loose_ids(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     part turnlog.part;
@@ -68,7 +68,7 @@ BEGIN
         ELSIF part.kind = 'void' THEN
             after_gap := true;
         ELSIF after_gap AND part.item_id IS NOT NULL THEN
-            part := turnlog.without_item_id(part);
+            part := turnlog._without_item_id(part);
         END IF;
         kept := kept || part;
     END LOOP;
@@ -77,7 +77,7 @@ END
 $$;
 
 -- Only this format's own items have rules to keep.
-CREATE FUNCTION turnlog.openai_responses_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
+CREATE FUNCTION turnlog._openai_responses_arrange(parts turnlog.part[], at_start boolean, at_end boolean)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -88,11 +88,11 @@ BEGIN
         CONTINUE WHEN part.native IS NOT TRUE;
         has_own := true;
         IF part.kind LIKE 'hosted%' OR part.caller IS NOT NULL OR part.variant = 'trigger' THEN
-            parts := turnlog.openai_responses_without_abandoned(parts, at_end);
+            parts := turnlog._openai_responses_without_abandoned(parts, at_end);
             EXIT;
         END IF;
     END LOOP;
     RETURN CASE WHEN has_own AND cardinality(parts) > 0
-        THEN turnlog.openai_responses_without_loose_ids(turnlog.openai_responses_void_stranded(parts)) ELSE parts END;
+        THEN turnlog._openai_responses_without_loose_ids(turnlog._openai_responses_void_stranded(parts)) ELSE parts END;
 END
 $$;

@@ -7,10 +7,10 @@ RETURN CASE
         THEN CASE reason WHEN 'content_filter' THEN 'refusal' WHEN 'steered' THEN 'paused' ELSE 'length' END END;
 
 -- What output items say by themselves. A hosted tool's status is that of its own work, and not of the reply.
-CREATE FUNCTION turnlog._openai_responses_items_finish(items json[]) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._openai_responses_items_finish(items json[]) RETURNS turnlog.finish
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF EXISTS (SELECT FROM unnest(items) AS item, unnest(turnlog.elements(item -> 'content')) AS block
+    IF EXISTS (SELECT FROM unnest(items) AS item, unnest(turnlog._elements(item -> 'content')) AS block
                WHERE block ->> 'type' = 'refusal') THEN
         RETURN ROW('refusal'::text, NULL::text);
     ELSIF EXISTS (SELECT FROM unnest(items) AS item
@@ -23,20 +23,20 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_is_response(payload json) RETURNS boolean
+CREATE FUNCTION turnlog._openai_responses_is_response(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN payload ->> 'object' = 'response';
 
-CREATE FUNCTION turnlog.openai_responses_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._openai_responses_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     status text := payload ->> 'status';
     reason text;
 BEGIN
     IF coalesce(status, payload ->> 'error', 'completed') = 'completed'
-       AND NOT turnlog.mentions(payload, ARRAY['%"incomplete"%', '%"refusal"%']) THEN
+       AND NOT turnlog._mentions(payload, ARRAY['%"incomplete"%', '%"refusal"%']) THEN
         RETURN NULL;
-    ELSIF turnlog.openai_responses_is_response(payload) IS NOT TRUE THEN
+    ELSIF turnlog._openai_responses_is_response(payload) IS NOT TRUE THEN
         RETURN turnlog._openai_responses_items_finish(ARRAY[payload]);
     ELSIF payload ->> 'error' IS NOT NULL THEN
         RETURN ROW('error'::text, payload #>> '{error,code}');
@@ -44,6 +44,6 @@ BEGIN
         reason := coalesce(payload #>> '{incomplete_details,reason}', status);
         RETURN ROW(turnlog._openai_responses_finish_kind(status, reason), reason);
     END IF;
-    RETURN turnlog._openai_responses_items_finish(turnlog.elements(payload -> 'output'));
+    RETURN turnlog._openai_responses_items_finish(turnlog._elements(payload -> 'output'));
 END
 $$;

@@ -4,22 +4,22 @@ CREATE TYPE turnlog.openai_responses_fields AS (
     text json, message json, parts json, images json, attachments json -- other shapes have these
 );
 
-CREATE FUNCTION turnlog.openai_responses_read_media(role text, type text, block json) RETURNS turnlog.part
+CREATE FUNCTION turnlog._openai_responses_read_media(role text, type text, block json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     media turnlog.media[] := CASE type
-        WHEN 'input_image' THEN turnlog.new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
-        WHEN 'input_file' THEN turnlog.new_media('file',
-            coalesce(block ->> 'file_url', turnlog.as_url(block ->> 'file_data')),
+        WHEN 'input_image' THEN turnlog._new_media('image', block ->> 'image_url', block ->> 'file_id', 'openai')
+        WHEN 'input_file' THEN turnlog._new_media('file',
+            coalesce(block ->> 'file_url', turnlog._as_url(block ->> 'file_data')),
             block ->> 'file_id', 'openai', block ->> 'filename')
-        ELSE turnlog.new_audio(block -> type) END;
+        ELSE turnlog._new_audio(block -> type) END;
     unfit boolean := (media[1]).relabelled OR type = 'input_image' AND (media[1]).text IS NOT NULL;
 BEGIN
-    RETURN turnlog.new_part(role, 'media', CASE WHEN NOT unfit THEN block END, media => media, changed => unfit);
+    RETURN turnlog._new_part(role, 'media', CASE WHEN NOT unfit THEN block END, media => media, changed => unfit);
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read_blocks(role text, content json, item_id text) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_read_blocks(role text, content json, item_id text) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     block json;
@@ -28,21 +28,21 @@ DECLARE
     part turnlog.part;
     parts turnlog.part[];
 BEGIN
-    FOREACH block IN ARRAY turnlog.elements(content) LOOP
+    FOREACH block IN ARRAY turnlog._elements(content) LOOP
         type := block ->> 'type';
         words := block -> CASE WHEN type = 'refusal' THEN type ELSE 'text' END;
         IF json_typeof(words) = 'string'
            AND type = (CASE role WHEN 'assistant' THEN 'output_text' ELSE 'input_text' END) THEN
-            part := turnlog.new_part(role, 'text', block, words #>> '{}');
+            part := turnlog._new_part(role, 'text', block, words #>> '{}');
         ELSIF type IN ('input_text', 'output_text', 'text', 'refusal') THEN
             part := CASE WHEN json_typeof(words) = 'string'
-                THEN turnlog.new_part(role, 'text', words => words #>> '{}',
+                THEN turnlog._new_part(role, 'text', words => words #>> '{}',
                     changed => (type, role) <> ('refusal', 'assistant'))
-                ELSE turnlog.lacking(role, '"text" string') END;
+                ELSE turnlog._lacking(role, '"text" string') END;
         ELSIF type IN ('input_image', 'input_file', 'input_audio') THEN
-            part := turnlog.openai_responses_read_media(role, type, block);
+            part := turnlog._openai_responses_read_media(role, type, block);
         ELSE
-            part := turnlog.unknown_block('openai_responses', role, block);
+            part := turnlog._unknown_block('openai_responses', role, block);
         END IF;
         IF parts IS NULL THEN
             part.item_id := item_id;
@@ -53,108 +53,108 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read_message(m turnlog.openai_responses_fields, item json)
+CREATE FUNCTION turnlog._openai_responses_read_message(m turnlog.openai_responses_fields, item json)
 RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     role text := CASE m.role WHEN 'developer' THEN 'system' ELSE m.role END;
 BEGIN
     IF (role IN ('user', 'assistant', 'system') AND m.tool_calls IS NULL AND m.stop_reason IS NULL) IS NOT TRUE THEN
-        RETURN ARRAY[turnlog.problem_part('assistant', CASE
+        RETURN ARRAY[turnlog._problem_part('assistant', CASE
             WHEN m.tool_calls IS NOT NULL THEN 'a message has no "tool_calls": each call is an item of its own'
             WHEN m.output IS NOT NULL THEN 'each item of "output" must be an object'
             WHEN m.stop_reason IS NOT NULL THEN 'a message has no "stop_reason"'
             ELSE 'an item needs a "type", or a "role" of system, developer, user or assistant' END)];
     ELSIF m.content -> 0 IS NOT NULL THEN
-        RETURN turnlog.openai_responses_read_blocks(role, m.content, m.id);
+        RETURN turnlog._openai_responses_read_blocks(role, m.content, m.id);
     ELSIF json_typeof(m.content) IN ('string', 'array') THEN
-        RETURN ARRAY[turnlog.new_part(role, 'text', item_id => m.id,
+        RETURN ARRAY[turnlog._new_part(role, 'text', item_id => m.id,
             words => CASE WHEN json_typeof(m.content) = 'string' THEN m.content #>> '{}' END)];
     END IF;
-    RETURN turnlog.minding_strays(ARRAY[turnlog.problem_part(role,
+    RETURN turnlog._minding_strays(ARRAY[turnlog._problem_part(role,
         CASE WHEN m.content IS NOT NULL OR role <> 'assistant' THEN '"content" must be a string or a list' END)], item);
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read_result(m turnlog.openai_responses_fields, item json, variant text)
+CREATE FUNCTION turnlog._openai_responses_read_result(m turnlog.openai_responses_fields, item json, variant text)
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result turnlog.part := turnlog.new_part('tool', 'result', item, id => coalesce(m.call_id #>> '{}', m.id),
+    result turnlog.part := turnlog._new_part('tool', 'result', item, id => coalesce(m.call_id #>> '{}', m.id),
         variant => variant, item_id => m.id, doubtful => variant IS NOT NULL);
     inside turnlog.part[];
 BEGIN
     IF json_typeof(m.output) = 'string' OR variant <> 'custom' THEN
         result.output := CASE WHEN json_typeof(m.output) = 'string' THEN m.output ELSE to_json(m.output::text) END;
-    ELSIF turnlog.is_block_list(m.output, '{"input_text": "{text}", "output_text": "{text}", "text": "{text}",
+    ELSIF turnlog._is_block_list(m.output, '{"input_text": "{text}", "output_text": "{text}", "text": "{text}",
                                             "input_image": "{}", "input_file": "{}", "input_audio": "{}"}') THEN
-        inside := turnlog.openai_responses_read_blocks('tool', m.output, NULL);
-        result.output := to_json(turnlog.joined_text(inside));
-        result.media := turnlog.all_media(inside);
-        result.changed := turnlog.any_changed(inside);
+        inside := turnlog._openai_responses_read_blocks('tool', m.output, NULL);
+        result.output := to_json(turnlog._joined_text(inside));
+        result.media := turnlog._all_media(inside);
+        result.changed := turnlog._any_changed(inside);
         result.raw := CASE WHEN NOT result.changed THEN item END;
     ELSE
-        result := turnlog.value_result('openai_responses', m.output, result.id, variant);
+        result := turnlog._value_result('openai_responses', m.output, result.id, variant);
     END IF;
     result.is_error := nullif(m.status = 'failed', false);
     RETURN result;
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read_call(m turnlog.openai_responses_fields, item json, variant text)
+CREATE FUNCTION turnlog._openai_responses_read_call(m turnlog.openai_responses_fields, item json, variant text)
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF m.name::text LIKE '"_%"' THEN
-        RETURN turnlog.new_part('assistant', 'call', item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'),
+        RETURN turnlog._new_part('assistant', 'call', item, coalesce(coalesce(m.arguments, m.input) #>> '{}', '{}'),
             id => coalesce(m.call_id #>> '{}', ''), name => m.name #>> '{}', variant => variant, item_id => m.id,
             pending => m.async::text = 'true', caller => m.caller ->> 'caller_id',
             doubtful => variant IS NOT NULL OR m.caller ->> 'caller_id' IS NOT NULL,
             changed => json_typeof(CASE WHEN variant IS NULL THEN m.arguments ELSE m.input END)
                        IS DISTINCT FROM 'string');
     END IF;
-    RETURN turnlog.nameless_call(m.name);
+    RETURN turnlog._nameless_call(m.name);
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read_reasoning(m turnlog.openai_responses_fields, item json)
+CREATE FUNCTION turnlog._openai_responses_read_reasoning(m turnlog.openai_responses_fields, item json)
 RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     words text := (SELECT string_agg(block ->> 'text', E'\n\n')
-                   FROM unnest(turnlog.elements(m.summary) || turnlog.elements(m.content)) AS block);
+                   FROM unnest(turnlog._elements(m.summary) || turnlog._elements(m.content)) AS block);
 BEGIN
     IF json_typeof(m.summary) IS DISTINCT FROM 'array' THEN
-        RETURN turnlog.new_part('assistant', 'reasoning',
-            turnlog.with_keys(item, '{"summary":[]}')::json, words, item_id => m.id, changed => true);
+        RETURN turnlog._new_part('assistant', 'reasoning',
+            turnlog._with_keys(item, '{"summary":[]}')::json, words, item_id => m.id, changed => true);
     END IF;
-    RETURN turnlog.new_part('assistant', 'reasoning', item, words, item_id => m.id);
+    RETURN turnlog._new_part('assistant', 'reasoning', item, words, item_id => m.id);
 END
 $$;
 
 -- An item that only this format can carry.
-CREATE FUNCTION turnlog.openai_responses_read_own(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
+CREATE FUNCTION turnlog._openai_responses_read_own(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    problem text := coalesce(turnlog.unknown_type_problem('openai_responses', 'the item', item), CASE
+    problem text := coalesce(turnlog._unknown_type_problem('openai_responses', 'the item', item), CASE
         WHEN m.role IN ('user', 'assistant', 'tool') OR json_typeof(m.content) = 'string'
-            THEN turnlog.type_problem('the item', item) END);
+            THEN turnlog._type_problem('the item', item) END);
 BEGIN
     RETURN CASE
-        WHEN m.type IN ('program', 'program_output') THEN turnlog.new_part('assistant',
+        WHEN m.type IN ('program', 'program_output') THEN turnlog._new_part('assistant',
             CASE m.type WHEN 'program' THEN 'hosted_call' ELSE 'hosted_result' END,
             item, id => m.call_id #>> '{}', item_id => m.id, doubtful => true)
-        WHEN m.type = 'compaction_trigger' THEN turnlog.new_part('assistant', 'opaque', item,
+        WHEN m.type = 'compaction_trigger' THEN turnlog._new_part('assistant', 'opaque', item,
             variant => 'trigger', item_id => m.id, pending => true, doubtful => true)
-        WHEN m.type = 'compaction' THEN turnlog.new_part('assistant', 'opaque', item,
+        WHEN m.type = 'compaction' THEN turnlog._new_part('assistant', 'opaque', item,
             variant => 'digest', item_id => m.id, doubtful => true)
-        WHEN m.type = 'item_reference' THEN turnlog.new_part('assistant', 'opaque', item, variant => 'reference',
+        WHEN m.type = 'item_reference' THEN turnlog._new_part('assistant', 'opaque', item, variant => 'reference',
             item_id => m.id)
         WHEN m.type LIKE '%call' AND m.status IN ('in_progress', 'searching', 'interpreting', 'generating', 'calling')
             OR m.type IN ('function_call_output', 'custom_tool_call_output')
-               AND (turnlog.openai_responses_read_result(m, item, NULL)).changed
-            THEN turnlog.void_part('assistant')
-        ELSE turnlog.new_part(
+               AND (turnlog._openai_responses_read_result(m, item, NULL)).changed
+            THEN turnlog._void_part('assistant')
+        ELSE turnlog._new_part(
             CASE WHEN m.role IN ('system', 'developer') THEN 'system'
                  WHEN m.type ~ '_(call_output|response)$' THEN 'tool' ELSE 'assistant' END,
             'opaque', item, item_id => m.id, doubtful => problem IS NOT NULL, problem => problem)
@@ -163,15 +163,15 @@ END
 $$;
 
 -- Everything that is not a message is one part.
-CREATE FUNCTION turnlog.openai_responses_read_other(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
+CREATE FUNCTION turnlog._openai_responses_read_other(m turnlog.openai_responses_fields, item json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tool text;
 BEGIN
     IF m.type = 'reasoning' THEN
-        RETURN turnlog.openai_responses_read_reasoning(m, item);
+        RETURN turnlog._openai_responses_read_reasoning(m, item);
     ELSIF m.type IN ('function_call', 'custom_tool_call') THEN
-        RETURN turnlog.openai_responses_read_call(m, item, CASE WHEN m.type = 'custom_tool_call' THEN 'custom' END);
+        RETURN turnlog._openai_responses_read_call(m, item, CASE WHEN m.type = 'custom_tool_call' THEN 'custom' END);
     END IF;
     tool := CASE
         WHEN m.type = 'function_call_output' THEN 'function'
@@ -181,26 +181,26 @@ BEGIN
         ELSE substring(m.type FROM '^(computer|apply_patch|shell|local_shell)_call(?:_output)?$')
     END;
     IF tool IS NOT NULL AND m.type LIKE '%call' AND (m.call_id IS NOT NULL OR tool <> 'tool_search') THEN
-        RETURN turnlog.new_part('assistant', 'call', item, id => coalesce(m.call_id #>> '{}', ''), name => tool,
+        RETURN turnlog._new_part('assistant', 'call', item, id => coalesce(m.call_id #>> '{}', ''), name => tool,
             variant => tool, item_id => m.id, caller => m.caller ->> 'caller_id', doubtful => true);
     ELSIF tool IS NOT NULL AND (m.call_id IS NOT NULL OR tool = 'local_shell') THEN -- its SDK type has only an id
-        RETURN turnlog.openai_responses_read_result(m, item, nullif(tool, 'function'));
+        RETURN turnlog._openai_responses_read_result(m, item, nullif(tool, 'function'));
     END IF;
-    RETURN turnlog.openai_responses_read_own(m, item);
+    RETURN turnlog._openai_responses_read_own(m, item);
 END
 $$;
 
 -- Whether the server would take this for an id of its own. Bridges from other APIs make them up.
-CREATE FUNCTION turnlog.openai_responses_is_item_id(id text, type text) RETURNS boolean
+CREATE FUNCTION turnlog._openai_responses_is_item_id(id text, type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN length(id) BETWEEN 1 AND 64 AND id <> '__fake_id__' AND NOT starts_with(id, 'chatcmpl') AND starts_with(id,
     CASE type WHEN 'message' THEN 'msg' WHEN 'function_call' THEN 'fc' WHEN 'custom_tool_call' THEN 'ctc' ELSE '' END);
 
 -- Reasoning can do without an id if it brings its own content. If not, arrange leaves it out.
-CREATE FUNCTION turnlog.openai_responses_without_id(parts turnlog.part[]) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_without_id(parts turnlog.part[]) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    first turnlog.part := turnlog.without_item_id(parts[1]);
+    first turnlog.part := turnlog._without_item_id(parts[1]);
 BEGIN
     IF (parts[1]).kind = 'reasoning' THEN
         first.kind := 'reasoning';
@@ -210,33 +210,33 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.openai_responses_read(item json) RETURNS turnlog.part[]
+CREATE FUNCTION turnlog._openai_responses_read(item json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m turnlog.openai_responses_fields := json_populate_record(NULL::turnlog.openai_responses_fields, item);
     parts turnlog.part[];
 BEGIN
     IF m.type = 'function_call_output' AND json_typeof(m.output) = 'string' AND json_typeof(m.call_id) = 'string' THEN
-        parts := ARRAY[turnlog.new_part('tool', 'result', item, output => m.output, id => m.call_id #>> '{}',
+        parts := ARRAY[turnlog._new_part('tool', 'result', item, output => m.output, id => m.call_id #>> '{}',
             item_id => m.id, is_error => nullif(m.status = 'failed', false))];
     ELSIF m.type <> 'message' AND m.type <> '' THEN
         parts := ARRAY[CASE WHEN json_typeof(m.call_id) <> 'string'
-            THEN turnlog.problem_part('assistant', '"call_id" must be a string')
-            WHEN m.type = 'function_call' THEN turnlog.openai_responses_read_call(m, item, NULL)
-            ELSE turnlog.openai_responses_read_other(m, item) END];
+            THEN turnlog._problem_part('assistant', '"call_id" must be a string')
+            WHEN m.type = 'function_call' THEN turnlog._openai_responses_read_call(m, item, NULL)
+            ELSE turnlog._openai_responses_read_other(m, item) END];
     ELSIF m.role IS NULL AND m.id <> '' AND item::text ~ '^\s*\{\s*"id"\s*:\s*"[^"]*"\s*\}\s*$' THEN
         m.type := 'item_reference';
-        parts := ARRAY[turnlog.openai_responses_read_own(m, item)];
+        parts := ARRAY[turnlog._openai_responses_read_own(m, item)];
     ELSIF m.role IS NULL AND item ->> '__enc__' IS NOT NULL THEN -- the Agents SDK has encrypted it, so no view has it
-        RETURN ARRAY[turnlog.void_part('system')];
+        RETURN ARRAY[turnlog._void_part('system')];
     ELSE
         m.type := 'message';
-        parts := turnlog.openai_responses_read_message(m, item);
+        parts := turnlog._openai_responses_read_message(m, item);
         IF num_nonnulls(m.text, m.message, m.parts, m.images, m.attachments) > 0 THEN
-            parts := turnlog.minding_strays(parts, item);
+            parts := turnlog._minding_strays(parts, item);
         END IF;
     END IF;
-    RETURN CASE WHEN NOT turnlog.openai_responses_is_item_id(m.id, m.type)
-        THEN turnlog.openai_responses_without_id(parts) ELSE parts END;
+    RETURN CASE WHEN NOT turnlog._openai_responses_is_item_id(m.id, m.type)
+        THEN turnlog._openai_responses_without_id(parts) ELSE parts END;
 END
 $$;

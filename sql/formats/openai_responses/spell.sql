@@ -1,17 +1,17 @@
-CREATE FUNCTION turnlog.openai_responses_spell_call(id text, name text, arguments text) RETURNS text
+CREATE FUNCTION turnlog._openai_responses_spell_call(id text, name text, arguments text) RETURNS text
 LANGUAGE sql STABLE
 RETURN concat('{"type":"function_call","call_id":', to_json(id), ',"name":', to_json(name),
               ',"arguments":', to_json(arguments), '}');
 
-CREATE FUNCTION turnlog.openai_responses_spell_result(id text, name text, output text, is_error boolean) RETURNS text
+CREATE FUNCTION turnlog._openai_responses_spell_result(id text, name text, output text, is_error boolean) RETURNS text
 LANGUAGE sql STABLE
 RETURN concat('{"type":"function_call_output","call_id":', to_json(id), ',"output":', output, '}');
 
 -- NULL if it has no content.
-CREATE FUNCTION turnlog.openai_responses_spell_message(role text, content text) RETURNS text
+CREATE FUNCTION turnlog._openai_responses_spell_message(role text, content text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN '{"role":"' || role || '","content":' || content || '}';
 
-CREATE FUNCTION turnlog.openai_responses_spell_step(role text, words text, calls text, results text) RETURNS text
+CREATE FUNCTION turnlog._openai_responses_spell_step(role text, words text, calls text, results text) RETURNS text
 LANGUAGE sql STABLE
-RETURN concat_ws(',', turnlog.openai_responses_spell_message(role, to_json(words)::text), calls, results);
+RETURN concat_ws(',', turnlog._openai_responses_spell_message(role, to_json(words)::text), calls, results);

@@ -1,5 +1,5 @@
 -- finish_reason has Chat's words for all that is not an ordinary end.
-CREATE FUNCTION turnlog.pydantic_ai_finish(payload json) RETURNS turnlog._finish
+CREATE FUNCTION turnlog._pydantic_ai_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     reason text := payload ->> 'finish_reason';
