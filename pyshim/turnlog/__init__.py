@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from turnlog.drivers import AsyncSource, Source
+from turnlog._connection.drivers import AsyncSource, Source
+from turnlog._operations.base import ALL
+from turnlog._operations.sdks import bedrock_arguments, gemini_arguments
 from turnlog.errors import (
     InvalidInput,
     KeyConflict,
@@ -51,8 +53,6 @@ from turnlog.models import (
     Usage,
     Version,
 )
-from turnlog.operations.base import ALL
-from turnlog.sdks import bedrock_arguments, gemini_arguments
 from turnlog.store import AsyncStore, Store
 
 if TYPE_CHECKING:

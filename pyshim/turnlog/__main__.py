@@ -1,6 +1,6 @@
 """`python -m turnlog`."""
 
-from turnlog.cli import main
+from turnlog._tools.cli import main
 
 if __name__ == "__main__":
     main(prog_name="turnlog")

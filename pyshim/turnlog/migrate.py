@@ -15,9 +15,9 @@ from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
 from turnlog._schema import later
+from turnlog._schema.bundle import ROOT
 from turnlog._schema.revisions import table_changes
 from turnlog._schema.sources import Sources
-from turnlog.bundle import ROOT
 from turnlog.errors import SchemaError, TurnlogError, Unavailable
 
 SCHEMA = "turnlog"

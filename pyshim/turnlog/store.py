@@ -5,13 +5,20 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Self, TypeVar
 
-from turnlog.drivers import AsyncSource, Driver, Source, Transaction, driver_for
-from turnlog.feeds import Request
-from turnlog.following import Follower
+from turnlog._connection.drivers import AsyncSource, Driver, Source, Transaction, driver_for
+from turnlog._connection.following import Follower
+from turnlog._connection.modes import (
+    ASYNCIO,
+    BLOCKING,
+    HeedingCancellation,
+    finish,
+    repeat,
+    repeat_async,
+)
+from turnlog._operations import Operations
+from turnlog._operations.feeds import Request
+from turnlog._operations.statement import Statement
 from turnlog.models import Changes, Feed
-from turnlog.modes import ASYNCIO, BLOCKING, HeedingCancellation, finish, repeat, repeat_async
-from turnlog.operations import Operations
-from turnlog.statement import Statement
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from tests.support.xagent import Xagent, event_count, sent, shown
-from turnlog.adopt import Source, adopt_tasks
+from turnlog._tools.adopt import Source, adopt_tasks
 
 pytestmark = pytest.mark.fresh_database
 

@@ -8,8 +8,8 @@ import pytest
 from tests.support.command import invoke
 from tests.support.needs import CHECKOUT
 from tests.support.xagent import START, Xagent, shown
-from turnlog.adopt import Source
-from turnlog.adopt.drift import Drift
+from turnlog._tools.adopt import Source
+from turnlog._tools.adopt.drift import Drift
 
 pytestmark = pytest.mark.fresh_database
 

@@ -17,7 +17,9 @@ from tests.support.talk import assistant, calls, result, system, user
 def indexed(request, db):
     if request.param == "index":
         db.execute(INDEX)
-    assert db.execute("SELECT turnlog._has_search_index()").fetchone() == (request.param == "index",)
+    assert db.execute("SELECT turnlog._has_search_index()").fetchone() == (
+        request.param == "index",
+    )
 
 
 def found(store, query, owner=turnlog.ALL, **options):

@@ -15,7 +15,7 @@ import turnlog
 from tests.support.command import invoke, runner, spawn
 from tests.support.needs import CHECKOUT
 from tests.support.talk import assistant, user
-from turnlog.cli import main, tasks
+from turnlog._tools.cli import main, tasks
 from turnlog.local import LocalServer
 
 HOSTILE = "[bold red]x[/] [/nope] :smile: \x1b]0;title\x07 \x9b2J \u202eabc \r"

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnlog.files import records
-from turnlog.files.conversation import parse
-from turnlog.files.records import read_records
+from turnlog._tools.files import records
+from turnlog._tools.files.conversation import parse
+from turnlog._tools.files.records import read_records
 
 ROWS = [{"id": name, "messages": [{"role": "user", "content": "é😀 ]}, {"}]} for name in "abc"]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -8,7 +8,7 @@ import pytest
 
 import turnlog
 from tests.support.needs import CHECKOUT
-from turnlog.operations import Operations
+from turnlog._operations import Operations
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
@@ -90,6 +90,7 @@ def test_the_python_reference_has_every_method_with_its_arguments():
 
 def test_the_sql_reference_has_each_functions_arguments(db):
     documented = signatures("docs/sql.md")
+    documented["search_keys"].remove("tenant")
     query = """
         SELECT proname, array_remove(proargnames[:pronargs], 'tenant') FROM pg_proc
         WHERE pronamespace = 'turnlog'::regnamespace AND obj_description(oid, 'pg_proc') IS NOT NULL

@@ -207,7 +207,7 @@ def test_verify_runs_on_a_standby(standby, damage):
 
 
 def test_the_verify_command_runs_on_a_standby(standby, damage):
-    main = "from turnlog.cli import main; main()"
+    main = "from turnlog._tools.cli import main; main()"
     command = [sys.executable, "-c", main, "verify", "--dsn", dsn_of(standby, "turnlog_admin")]
     sound = subprocess.run(command, capture_output=True, text=True)
     assert sound.returncode == 0, sound.stderr

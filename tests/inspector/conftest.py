@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.command import spawn
-from turnlog.inspector import Inspector
+from turnlog._tools.inspector import Inspector
 
 
 @pytest.fixture

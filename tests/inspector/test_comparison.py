@@ -8,7 +8,7 @@ from tests.docs.test_docs import fences, page
 from tests.inspector.trip import plan_a_trip
 from tests.support.command import runner
 from tests.support.talk import FORMATS, assistant, calls, result, tools, user
-from turnlog.comparison import View, compare
+from turnlog._tools.comparison import View, compare
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 PNG = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"

@@ -15,7 +15,7 @@ import pytest
 from tests.inspector.trip import plan_a_trip
 from tests.support.command import runner
 from tests.support.talk import user
-from turnlog.inspector import overviews, reading
+from turnlog._tools.inspector import overviews, reading
 
 
 def test_nothing_is_served_without_the_token(inspector, store):
@@ -121,10 +121,11 @@ def test_what_keeps_it_from_starting_is_one_line(dsn, dsn_as, empty_dsn, monkeyp
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert "in use" in runner(dsn)("inspect", "--port", port, exit_code=2).stderr
-    monkeypatch.setitem(sys.modules, "turnlog.inspector", None)
+    monkeypatch.setitem(sys.modules, "turnlog._tools.inspector", None)
     assert "turnlog[inspect]" in runner(dsn)("inspect", exit_code=2).stderr
 
 
 def test_it_is_loaded_only_when_asked_for():
-    code = "import sys, turnlog.cli.inspect, turnlog.cli.show; assert 'flask' not in sys.modules"
+    code = "import sys, turnlog._tools.cli.inspect, turnlog._tools.cli.show; "
+    code += "assert 'flask' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

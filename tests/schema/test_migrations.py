@@ -17,8 +17,8 @@ from tests.support.needs import CHECKOUT
 from tests.upgrade.old import COMMITS, old_database
 from tests.upgrade.project import copy_project, release
 from turnlog import migrate
+from turnlog._schema.bundle import REVISION
 from turnlog._schema.sources import statements
-from turnlog.bundle import REVISION
 from turnlog.errors import SchemaError, Unavailable
 
 APPEND = """INSERT INTO turnlog.trace_events (task_id, event_type, data)

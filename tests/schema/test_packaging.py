@@ -53,7 +53,7 @@ def test_the_wheel_has_the_inspectors_templates_and_static_files(tmp_path):
     run(*UV, "build", "--wheel", "--out-dir", tmp_path, cwd=CHECKOUT)
     (wheel,) = tmp_path.glob("*.whl")
     package = CHECKOUT / "pyshim"
-    files = package.glob("turnlog/inspector/[st]*/*")
+    files = package.glob("turnlog/_tools/inspector/[st]*/*")
     wanted = {file.relative_to(package).as_posix() for file in files}
     assert wanted and wanted <= set(ZipFile(wheel).namelist())
 

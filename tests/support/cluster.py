@@ -12,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from turnlog import migrate
-from turnlog.cli.distribute import distribute_schema
+from turnlog._tools.cli.distribute import distribute_schema
 from turnlog.local import LocalServer
 from turnlog.local.server import PORT, SUPERUSER
 

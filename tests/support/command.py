@@ -5,7 +5,7 @@ import sys
 
 from click.testing import CliRunner
 
-from turnlog.cli import main
+from turnlog._tools.cli import main
 
 COMMAND = [sys.executable, "-m", "turnlog"]
 

@@ -158,7 +158,7 @@ def test_a_redacted_text_is_in_no_row(db, store):
 
 
 def test_only_a_pruned_event_keeps_a_digest_or_what_is_left_of_a_cut_one(db):
-    query = "SELECT DISTINCT task_id FROM turnlog.trace_events WHERE checksum IS NOT NULL ORDER BY 1"
+    query = "SELECT DISTINCT task_id FROM turnlog.trace_events WHERE checksum <> '' ORDER BY 1"
     assert db.execute(query).fetchall() == [("digested",), ("pruned",)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import turnlog
 from tests.support.talk import story, user
 from tests.worker.scripts import Script, agent
-from turnlog.operations import context as reading
+from turnlog._operations import context as reading
 
 pytestmark = pytest.mark.anyio
 

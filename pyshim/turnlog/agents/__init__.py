@@ -20,12 +20,11 @@ from agents.memory.session_settings import (
 from sqlalchemy import URL, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from turnlog import AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
+from turnlog import AsyncSource, AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
+from turnlog._shared.held import END_OF_LOG, forget, last_view, read_view, shared_store
+from turnlog._shared.lanes import InLane
 from turnlog.agents.callers import Caller, caller
 from turnlog.agents.items import FORMAT, KEY, Event, Items
-from turnlog.async_drivers import AsyncSource
-from turnlog.held import END_OF_LOG, forget, last_view, read_view, shared_store
-from turnlog.lanes import InLane
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from itertools import dropwhile
 from typing import Any, Final, Self
 
 from turnlog import Stored, WrongState
-from turnlog.held import copier, stands
+from turnlog._shared.held import copier, stands
 
 FORMAT: Final = "openai_responses"
 KEY = "openai_agents"
@@ -101,7 +101,7 @@ def _followed(pointer: dict[str, Any], messages: dict[int, Item]) -> Item:
 
 @dataclass(frozen=True)
 class Items:
-    """A task as a session. See `turnlog.held.View`."""
+    """A task as a session. See `turnlog._shared.held.View`."""
 
     messages: dict[int, Item] = field(default_factory=dict)
     items: list[Item] = field(default_factory=list)

@@ -22,9 +22,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from turnlog import AsyncStore, Store
-from turnlog.async_drivers import AsyncSource
-from turnlog.drivers import Source
+from turnlog import AsyncSource, AsyncStore, Source, Store
 from turnlog.langgraph.mirror import Steps
 from turnlog.langgraph.thread import Run, Saved, Thread, config_of
 

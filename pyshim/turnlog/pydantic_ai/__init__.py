@@ -18,9 +18,8 @@ from pydantic_ai.conversation_store import (
 )
 from pydantic_ai.exceptions import UserError
 
-from turnlog import ALL, AsyncStore, SeqMismatch, TurnEnded
-from turnlog.async_drivers import AsyncSource
-from turnlog.held import forget, last_view, read_view, shared_store
+from turnlog import ALL, AsyncSource, AsyncStore, SeqMismatch, TurnEnded
+from turnlog._shared.held import forget, last_view, read_view, shared_store
 from turnlog.pydantic_ai.saving import Save, details_events, instructions, repetition, show_only
 from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, as_entries, as_record, save_key
 

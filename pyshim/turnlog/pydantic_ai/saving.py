@@ -10,7 +10,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart
 
 from turnlog import AsyncStore, Stored
-from turnlog.held import read_view
+from turnlog._shared.held import read_view
 from turnlog.pydantic_ai import codec
 from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, save_key
 

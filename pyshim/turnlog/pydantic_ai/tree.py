@@ -17,7 +17,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from turnlog import Stored
-from turnlog.held import copier, stands
+from turnlog._shared.held import copier, stands
 from turnlog.pydantic_ai import codec
 
 DETAILS_KEY = "pydantic_ai/details"  # It sorts after the key of every save.
@@ -89,7 +89,7 @@ def as_record(task_id: str, save: Stored | None, details: Stored | None) -> Conv
 
 @dataclass(frozen=True)
 class Tree:
-    """See `turnlog.held.View`."""
+    """See `turnlog._shared.held.View`."""
 
     messages: dict[int, Stored] = field(default_factory=dict)
     shown: list[Stored] = field(default_factory=list)

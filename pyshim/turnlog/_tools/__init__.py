@@ -1,0 +1,1 @@
+"""The command and the inspector, and the jobs that only they do."""

@@ -1,0 +1,40 @@
+"""`turnlog show`."""
+
+from typing import Any
+
+import click
+
+from turnlog import Store
+from turnlog._tools.cli import database, options
+from turnlog._tools.cli.tasks import require_own
+from turnlog._tools.cli.views import print_views
+from turnlog._tools.comparison import View, compare
+
+
+@click.command()
+@click.argument("task")
+@options.context_format
+@options.last_turns
+@options.max_bytes
+@options.step
+@click.option("--max-tokens", type=options.POSITIVE, metavar="N", help="Fit a budget of N tokens.")
+@click.option(
+    "--at", "at_seq", type=options.POSITIVE, metavar="SEQ", help="The context as it was at SEQ."
+)
+@click.option(
+    "--seen-by",
+    type=options.POSITIVE,
+    metavar="SEQ",
+    help="The request that the reply at SEQ was made from.",
+)
+@click.option("--full", is_flag=True, help="Do not clip long instructions and tool payloads.")
+def show(task: str, full: bool, **chosen: Any) -> None:
+    """Put what the user sees beside what the model gets, and explain each difference."""
+    view = View(**chosen)
+    if view.seen_by and view != View(seen_by=view.seen_by):
+        raise click.UsageError("--seen-by has the reply's own format, window and point in time")
+    store = Store(connection := database.snapshot(), database.tenant())
+    require_own(store, task)
+    rows = compare(store, task, view)
+    connection.rollback()  # A pager may keep the command waiting for hours.
+    print_views(rows, full=full)

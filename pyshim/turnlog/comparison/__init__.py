@@ -1,6 +1,0 @@
-"""What the user sees beside what the model gets, as rows for `turnlog show` and the inspector."""
-
-from turnlog.comparison.pieces import Piece, as_json
-from turnlog.comparison.rows import Row, View, compare
-
-__all__ = ["Piece", "Row", "View", "as_json", "compare"]

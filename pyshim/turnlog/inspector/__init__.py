@@ -1,5 +1,0 @@
-"""`turnlog inspect`: a read-only page, on this machine, for whoever debugs or operates turnlog."""
-
-from turnlog.inspector.server import Inspector
-
-__all__ = ["Inspector"]
