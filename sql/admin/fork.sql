@@ -51,7 +51,7 @@ CREATE FUNCTION turnlog._copy_events(source turnlog.task_heads, new_task text, t
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := source.task_id;
-    summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.last_turn <= copy_events.through);
+    summaries int[] := ARRAY(SELECT s.seq FROM unnest(source.summaries) s WHERE s.last_turn <= _copy_events.through);
     unseen int4multirange := turnlog._unseen_events(task);
     e turnlog.trace_events;
     is_copied boolean;
