@@ -178,7 +178,10 @@ BEGIN
             SELECT sum(citus_total_relation_size(c.oid)) INTO projection_bytes
             FROM pg_class c JOIN pg_dist_partition d ON d.logicalrelid = c.oid AND d.partmethod = 'h'
             WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname <> 'trace_events';
-            RETURN QUERY SELECT revision, b.*, log_bytes, projection_bytes FROM turnlog._backlog b; $body$
+            RETURN QUERY SELECT revision, b.pending, b.oldest_pending_at, b.leased, b.expired_leases, b.waiting,
+                b.outcome_unknown, log_bytes, projection_bytes, b.postponed, b.scheduled, b.longest_running_since,
+                b.longest_running_task
+            FROM turnlog._backlog b; $body$
             WHEN source IS NOT NULL THEN format('RETURN QUERY %s;', source)
             WHEN name = 'usage' THEN $body$
             RETURN QUERY SELECT * FROM turnlog.list_usage(id) r WHERE r.task_id = id;

@@ -29,6 +29,11 @@ class Claim:
     tenant: str
     claims: int
     lease_until: datetime
+    meta: Any = None
+    """The question's."""
+    traceparent: str | None = None
+    alone: bool = False
+    """It may be what kills its workers, so run no other turn in the same process meanwhile."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +96,7 @@ class ToolCall:
     call: str
     approval: Literal["asked", "approved", "denied"] | None
     dispatched: bool
+    handed_off: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +111,7 @@ class OpenCall:
     approval: Literal["asked", "approved"] | None
     dispatched: bool
     provider_id: str | None
+    handed_off: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +141,8 @@ class TurnState:
     turn_id: str
     delivery_status: str | None
     ending: str | None
+    waits_for: str | None = None
+    due_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,7 +244,7 @@ class Version:
 
 @dataclass(frozen=True, slots=True)
 class QueueEntry:
-    """A submitted turn that has not ended."""
+    """A turn that is scheduled, or was submitted and has not ended."""
 
     task_id: str
     turn_id: str
@@ -246,6 +255,9 @@ class QueueEntry:
     pending_since: datetime | None
     lease_until: datetime | None
     since: datetime
+    waits_for: str | None = None
+    due_at: datetime | None = None
+    claimed_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -341,6 +353,10 @@ class Status:
     outcome_unknown: int
     log_bytes: int
     projection_bytes: int
+    postponed: int
+    scheduled: int
+    longest_running_since: datetime | None
+    longest_running_task: str | None
 
 
 class Context(dict[str, Any]):
@@ -355,3 +371,19 @@ class Context(dict[str, Any]):
     cursor: str | None
     received: dict[str, Any]
     """The fragment with a list of its own, so that a caller may add to or cut the other."""
+
+
+Action = Literal["run", "reply", "complete", "stop"]
+
+
+@dataclass(frozen=True, slots=True)
+class Next:
+    """What a worker does next: `run` the calls, `reply` to the context, `complete` or `stop`."""
+
+    action: Action
+    reason: str | None
+    """Why it stops: completed, failed, cancelled, waiting, lost or deleted."""
+    claim: Claim | None
+    """The claim in force, which is new after a steering message. None if it stops."""
+    calls: list[OpenCall]
+    context: Context | None

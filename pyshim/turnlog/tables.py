@@ -26,9 +26,10 @@ _NAMES_BY_TYPE: dict[TypeEngine[Any], str] = {
     " cached_tokens cache_write_tokens reasoning_tokens",
     Date(): "day",
     Integer(): "seq last_seq part_no result_seq attempt claims",
-    Boolean(): "gated summarised streamed dispatched",
+    Boolean(): "gated summarised streamed dispatched handed_off",
     JSON(): "attachments interactions annotations details usage",
-    DateTime(timezone=True): "created_at updated_at pending_since lease_until since",
+    DateTime(timezone=True): "created_at updated_at pending_since lease_until since"
+    " due_at claimed_at",
 }
 _TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
 
@@ -46,13 +47,13 @@ messages = _view(
     "task_id position",
     "seq turn_id role content status delivery_status turn_ending attachments interactions"
     " message_type gated summarised created_at",
-    "annotations",
+    "annotations finish",
 )
 tasks = _view("tasks", "task_id", "owner title details created_at updated_at last_seq preview")
 tool_calls = _view(
     "tool_calls",
     "task_id seq part_no",
-    "turn_id name state result_seq position created_at call approval dispatched",
+    "turn_id name state result_seq position created_at call approval dispatched handed_off",
 )
 reasoning = _view("reasoning", "task_id seq", "turn_id content streamed position created_at")
 usage = _view(
@@ -63,6 +64,7 @@ usage = _view(
 )
 queue = _view(
     "queue",
-    "task_id position",
-    "turn_id delivery_status worker attempt claims pending_since lease_until since",
+    "task_id turn_id",
+    "position delivery_status worker attempt claims pending_since lease_until since",
+    "waits_for due_at claimed_at",
 )

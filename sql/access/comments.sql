@@ -33,13 +33,14 @@ COMMENT ON COLUMN turnlog.transcript.delivery_status IS
 COMMENT ON TABLE turnlog.task_heads IS
     'Internal. One row per task: the lock that writers take, and its place in the queue.';
 COMMENT ON COLUMN turnlog.task_heads.ready_at IS
-    'When claim next has something to do here: a pending turn or a lapsed lease.';
+    'When its lease ends, or since when it has had a turn to claim.';
 COMMENT ON TABLE turnlog.turns IS 'Internal. One row per turn, written when it opens, moves or ends.';
 COMMENT ON TABLE turnlog.calls IS 'Internal. Every tool call that is not hidden, and the result that answers it.';
 COMMENT ON TABLE turnlog.wire_ids IS 'Internal. The item ids in use, which a request may not repeat.';
 COMMENT ON TABLE turnlog.retired_ids IS
     'Internal. Hashes of the ids that a task used before it was deleted, so that a late retry is refused.';
 COMMENT ON TABLE turnlog.repairs IS 'Internal. The few steps that cannot be sent to a model as stored, and why.';
+COMMENT ON TABLE turnlog.timers IS 'Internal. What claim has to do later: postponed turns, scheduled turns and timeouts.';
 COMMENT ON TABLE turnlog.usage_reports IS 'Internal. One row per response that reports what it cost. See turnlog.usage.';
 COMMENT ON TABLE turnlog.kept_usage IS
     'Internal. The token counts of deleted conversations, by tenant, day and model. No log can bring these back.';

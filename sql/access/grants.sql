@@ -12,7 +12,8 @@ GRANT EXECUTE ON FUNCTION
     turnlog.versions, turnlog.search, turnlog.subtasks,
     turnlog.feed,
     -- A view calls these with its reader's rights. None reads a table.
-    turnlog.current_tenant, turnlog._call_handle, turnlog._is_visible, turnlog._is_said, turnlog._join_deltas
+    turnlog.current_tenant, turnlog._call_handle, turnlog._is_withdrawn,
+    turnlog._is_visible, turnlog._is_said, turnlog._join_deltas
 TO turnlog_ui, turnlog_service, turnlog_admin;
 
 GRANT SELECT ON turnlog.trace_events, turnlog.transcript, turnlog.queue, turnlog.reasoning, turnlog.usage
@@ -31,9 +32,10 @@ GRANT EXECUTE ON FUNCTION
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.delete_owner, turnlog.record_usage,
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
+    turnlog.proceed, turnlog.postpone, turnlog.retry, turnlog.wake, turnlog.hand_off,
     turnlog.full_feed, turnlog.append_events, turnlog.records,
     -- For the views, as above.
-    turnlog._is_live, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of, turnlog._may_report,
+    turnlog._is_live, turnlog._waits_for, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of, turnlog._may_report,
     turnlog._mentions_usage, turnlog._counts_of, turnlog._day_of
 TO turnlog_service, turnlog_admin;
 

@@ -12,7 +12,7 @@ BEGIN
                 'append', 'append_event', 'context_since', '_join_deltas', '_reasoning_text',
                 'record_usage', 'require_revision', '_usage_of', '_counts_of')
             -- append itself only inserts. These are where it looks something up.
-            OR p.proname IN ('_append_batch', '_cancel_subtasks', '_receipt_of', '_repeated_event'))
+            OR p.proname IN ('_append_batch', '_cancel_subtasks', '_receipt_of', '_repeated_event', '_fire_timer'))
         ORDER BY p.proname
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '

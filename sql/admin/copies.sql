@@ -18,7 +18,7 @@ BEGIN
 END
 $$;
 
--- An event, the reply that holds the reasoning which it streamed, and the messages that repeat either.
+-- An event, the reply that holds the reasoning which it streamed, and the messages that repeat or tell of either.
 CREATE FUNCTION turnlog._with_repeats(target turnlog.trace_events) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -26,7 +26,7 @@ DECLARE
     reply int := (SELECT s.superseded_by FROM turnlog._reasoning_sources s
                   WHERE s.task_id = task AND s.from_seq = target.target_seq AND s.seq = target.target_seq);
 BEGIN
-    RETURN target.seq || turnlog._repeats_of(target)
+    RETURN target.seq || turnlog._repeats_of(target) || turnlog._tellings_of(target)
         || CASE WHEN reply IS NOT NULL THEN reply || turnlog._repeats_of(turnlog._event_at(task, reply)) END;
 END
 $$;

@@ -19,11 +19,14 @@ CREATE FUNCTION turnlog.erase(task_id text, max_rows int DEFAULT NULL) RETURNS b
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    heads turnlog.task_heads[] := turnlog._lock_family(task_id);
-    head turnlog.task_heads := heads[1];
+    heads turnlog.task_heads[];
+    head turnlog.task_heads;
     budget bigint := coalesce(max_rows, 9223372036854775807);
     link json;
 BEGIN
+    PERFORM turnlog._abandon_errand(task_id);
+    heads := turnlog._lock_family(task_id);
+    head := heads[1];
     IF budget < 1 THEN
         PERFORM turnlog._refuse('invalid_input', 'max_rows must be at least 1');
     ELSIF head.task_id IS NULL THEN

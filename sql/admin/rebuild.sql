@@ -42,6 +42,10 @@ BEGIN
     ) AS batch ORDER BY 1 DESC, 2 DESC, 3 DESC LIMIT 1);
     GET DIAGNOSTICS deleted = ROW_COUNT;
     total := total + deleted;
+    DELETE FROM turnlog.timers t WHERE t.task_id = task AND t.seq = ANY (ARRAY(
+        SELECT r.seq FROM turnlog.timers r WHERE r.task_id = task LIMIT max_rows - total));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    total := total + deleted;
     DELETE FROM turnlog.usage_reports u WHERE u.task_id = task AND u.key = ANY (ARRAY(
         SELECT r.key FROM turnlog.usage_reports r WHERE r.task_id = task LIMIT max_rows - total));
     GET DIAGNOSTICS deleted = ROW_COUNT;
@@ -69,6 +73,7 @@ DECLARE
     kept turnlog.kept_reading;
     line turnlog._lines;
     replayed record;
+    timer turnlog.timers;
     written int := 0;
 BEGIN
     FOR outdated IN SELECT * FROM turnlog._outdated_readings(task) LOOP
@@ -90,6 +95,9 @@ BEGIN
         ELSE
             INSERT INTO turnlog.repairs VALUES ((replayed.repair).*);
         END IF;
+    END LOOP;
+    FOR timer IN SELECT * FROM turnlog._replayed_timers(task) LOOP
+        INSERT INTO turnlog.timers VALUES (timer.*);
     END LOOP;
     PERFORM turnlog._rebuild_usage(task);
     RETURN written;

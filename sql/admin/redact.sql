@@ -93,10 +93,12 @@ CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
+    waiting record := turnlog._lock_waiting_parent(task_id);
     head turnlog.task_heads := turnlog._lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog._event_at(task_id, seq);
     targets int[];
     sought turnlog.redaction;
+    report turnlog.trace_events; -- a sub-agent's reply, as its parent's result
     scrubbed int;
 BEGIN
     IF target.seq IS NULL OR head.erased OR seq = head.deleted_seq THEN
@@ -117,7 +119,12 @@ BEGIN
     sought := turnlog._redaction_of(task_id, targets);
     scrubbed := turnlog._redact_events(head, targets, sought);
     scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
-    RETURN scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
+    scrubbed := scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
+    report := turnlog._event_at(head.parent_task, (turnlog._find_call(waiting.parent, waiting.call)).result_seq);
+    IF turnlog._repeats(turnlog._words_of(report), sought.words, may_be_extract => false) THEN
+        scrubbed := scrubbed + turnlog.redact(head.parent_task, report.seq);
+    END IF;
+    RETURN scrubbed;
 END
 $$;
 

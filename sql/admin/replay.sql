@@ -3,7 +3,7 @@
 CREATE FUNCTION turnlog._projections() RETURNS text[]
 LANGUAGE sql IMMUTABLE
 RETURN ARRAY['turnlog.transcript', 'turnlog.turns', 'turnlog.calls', 'turnlog.wire_ids', 'turnlog.repairs',
-             'turnlog.usage_reports', 'turnlog.task_heads'];
+             'turnlog.timers', 'turnlog.usage_reports', 'turnlog.task_heads'];
 
 -- What a message event says. NULL for any other event, and for a scrubbed one.
 CREATE FUNCTION turnlog._reading_of(e turnlog.trace_events) RETURNS turnlog.reading
@@ -17,7 +17,7 @@ RETURNS turnlog.turns
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     WHILE turn.delivery_status IS NOT NULL AND turn.ending IS NULL AND nth <= cardinality(changes) LOOP
-        turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no
+        turn := CASE WHEN (changes[nth]).turn_no <= turn.turn_no AND (changes[nth]).seq > coalesce(turn.retried_seq, 0)
                      THEN turnlog._moved_turn(turn, changes[nth]) ELSE turn END;
         nth := nth + 1;
     END LOOP;
@@ -41,7 +41,7 @@ BEGIN
     END LOOP;
     FOR e IN
         SELECT l.* FROM turnlog.trace_events l
-        WHERE l.task_id = task AND (l.role = 'user' OR coalesce(l.delivery, l.ending) IS NOT NULL)
+        WHERE l.task_id = task AND (l.role = 'user' OR turnlog._moves_turn(l.event_type, l.delivery, l.ending))
         ORDER BY l.turn_no, l.seq
     LOOP
         IF e.role = 'user' THEN
@@ -143,7 +143,8 @@ BEGIN
     ), standing AS (
         SELECT e.* FROM events e WHERE NOT EXISTS (SELECT FROM added a WHERE a.seq = e.seq AND turnlog._hides(a.reason))
     )
-    SELECT turnlog._replayed_call(c.call, a.seq, a.answer, m.asked_seq, m.approved_seq, m.dispatched_seq),
+    SELECT turnlog._replayed_call(c.call, a.seq, a.answer, m.asked_seq, m.approved_seq, m.dispatched_seq,
+                                  m.handed_seq),
            NULL::turnlog.wire_ids, NULL::turnlog.repairs
     FROM (SELECT unnest(s.calls) AS call FROM standing s) c
     LEFT JOIN (SELECT s.seq, unnest(s.answers) AS answer FROM standing s) a
@@ -158,7 +159,8 @@ END
 $$;
 
 CREATE FUNCTION turnlog._replayed_call(
-    call turnlog.calls, result_seq int, answer turnlog.answer, asked_seq int, approved_seq int, dispatched_seq int
+    call turnlog.calls, result_seq int, answer turnlog.answer, asked_seq int, approved_seq int, dispatched_seq int,
+    handed_seq int
 ) RETURNS turnlog.calls
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -168,6 +170,7 @@ BEGIN
     call.asked_seq := asked_seq;
     call.approved_seq := approved_seq;
     call.dispatched_seq := dispatched_seq;
+    call.handed_seq := handed_seq;
     call.voided := CASE WHEN dispatched_seq IS NULL THEN call.voided END; -- revision 0002 let it be dispatched
     RETURN call;
 END
@@ -185,7 +188,7 @@ BEGIN
             CASE WHEN head.task_id IS NULL THEN turnlog._new_head(task, e.tenant, false) ELSE head END, e);
     END LOOP;
     IF NOT head.erased THEN
-        head.ready_at := turnlog._task_ready_at(task);
+        head.ready_at := turnlog._ready_at(task, (SELECT h.ready_at FROM turnlog.task_heads h WHERE h.task_id = task));
     END IF;
     RETURN CASE WHEN head.task_id IS NOT NULL THEN head END;
 END

@@ -63,6 +63,10 @@ CREATE FUNCTION turnlog._keyed(report turnlog.usage_reports) RETURNS turnlog.key
 LANGUAGE sql STABLE
 RETURN ROW('usage_reports', (report).seq, to_json(report))::turnlog.keyed_row;
 
+CREATE FUNCTION turnlog._keyed(timer turnlog.timers) RETURNS turnlog.keyed_row
+LANGUAGE sql STABLE
+RETURN ROW('timers', (timer).seq, to_json(timer))::turnlog.keyed_row;
+
 CREATE FUNCTION turnlog._stored_rows(task text) RETURNS SETOF turnlog.keyed_row
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -72,6 +76,7 @@ BEGIN
     UNION ALL SELECT k.* FROM turnlog.calls t, turnlog._keyed(ROW(t.*)::turnlog.calls) k WHERE t.task_id = task
     UNION ALL SELECT k.* FROM turnlog.wire_ids t, turnlog._keyed(ROW(t.*)::turnlog.wire_ids) k WHERE t.task_id = task
     UNION ALL SELECT k.* FROM turnlog.repairs t, turnlog._keyed(ROW(t.*)::turnlog.repairs) k WHERE t.task_id = task
+    UNION ALL SELECT k.* FROM turnlog.timers t, turnlog._keyed(ROW(t.*)::turnlog.timers) k WHERE t.task_id = task
     UNION ALL SELECT k.* FROM turnlog.usage_reports t, turnlog._keyed(ROW(t.*)::turnlog.usage_reports) k
               WHERE t.task_id = task;
 END
@@ -101,6 +106,7 @@ BEGIN
             SELECT turnlog._keyed(t) FROM turnlog._replayed_lines(task) t
             UNION ALL SELECT turnlog._keyed(t) FROM turnlog._replayed_turns(task) t
             UNION ALL SELECT turnlog._keyed(t) FROM turnlog._replayed_usage(task) t
+            UNION ALL SELECT turnlog._keyed(t) FROM turnlog._replayed_timers(task) t
             UNION ALL SELECT unnest(ARRAY[turnlog._keyed(r.call), turnlog._keyed(r.item), turnlog._keyed(r.repair)])
                       FROM turnlog._replayed_rows(task) r) AS replayed_rows (k)
         WHERE (k).key IS NOT NULL

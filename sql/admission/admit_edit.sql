@@ -41,7 +41,7 @@ CREATE FUNCTION turnlog._interrupt_hidden(e turnlog.trace_events, head turnlog.t
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     running int := CASE WHEN head.live_turn >= e.turn_no THEN head.live_turn
-                        ELSE turnlog._last_standing((turnlog._turn_at(e.task_id, NULL)).turn_no, head.hidden) END;
+                        ELSE (turnlog._last_shown_turn(head)).turn_no END;
 BEGIN
     RETURN CASE WHEN running >= e.turn_no THEN turnlog._settle_stream(e, running, 'streaming', 'interrupted') ELSE e END;
 END

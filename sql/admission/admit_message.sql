@@ -123,7 +123,7 @@ CREATE FUNCTION turnlog._admit_message(
 ) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 BEGIN
-    e.role := said.role;
+    e.role := CASE WHEN e.placement = 'opener' THEN 'user' ELSE said.role END;
     IF e.role = 'user' OR e.placement = 'lead-in' THEN
         e := turnlog._place_in_new_turn(e, head);
     ELSIF e.delivery IS NOT NULL THEN

@@ -28,14 +28,21 @@ BEGIN
         WHEN e.event_type = 'delivery_claimed' THEN
             RETURN turnlog._admit_claim(e);
         WHEN e.event_type IN ('turn_completed', 'turn_failed', 'turn_cancelled') THEN
-            turn := turnlog._begun_turn(e.task_id, e.turn_id, e.attempt, head);
+            turn := turnlog._ended_turn(e.task_id, e.event_type, e.turn_id, e.attempt, head);
             RETURN turnlog._admit_ending(turnlog._in_turn(e, turn), turn, head.hidden);
-        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended',
-                              'delivery_expired', 'delivery_requeued', 'delivery_steered') THEN
+        WHEN e.event_type IN ('delivery_renewed', 'delivery_dispatched', 'delivery_suspended', 'delivery_parked',
+                              'delivery_expired', 'delivery_requeued', 'delivery_steered', 'delivery_postponed') THEN
             turn := turnlog._begun_turn(e.task_id, e.turn_id, e.attempt, head);
             RETURN turnlog._admit_move(turnlog._in_turn(e, turn), turn, head.hidden);
-        WHEN e.event_type IN ('approval_requested', 'call_approved', 'call_dispatched') THEN
+        WHEN e.event_type IN ('approval_requested', 'call_approved', 'call_dispatched', 'call_handed_off') THEN
             RETURN turnlog._admit_call_move(e, head);
+        WHEN e.event_type IN ('discarded', 'turn_retried') AND e.trusted THEN
+            RETURN turnlog._admit_retry(e);
+        WHEN e.event_type = 'timer_fired' AND e.trusted THEN
+            RETURN turnlog._admit_timer_fired(e);
+        WHEN e.event_type = 'wake_scheduled' AND e.trusted THEN
+            e.turn_no := 0; -- its turn_id is that of a turn to come
+            RETURN e;
         WHEN e.event_type LIKE 'trace._%' THEN
             -- A trace may name a turn that does not exist yet.
             turn := turnlog._standing_turn(e.task_id, NULL, e.attempt, head);

@@ -110,3 +110,25 @@ BEGIN
     RETURN turn;
 END
 $$;
+
+-- The same for an ending. A cancel that names no turn is for the one that a worker has, or would get next.
+CREATE FUNCTION turnlog._ended_turn(task text, event_type text, name text, attempt int, head turnlog.task_heads)
+RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    turn turnlog.turns;
+BEGIN
+    IF event_type = 'turn_cancelled' AND name IS NULL AND attempt IS NULL THEN
+        turn := turnlog._first_due(task);
+    END IF;
+    RETURN CASE WHEN turn.task_id IS NULL THEN turnlog._begun_turn(task, name, attempt, head) ELSE turn END;
+END
+$$;
+
+CREATE FUNCTION turnlog._last_shown_turn(head turnlog.task_heads) RETURNS turnlog.turns
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN turnlog._turn_at(
+        head.task_id, turnlog._last_standing((turnlog._turn_at(head.task_id, NULL)).turn_no, head.hidden));
+END
+$$;

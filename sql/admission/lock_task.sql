@@ -57,3 +57,14 @@ BEGIN
     RETURN turnlog._lock_task(task, turnlog.current_tenant(given_tenant));
 END
 $$;
+
+-- Locks a task's head if nobody else has, and never waits. NULL if it is locked, or is not there.
+CREATE FUNCTION turnlog._try_lock(task text) RETURNS turnlog.task_heads
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads;
+BEGIN
+    SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
+    RETURN head;
+END
+$$;

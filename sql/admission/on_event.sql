@@ -32,7 +32,7 @@ BEGIN
         e := turnlog._admit_after_deletion(e, said.role, head);
     END IF;
     IF coalesce(e.event_id, e.turn_id) IS NOT NULL THEN
-        IF turnlog._is_retry(e, said.role = 'user', head.hidden) THEN
+        IF turnlog._is_retry(e, said.role = 'user' OR e.placement = 'opener', head.hidden) THEN
             RETURN NULL;
         END IF;
     END IF;
@@ -46,6 +46,9 @@ BEGIN
         e := turnlog._admit_other(e, head);
         IF e.seq IS NULL THEN -- it repeats what the log already says
             RETURN NULL;
+        ELSIF head.parent_waits THEN
+            e.timer_at := CASE WHEN turnlog._may_end_errand(e.event_type, e.ending) THEN clock_timestamp()
+                               ELSE e.timer_at END;
         END IF;
     ELSE
         e := turnlog._admit_message(e, said, head, last);

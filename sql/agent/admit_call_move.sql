@@ -1,5 +1,6 @@
--- Between a call and its result, three events can move it: approval_requested, call_approved and call_dispatched.
--- Each is stamped with its calls, in answers, and with their step, because it changes what the model is told there.
+-- Between a call and its result, four events can move it: approval_requested, call_approved, call_dispatched and
+-- call_handed_off. Each is stamped with its calls, in answers, and with their step, because it changes what the model
+-- is told there.
 
 CREATE FUNCTION turnlog._with_call(e turnlog.trace_events, call turnlog.calls) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
@@ -10,7 +11,7 @@ BEGIN
         PERFORM turnlog._refuse_call(call, 'invalid_input', 'is of another reply than the calls named before it');
     ELSIF call.result_seq IS NOT NULL THEN
         PERFORM turnlog._refuse_call(call, 'wrong_state', 'has been answered');
-    ELSIF call.dispatched_seq IS NOT NULL THEN
+    ELSIF call.dispatched_seq IS NOT NULL AND (e.event_type <> 'call_handed_off' OR call.handed_seq IS NOT NULL) THEN
         PERFORM turnlog._refuse_call(call, 'wrong_state', 'has been dispatched, and may have run: answer it');
     END IF;
     e.step := call.step;
@@ -71,7 +72,12 @@ BEGIN
         RETURN turnlog._requeued_if_settled(e, e.answers, head.hidden);
     END IF;
     turn := turnlog._begun_turn(e.task_id, e.turn_id, e.attempt, head);
-    PERFORM turnlog._require_submitted(turn), turnlog._require_writer(turn, e.attempt, head.hidden);
+    IF e.event_type = 'call_handed_off' THEN
+        e.timer_at := turnlog._time_after(e.data, 'timeout');
+    ELSE
+        PERFORM turnlog._require_submitted(turn);
+    END IF;
+    PERFORM turnlog._require_writer(turn, e.attempt, head.hidden);
     e := turnlog._in_turn(e, turn);
     IF e.event_type = 'approval_requested' THEN
         RETURN turnlog._admit_approval_request(e, head);

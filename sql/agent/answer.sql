@@ -10,21 +10,6 @@ BEGIN
 END
 $$;
 
--- A call is the retry key of its answer and of its decision. first_seq is the one that it already has.
-CREATE FUNCTION turnlog._repeated_for(
-    call turnlog.calls, first_seq int, event_type text, format text, data json, problem text
-) RETURNS turnlog.receipt
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    first turnlog.trace_events := turnlog._event_at(call.task_id, first_seq);
-BEGIN
-    IF NOT turnlog._has_content(first, event_type, format, data, NULL) THEN
-        PERFORM turnlog._refuse_call(call, 'key_conflict', format('%s, at seq %s', problem, first_seq));
-    END IF;
-    RETURN turnlog._receipt_of(first);
-END
-$$;
-
 CREATE FUNCTION turnlog._neutral_result(handle text, output json, is_error boolean) RETURNS json
 LANGUAGE sql STABLE
 RETURN json_build_object('call', handle, 'output', output, 'is_error', is_error IS TRUE);
@@ -63,23 +48,20 @@ BEGIN
 END
 $$;
 
--- Stores a call's result, or returns the first receipt. problem is the error if the call has another.
-CREATE FUNCTION turnlog._store_result(made turnlog.calls, neutral json, problem text, tenant text)
-RETURNS turnlog.receipt
+-- The first result of a call stands. A tool that ran twice may have said something else, and that is nobody's fault.
+CREATE FUNCTION turnlog._store_result(made turnlog.calls, neutral json, tenant text) RETURNS turnlog.receipt
 LANGUAGE plpgsql AS $$
 DECLARE
-    reply turnlog.trace_events := turnlog._event_at(made.task_id, made.seq);
-    message json := turnlog._in_format_of(reply.format, made, neutral);
-    format text := CASE
-        WHEN made.result_seq IS NOT NULL THEN (turnlog._event_at(made.task_id, made.result_seq)).format
-        WHEN message IS NOT NULL AND turnlog._has_own_id(made) THEN reply.format
-        ELSE 'neutral' END;
+    reply turnlog.trace_events;
+    message json;
 BEGIN
-    message := CASE WHEN format = 'neutral' THEN neutral ELSE coalesce(message, neutral) END;
     IF made.result_seq IS NOT NULL THEN
-        RETURN turnlog._repeated_for(made, made.result_seq, 'message', format, message, problem);
+        RETURN turnlog._receipt_of(turnlog._event_at(made.task_id, made.result_seq));
     END IF;
-    RETURN turnlog.append_event(made.task_id, 'message', message, reply.turn_id, format => format, tenant => tenant);
+    reply := turnlog._event_at(made.task_id, made.seq);
+    message := CASE WHEN turnlog._has_own_id(made) THEN turnlog._in_format_of(reply.format, made, neutral) END;
+    RETURN turnlog.append_event(made.task_id, 'message', coalesce(message, neutral), reply.turn_id,
+        format => CASE WHEN message IS NULL THEN 'neutral' ELSE reply.format END, tenant => tenant);
 END
 $$;
 
@@ -90,7 +72,7 @@ CREATE FUNCTION turnlog.answer_json(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN turnlog._store_result(turnlog._locked_call(task_id, call, tenant),
-        turnlog._neutral_result(call, output, is_error), 'already has another result', tenant);
+        turnlog._neutral_result(call, output, is_error), tenant);
 END
 $$;
 
@@ -104,4 +86,5 @@ LANGUAGE sql
 RETURN turnlog.answer_json(task_id, call, to_json(output), is_error, tenant);
 
 COMMENT ON FUNCTION turnlog.answer IS
-    'Stores a call''s result, which a context has in whichever format is asked for. It needs no lease.';
+    'Stores a call''s result, which a context has in whichever format is asked for. '
+    'It needs no lease, and the first stands.';

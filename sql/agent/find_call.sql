@@ -1,5 +1,5 @@
--- The call that a handle names. A call that has been hidden is not found.
-CREATE FUNCTION turnlog._named_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+-- The call that a handle names. NULL if there is none, or it has been hidden.
+CREATE FUNCTION turnlog._find_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := head.task_id;
@@ -8,9 +8,18 @@ DECLARE
 BEGIN
     SELECT c.* INTO call FROM turnlog.calls c
     WHERE c.task_id = task AND c.seq = named.seq AND c.part_no = named.part_no;
-    IF (call.key = named.key AND NOT call.step <@ head.hidden) IS NOT TRUE THEN
-        PERFORM turnlog._refuse('not_found', format(
-            'task %s has no call "%s": pass the "call" that open_calls or tool_calls gives', task, left(handle, 60)));
+    RETURN CASE WHEN call.key = named.key AND NOT call.step <@ head.hidden THEN call END;
+END
+$$;
+
+CREATE FUNCTION turnlog._named_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    call turnlog.calls := turnlog._find_call(head, handle);
+BEGIN
+    IF call.seq IS NULL THEN
+        PERFORM turnlog._refuse('not_found', format('task %s has no call "%s": pass the "call" that open_calls or '
+            'tool_calls gives', head.task_id, left(handle, 60)));
     END IF;
     RETURN call;
 END

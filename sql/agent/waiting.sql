@@ -1,4 +1,5 @@
--- A turn can wait for its calls in two ways: for decisions, or for the results of calls that a lost worker dispatched.
+-- A turn can wait for its calls in three ways: for decisions, for the results of calls that were handed off, or for
+-- those of calls that a lost worker dispatched.
 
 CREATE FUNCTION turnlog._last_move(turn turnlog.turns) RETURNS text
 LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
@@ -10,7 +11,17 @@ CREATE FUNCTION turnlog._has_call_in_flight(turn turnlog.turns, settled bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c
-                   WHERE c.dispatched_seq > turn.attempt AND turnlog._call_ref(c.seq, c.nth) <> ALL (settled));
+                   WHERE c.dispatched_seq > turn.attempt AND c.handed_seq IS NULL
+                     AND turnlog._call_ref(c.seq, c.nth) <> ALL (settled));
+END
+$$;
+
+-- Whether these calls are the last of a turn's that were handed off.
+CREATE FUNCTION turnlog._are_last_handed(turn turnlog.turns, settled bigint[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT bool_and(turnlog._call_ref(c.seq, c.nth) = ANY (settled)) FROM turnlog._unanswered_calls(turn) c
+            WHERE c.handed_seq IS NOT NULL) IS TRUE;
 END
 $$;
 
@@ -20,7 +31,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := turn.task_id;
 BEGIN
-    IF turn.delivery_status = 'waiting' THEN
+    IF turn.delivery_status = 'waiting' AND turnlog._last_move(turn) = 'delivery_parked' THEN
+        RETURN turnlog._are_last_handed(turn, settled);
+    ELSIF turn.delivery_status = 'waiting' THEN
         RETURN turnlog._last_move(turn) = 'approval_requested' AND NOT EXISTS (
             SELECT FROM turnlog._unanswered_calls(turn) c
             WHERE turnlog._is_undecided(c) AND turnlog._call_ref(c.seq, c.nth) <> ALL (settled));
@@ -35,6 +48,7 @@ END
 $$;
 
 -- An approval or a result requeues its turn if it settles the last such call, and requeue would be allowed.
+-- If the turn was completed without it, the last result of those handed off sets a timer, which opens another.
 CREATE FUNCTION turnlog._requeued_if_settled(e turnlog.trace_events, settled bigint[], hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -46,14 +60,32 @@ BEGIN
             e.delivery := 'pending';
             e.due_at := clock_timestamp();
         END IF;
+    ELSIF turn.delivery_status = 'completed' AND turnlog._are_last_handed(turn, settled) THEN
+        e.timer_at := clock_timestamp();
     END IF;
     RETURN e;
 END
 $$;
 
--- The earlier turns that wait for approval. The user has moved on from them, so they are cancelled before this one
--- is claimed.
-CREATE FUNCTION turnlog._overtaken_by(next turnlog.turns) RETURNS SETOF text
+-- A turn that waits for approval holds up the later ones, until the user asks something new instead of deciding.
+-- A question that was sent before the user could see the request is no answer to it, and nor is a note.
+-- This reads only projections, since the trigger asks before its event is in the log.
+CREATE FUNCTION turnlog._holds_up_others(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c WHERE turnlog._is_undecided(c)) AND NOT EXISTS (
+        SELECT 1 FROM turnlog._queued_turns q
+        WHERE q.task_id = task AND q.turn_no > turn.turn_no AND q.seq > turn.moved_seq
+          AND (SELECT t.status <> 'blank' FROM turnlog.transcript t
+               WHERE t.task_id = task AND t.position = turnlog._position_of(q.turn_no)));
+END
+$$;
+
+-- The earlier turns that wait for their calls, and the event that ends each before this one is claimed. The user has
+-- moved on from an approval. A call that was handed off runs on.
+CREATE FUNCTION turnlog._overtaken_by(next turnlog.turns) RETURNS TABLE (turn_id text, ending text)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := next.task_id;
@@ -61,8 +93,11 @@ DECLARE
 BEGIN
     FOR turn IN SELECT q.* FROM turnlog._queued_turns q
                 WHERE q.task_id = task AND q.turn_no < next.turn_no AND q.delivery_status = 'waiting' LOOP
-        IF turnlog._last_move(turn) = 'approval_requested' THEN
-            RETURN NEXT turn.turn_id;
+        turn_id := turn.turn_id;
+        ending := CASE turnlog._last_move(turn) WHEN 'approval_requested' THEN 'turn_cancelled'
+                                                WHEN 'delivery_parked' THEN 'turn_completed' END;
+        IF ending IS NOT NULL THEN
+            RETURN NEXT;
         END IF;
     END LOOP;
 END

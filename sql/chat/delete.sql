@@ -57,6 +57,7 @@ DECLARE
     head turnlog.task_heads;
     deleted boolean := false;
 BEGIN
+    PERFORM turnlog._abandon_errand(task);
     FOREACH head IN ARRAY turnlog._lock_family(task) LOOP
         deleted := turnlog._delete_one(head) OR deleted;
     END LOOP;

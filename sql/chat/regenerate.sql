@@ -67,6 +67,7 @@ DECLARE
     old turnlog.turns := turnlog._required_turn(task_id, turn_id);
     question turnlog.trace_events := turnlog._event_at(task_id, old.seq);
     first turnlog.trace_events;
+    receipt turnlog.receipt;
 BEGIN
     question.format := turnlog._known_format(coalesce(format, question.format));
     question.meta := coalesce(meta, CASE WHEN message IS NULL THEN question.meta END);
@@ -91,9 +92,10 @@ BEGIN
     IF message IS NULL THEN
         PERFORM turnlog._repeat_lead_ins(old, new_turn_id);
     END IF;
-    RETURN turnlog.append_event(task_id, 'message', question.data, new_turn_id, event_id, NULL, question.meta,
-        format => question.format, delivery => CASE WHEN old.delivery_status IS NOT NULL THEN 'pending' END,
-        tenant => head.tenant);
+    receipt := turnlog._append_opener(task_id, question.data, question.format, question.meta, new_turn_id, event_id,
+        NULL, old.delivery_status IS NOT NULL, head.tenant, NULL, CASE WHEN message IS NULL THEN question.placement END);
+    PERFORM turnlog._tell_hidden_effects(turnlog._turn_at(task_id, NULL), head.tenant);
+    RETURN receipt;
 END
 $$;
 

@@ -51,7 +51,7 @@ CREATE FUNCTION turnlog._cancel_unfinished(head turnlog.task_heads) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := head.task_id;
-    last int := turnlog._last_standing((turnlog._turn_at(task, NULL)).turn_no, head.hidden);
+    last int := (turnlog._last_shown_turn(head)).turn_no;
     turn text;
 BEGIN
     FOR turn IN
@@ -85,13 +85,15 @@ END
 $$;
 
 -- Makes a task that has no messages a child.
-CREATE FUNCTION turnlog._adopt_child(parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads)
-RETURNS void
+CREATE FUNCTION turnlog._adopt_child(
+    parent turnlog.task_heads, call turnlog.calls, child turnlog.task_heads, waits boolean
+) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.turns := turnlog._turn_at(parent.task_id, turnlog._turn_of(call.step));
     link json := json_build_object('parent', parent.task_id, 'root', coalesce(parent.root_task, parent.task_id),
-                                   'call', turnlog._call_handle(call.key, call.seq, call.part_no));
+                                   'call', turnlog._call_handle(call.key, call.seq, call.part_no),
+                                   'waits', nullif(waits, false));
 BEGIN
     IF child.formats <> '{}' OR child.parent_task IS NOT NULL THEN
         PERFORM turnlog._refuse('key_conflict', format('task %s already exists', child.task_id));
@@ -109,7 +111,8 @@ $$;
 
 CREATE FUNCTION turnlog.spawn(
     task_id text, call text, child_task_id text, message json, format text DEFAULT NULL, meta json DEFAULT NULL,
-    queued boolean DEFAULT true, tenant text DEFAULT NULL
+    queued boolean DEFAULT true, tenant text DEFAULT NULL, wait boolean DEFAULT false, attempt int DEFAULT NULL,
+    timeout interval DEFAULT NULL, traceparent text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -120,19 +123,25 @@ BEGIN
     PERFORM turnlog._check_id('child_task_id', child_task_id);
     IF turnlog._role_of(turnlog._known_format(format), coalesce(message, 'null'), meta) <> 'user' THEN
         PERFORM turnlog._refuse('invalid_input', 'a sub-agent''s task begins with a user message');
+    ELSIF timeout IS NOT NULL AND wait IS NOT TRUE THEN
+        PERFORM turnlog._refuse('invalid_input', 'a timeout goes with wait');
     END IF;
     child := turnlog._lock_task(child_task_id, parent.tenant);
     IF (child.parent_task, child.parent_call) IS DISTINCT FROM (task_id, call) THEN
-        PERFORM turnlog._adopt_child(parent, made, child);
+        PERFORM turnlog._adopt_child(parent, made, child, wait);
+        IF wait THEN
+            attempt := coalesce(attempt, (turnlog._turn_at(task_id, turnlog._turn_of(made.step))).attempt);
+            PERFORM turnlog.hand_off(task_id, call, attempt, timeout, parent.tenant);
+        END IF;
     END IF;
-    RETURN turnlog.append_event(child_task_id, 'message', message,
-        event_id => 'turnlog.spawn:' || call || hashtext(task_id), meta => meta, format => format,
-        delivery => CASE WHEN queued THEN 'pending' END, tenant => parent.tenant);
+    RETURN turnlog._append_opener(child_task_id, message, format, meta, NULL,
+        'turnlog.spawn:' || call || hashtext(task_id), NULL, queued, parent.tenant, traceparent);
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.spawn IS
-    'Starts a sub-agent''s task under a call, and returns the receipt of its message. A retry returns the first.';
+    'Starts a sub-agent''s task under a call, and returns the receipt of its message. A retry returns the first. '
+    'With wait, the call is handed off to it, and its last reply or its failure is the result.';
 
 CREATE TYPE turnlog.subtask AS (task_id text, call text, turn_id text, position bigint, title text);
 

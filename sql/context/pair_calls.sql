@@ -34,6 +34,7 @@ BEGIN
         CONTINUE WHEN (part.kind = 'call' AND part.ref = ANY (moved)) IS NOT TRUE;
         part.output := CASE event_type
             WHEN 'approval_requested' THEN '"This tool call has not run. It needs approval, which has not been given."'
+            WHEN 'call_handed_off' THEN '"This tool call is still running. Its result will come later."'
             WHEN 'call_approved' THEN '"This tool call has not run. It was approved, but has not been started."' END;
         parts[n] := part;
     END LOOP;

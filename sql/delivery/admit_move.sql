@@ -29,15 +29,25 @@ BEGIN
 END
 $$;
 
--- Turns are claimed in order, so this is the live claim if there is one, and else the first pending turn.
+-- Turns are claimed in order, so this is the live claim if there is one, and else the first pending turn. It has no
+-- due_at if it is postponed. There is none while an earlier turn holds it up; see agent/waiting.sql.
 CREATE FUNCTION turnlog._first_due(task text) RETURNS turnlog.turns
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     turn turnlog.turns;
+    after int := 0;
 BEGIN
-    SELECT q.* INTO turn FROM turnlog._queued_turns q
-    WHERE q.task_id = task AND q.due_at IS NOT NULL ORDER BY q.turn_no LIMIT 1;
-    RETURN turn;
+    LOOP
+        SELECT q.* INTO turn FROM turnlog._queued_turns q
+        WHERE q.task_id = task AND q.turn_no > after AND q.delivery_status <> 'outcome_unknown'
+        ORDER BY q.turn_no LIMIT 1;
+        IF turn.delivery_status IS DISTINCT FROM 'waiting' THEN
+            RETURN turn;
+        ELSIF turnlog._holds_up_others(turn) THEN
+            RETURN NULL;
+        END IF;
+        after := turn.turn_no;
+    END LOOP;
 END
 $$;
 
@@ -48,12 +58,12 @@ DECLARE
     turn turnlog.turns := turnlog._first_due(e.task_id);
 BEGIN
     e.due_at := turnlog._checked_terms(e.data);
-    IF turn.delivery_status IS DISTINCT FROM 'pending' OR e.turn_id <> turn.turn_id THEN
+    IF turn.delivery_status IS DISTINCT FROM 'pending' OR turn.due_at IS NULL OR e.turn_id <> turn.turn_id THEN
         PERFORM turnlog._refuse('wrong_state',
-            format('task %s has a live claim, or this is not its first pending turn', e.task_id));
+            format('task %s has a live claim, or this is not its first turn that is due', e.task_id));
     ELSIF EXISTS (SELECT FROM turnlog._overtaken_by(turn)) THEN
         PERFORM turnlog._refuse('wrong_state',
-            format('an earlier turn of task %s waits for approval: cancel it first, as claim does', e.task_id));
+            format('an earlier turn of task %s waits for its calls: end it first, as claim does', e.task_id));
     END IF;
     e.attempt := e.seq;
     e.delivery := 'claimed';
@@ -111,7 +121,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     IF turn.ending IS NOT NULL THEN
         PERFORM turnlog._refuse_ended(turn);
-    ELSIF turn.delivery_status = 'pending' THEN
+    ELSIF turn.delivery_status = 'pending' AND turn.due_at IS NOT NULL THEN
         RETURN NULL;
     ELSIF e.attempt <> turn.attempt THEN
         PERFORM turnlog._refuse_attempt(turn, e.attempt);
@@ -163,7 +173,9 @@ BEGIN
         RETURN NULL;
     END IF;
     PERFORM turnlog._require_writer(turn, e.attempt, hidden);
-    IF e.event_type = 'delivery_suspended' THEN
+    IF e.event_type = 'delivery_postponed' THEN
+        RETURN turnlog._admit_postponement(e, turn);
+    ELSIF e.event_type IN ('delivery_suspended', 'delivery_parked') THEN
         e.delivery := 'waiting';
         RETURN turnlog._settle_stream(e, e.turn_no, 'streaming', 'interrupted');
     ELSIF e.event_type = 'delivery_renewed' THEN

@@ -37,7 +37,7 @@ CREATE FUNCTION turnlog.requeue(
 LANGUAGE sql
 RETURN turnlog.append_event(task_id, 'delivery_requeued', '{}', turn_id, attempt => attempt, tenant => tenant);
 
-COMMENT ON FUNCTION turnlog.requeue IS 'Makes a waiting or outcome_unknown turn pending again.';
+COMMENT ON FUNCTION turnlog.requeue IS 'Makes a waiting, postponed or outcome_unknown turn claimable now.';
 
 CREATE FUNCTION turnlog.complete(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
@@ -71,7 +71,12 @@ COMMENT ON FUNCTION turnlog.fail IS
 CREATE FUNCTION turnlog.cancel(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS turnlog.receipt
-LANGUAGE sql
-RETURN turnlog.append_event(task_id, 'turn_cancelled', '{}', turn_id, attempt => attempt, tenant => tenant);
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN coalesce(turnlog._unschedule(task_id, turn_id, turnlog.current_tenant(tenant)),
+        turnlog.append_event(task_id, 'turn_cancelled', '{}', turn_id, attempt => attempt, tenant => tenant));
+END
+$$;
 
-COMMENT ON FUNCTION turnlog.cancel IS 'Ends the turn and adds no message. Its worker learns of it at its next write.';
+COMMENT ON FUNCTION turnlog.cancel IS
+    'Ends the turn and adds no message, or withdraws one that is scheduled. Its worker learns of it at its next write.';

@@ -39,7 +39,7 @@ BEGIN
     IF event_type = 'configured' THEN
         RETURN turnlog._event_at(task, head.configured_seq);
     END IF;
-    turn := turnlog._begun_turn(task, turn_id, attempt, head);
+    turn := turnlog._ended_turn(task, event_type, turn_id, attempt, head);
     RETURN turnlog._event_at(task, coalesce(turn.moved_seq, turn.seq));
 END
 $$;
@@ -54,6 +54,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     receipt turnlog.receipt;
+    timer timestamptz;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     -- Citus would refuse a NULL task_id before the trigger could.
@@ -62,11 +63,17 @@ BEGIN
             expected_seq, created_at, format, delivery, tenant, seen)
     VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta,
             expected_seq, created_at, format, delivery, tenant, seen::json)
-    RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
+    RETURNING e.task_id, e.turn_id, e.seq, e.seq, e.timer_at
+    INTO receipt.task_id, receipt.turn_id, receipt.first_seq, receipt.seq, timer;
     IF NOT FOUND THEN
         RETURN turnlog._receipt_of(turnlog._repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
     ELSIF event_type IN ('turn_cancelled', 'rewound', 'switched') THEN
         PERFORM turnlog._cancel_subtasks(task_id, receipt.seq);
+    END IF;
+    -- Not after a rewind, which a new version of the turn may be about to follow.
+    IF timer IS NOT NULL THEN
+        PERFORM turnlog._fire_timer(task_id, receipt.seq)
+        WHERE timer <= clock_timestamp() AND NOT turnlog._changes_branch(event_type);
     END IF;
     RETURN receipt;
 END

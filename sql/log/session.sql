@@ -37,7 +37,8 @@ BEGIN
     WHERE t.task_id = task_id AND t.turn_no > 0 AND NOT turnlog._is_rewound(t.turn_no, head.hidden)
     ORDER BY t.turn_no LIMIT 1;
     IF FOUND THEN
-        PERFORM turnlog.rewind(task_id, first_turn, tenant);
+        PERFORM turnlog.append_event(task_id, 'rewound', json_build_object('turn_id', first_turn, 'cleared', true),
+                                     tenant => tenant);
     END IF;
     RETURN first_turn IS NOT NULL OR seqs <> '{}';
 END

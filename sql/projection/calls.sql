@@ -13,7 +13,7 @@ BEGIN
         calls := calls || ROW(e.step, turnlog._id_key(part.id), e.seq, cardinality(calls) + 1, part_no, e.attempt,
             NULL, NULL, said.pauses, cardinality(calls) + 1 = ANY (e.reused), e.task_id, part.id,
             left(turnlog._sanitised(part.name), 256), part.variant, said.excerpts[cardinality(calls) + 1], NULL,
-            NULL, NULL, NULL, nullif(said.finish, 'paused'))::turnlog.calls;
+            NULL, NULL, NULL, nullif(said.finish, 'paused'), NULL)::turnlog.calls;
     END LOOP;
     RETURN calls;
 END
@@ -84,13 +84,14 @@ $$;
 
 -- What the events that move calls have made of each. The trigger asks it of one event, and a replay of them all.
 CREATE FUNCTION turnlog._call_moves(events turnlog.trace_events[])
-RETURNS TABLE (ref bigint, asked_seq int, approved_seq int, dispatched_seq int)
+RETURNS TABLE (ref bigint, asked_seq int, approved_seq int, dispatched_seq int, handed_seq int)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT moved, max(e.seq) FILTER (WHERE e.event_type = 'approval_requested'),
            max(e.seq) FILTER (WHERE e.event_type = 'call_approved'),
-           max(e.seq) FILTER (WHERE e.event_type IN ('call_dispatched', 'delivery_dispatched'))
+           max(e.seq) FILTER (WHERE e.event_type IN ('call_dispatched', 'delivery_dispatched', 'call_handed_off')),
+           max(e.seq) FILTER (WHERE e.event_type = 'call_handed_off')
     FROM unnest(events) e, unnest(e.answers) AS moved GROUP BY moved;
 END
 $$;
@@ -104,7 +105,8 @@ BEGIN
         UPDATE turnlog.calls c
         SET asked_seq = coalesce(move.asked_seq, c.asked_seq),
             approved_seq = coalesce(move.approved_seq, c.approved_seq),
-            dispatched_seq = coalesce(move.dispatched_seq, c.dispatched_seq)
+            dispatched_seq = coalesce(move.dispatched_seq, c.dispatched_seq),
+            handed_seq = coalesce(move.handed_seq, c.handed_seq)
         WHERE c.task_id = e.task_id AND c.seq = turnlog._ref_seq(move.ref) AND c.nth = turnlog._ref_nth(move.ref);
     END LOOP;
 END

@@ -20,7 +20,8 @@ RETURN turnlog._changes_branch(event_type) OR event_type IN ('retracted', 'redac
 -- The earliest place at which an event changes what the model reads, if it does. Marking a stream changes no text.
 CREATE FUNCTION turnlog._touched_position(step bigint, row_position bigint, event_type text) RETURNS bigint
 LANGUAGE sql IMMUTABLE
-RETURN least(step, CASE WHEN event_type IN ('delta', 'delivery_claimed') THEN row_position END);
+RETURN least(step, CASE WHEN event_type IN ('delta', 'delivery_claimed', 'delivery_postponed', 'discarded')
+                        THEN row_position END);
 
 -- A step's positions, which are also those of its rows in the transcript.
 CREATE FUNCTION turnlog._step_span(task text, of_step bigint) RETURNS int8multirange
@@ -100,6 +101,7 @@ BEGIN
         head.parent_task := e.data ->> 'parent';
         head.parent_call := e.data ->> 'call';
         head.root_task := e.data ->> 'root';
+        head.parent_waits := e.data ->> 'waits';
     ELSIF e.event_type = 'annotated' THEN
         head.annotated_seq := e.seq;
     ELSIF e.event_type = 'configured' OR e.event_type = 'redacted' AND e.target_seq = head.configured_seq THEN
@@ -116,6 +118,8 @@ BEGIN
         head.hidden := turnlog._flipped(head.hidden, e.covers);
         head.switched_seq := CASE WHEN e.event_type = 'switched' THEN e.seq END;
         head.live_turn := CASE WHEN head.live_turn < e.turn_no THEN head.live_turn END;
+    ELSIF e.event_type = 'delivery_steered' THEN
+        head.steered_turn := greatest(head.steered_turn, e.turn_no);
     ELSIF turnlog._is_live(e.delivery) THEN
         head.live_turn := e.turn_no;
     ELSIF e.delivery IS NOT NULL THEN
@@ -136,11 +140,16 @@ BEGIN
 END
 $$;
 
--- A task is due when its live claim's lease ends or, with none, when its first pending turn became claimable.
-CREATE FUNCTION turnlog._task_ready_at(task text) RETURNS timestamptz
+-- A task is ready when its live claim's lease ends or, with none, when its first pending turn became claimable. But a
+-- turn that waited behind another joins the queue only now, and delivery/horizon.sql counts on that.
+-- before is the task's ready_at so far, which stands if it is still true.
+CREATE FUNCTION turnlog._ready_at(task text, before timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    due timestamptz := (turnlog._first_due(task)).due_at;
 BEGIN
-    RETURN (turnlog._first_due(task)).due_at;
+    RETURN CASE WHEN before BETWEEN due AND clock_timestamp() THEN before
+                WHEN due IS NOT NULL THEN greatest(due, clock_timestamp()) END;
 END
 $$;
 
@@ -151,12 +160,12 @@ BEGIN
     SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
          reply_format, formats, message_types, has_streams, has_signed,
          configured_seq, switched_seq, deleted_seq, deleted_turns, active, annotated_seq,
-         parent_task, parent_call, root_task) =
+         parent_task, parent_call, root_task, steered_turn, parent_waits) =
         (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
          head.details, head.rebuilt_at, head.hidden, head.summaries,
          head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed,
          head.configured_seq, head.switched_seq, head.deleted_seq, head.deleted_turns, head.active, head.annotated_seq,
-         head.parent_task, head.parent_call, head.root_task)
+         head.parent_task, head.parent_call, head.root_task, head.steered_turn, head.parent_waits)
     WHERE h.task_id = head.task_id;
     RETURN true;
 END

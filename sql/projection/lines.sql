@@ -32,7 +32,8 @@ SELECT ROW(
     (e).turn_id, (e).tenant,
     CASE WHEN (e).role = 'user' THEN 'opener' ELSE 'message' END,
     CASE WHEN (e).role = 'assistant' THEN 'assistant' ELSE 'user' END,
-    'complete', (e).created_at, (e).seq, (e).message_type, (said).text,
+    CASE WHEN (e).placement = 'opener' THEN 'blank' ELSE 'complete' END,
+    (e).created_at, (e).seq, (e).message_type, (said).text,
     CASE WHEN (said).attachments IS NOT NULL THEN turnlog._with_handles(said, (e).seq) END, (said).interactions,
     CASE WHEN (e).role = 'user' THEN (e).delivery END, NULL, turnlog._shown_finish((said).finish)
 )::turnlog._lines
@@ -53,6 +54,7 @@ CREATE FUNCTION turnlog._with_status(line turnlog._lines, e turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     line.status := e.row_status;
+    line.kind := CASE WHEN line.status = 'discarded' THEN 'message' ELSE line.kind END; -- its turn may fail again
     line.message_type := coalesce(e.message_type, line.message_type);
     IF line.status = 'streaming' OR NOT turnlog._is_visible(line.status) THEN
         line.content := NULL;
@@ -113,9 +115,9 @@ BEGIN
             PERFORM turnlog._add_line(line);
         ELSE
             UPDATE turnlog.transcript t
-            SET (status, message_seq, message_type, content, attachments, interactions, finish) =
-                (line.status, line.message_seq, line.message_type, line.content, line.attachments, line.interactions,
-                 line.finish)
+            SET (kind, status, message_seq, message_type, content, attachments, interactions, finish) =
+                (line.kind, line.status, line.message_seq, line.message_type, line.content, line.attachments,
+                 line.interactions, line.finish)
             WHERE t.task_id = e.task_id AND t.position = at_position;
         END IF;
     END LOOP;

@@ -6,8 +6,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     after turnlog.task_heads := turnlog._next_head(head, e);
 BEGIN
-    IF e.delivery IS NOT NULL OR turnlog._changes_branch(e.event_type) THEN
-        after.ready_at := turnlog._task_ready_at(e.task_id);
+    IF e.delivery IS NOT NULL OR turnlog._takes_away(e.event_type, e.step) OR e.answers IS NOT NULL THEN
+        after.ready_at := turnlog._ready_at(e.task_id, head.ready_at);
     END IF;
     RETURN after *<> head AND turnlog._save_head(after); -- *<> compares bytes, since json has no equality
 END
@@ -33,15 +33,17 @@ BEGIN
     END IF;
     IF e.row_status IS NOT NULL THEN
         done := turnlog._project_lines(e, said);
-    ELSIF said.text IS NOT NULL THEN
+    ELSIF said.text IS NOT NULL OR e.role = 'user' THEN
         done := turnlog._add_line(turnlog._message_line(e, said));
     END IF;
     IF e.role = 'user' THEN
         done := turnlog._add_turn(turnlog._opened_turn(e, head.hidden));
-    ELSIF e.delivery IS NOT NULL THEN -- a denial that requeues its turn
+    ELSIF e.delivery IS NOT NULL THEN -- a result that requeues its turn
         done := turnlog._move_turn(turnlog._turn_at(e.task_id, e.turn_no), e);
+    ELSIF e.timer_at IS NOT NULL THEN
+        done := turnlog._project_timers(e);
     END IF;
-    IF num_nonnulls(said.flawed, said.stranded, said.marks, e.reused, e.reused_items, e.row_status) > 0
+    IF num_nonnulls(said.flawed, said.stranded, said.marks, e.reused, e.reused_items, e.row_status, e.placement) > 0
        OR turnlog._may_be_misplaced(e.step, e.seq, e.answers, said.has_results) THEN
         done := turnlog._project_repairs(e, said);
     END IF;
@@ -70,7 +72,7 @@ BEGIN
     IF e.step IS NOT NULL OR e.row_status = 'discarded' THEN
         done := turnlog._project_repairs(e, NULL);
     END IF;
-    IF coalesce(e.delivery, e.ending) IS NOT NULL THEN
+    IF turnlog._moves_turn(e.event_type, e.delivery, e.ending) THEN
         done := turnlog._move_turn(turnlog._turn_at(e.task_id, e.turn_no), e);
     END IF;
     IF turnlog._changes_branch(e.event_type) THEN
@@ -81,6 +83,9 @@ BEGIN
         PERFORM turnlog._forget_calls(turnlog._event_at(e.task_id, e.target_seq));
     ELSIF e.answers IS NOT NULL THEN
         PERFORM turnlog._move_calls(e);
+    END IF;
+    IF e.timer_at IS NOT NULL OR e.event_type = 'timer_fired' THEN
+        done := turnlog._project_timers(e);
     END IF;
     IF e.meta IS NOT NULL THEN
         done := turnlog._project_usage(e);

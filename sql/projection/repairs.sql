@@ -2,7 +2,7 @@
 --
 --   flawed     a message that its own format may refuse, alone or beside its neighbours; or a reply that was paused,
 --              or has void calls
---   instruction  the same, of a message for the model alone
+--   instruction  the same, of a message for the model alone; or a note, which has no text in the transcript
 --   stranded   a message that ends in reasoning, until the output that it led to arrives
 --   guest      a result for this step stands in a later one; see pair_results
 --   stream     streamed text, until a message completes it
@@ -66,8 +66,8 @@ BEGIN
     ELSIF said.role IS NULL THEN
         RETURN needed;
     END IF;
-    IF said.flawed OR turnlog._is_misplaced(e, said) THEN
-        needed := needed || turnlog._repair(e, CASE WHEN e.role = 'system' THEN 'instruction' ELSE 'flawed' END,
+    IF said.flawed OR e.placement = 'opener' OR turnlog._is_misplaced(e, said) THEN
+        needed := needed || turnlog._repair(e, CASE WHEN said.role = 'system' THEN 'instruction' ELSE 'flawed' END,
                                             e.step, e.seq);
     END IF;
     IF said.digest IS NOT NULL THEN

@@ -37,7 +37,7 @@ BEGIN
                         FILTER (WHERE e.event_type <> 'delta' AND e.step IS NOT NULL OR e.target_seq = e.seq), '{}'),
            coalesce(range_agg(turnlog._swept_positions(e.event_type, e.turn_no, e.target_seq, e.covers)), '{}'),
            coalesce(range_agg(turnlog._only_step(turnlog._position_of(e.turn_no)))
-                        FILTER (WHERE coalesce(e.delivery, e.ending) IS NOT NULL
+                        FILTER (WHERE turnlog._moves_turn(e.event_type, e.delivery, e.ending)
                                   AND e.event_type <> 'delivery_renewed'), '{}'),
            coalesce(range_agg(turnlog._only_step(e.row_position))
                         FILTER (WHERE e.row_position IS NOT NULL

@@ -48,11 +48,19 @@ DECLARE
     span int8range;
 BEGIN
     RETURN QUERY SELECT * FROM turnlog._removals('turn', news.swept);
+    IF NOT isempty(news.moved + news.swept) THEN -- those that are queued may now wait for something else
+        SELECT news.moved + coalesce(range_agg(turnlog._only_step(turnlog._position_of(q.turn_no))), '{}')
+        INTO news.moved FROM turnlog._queued_turns q WHERE q.task_id = task AND q.delivery_status = 'pending';
+    END IF;
     FOR span IN SELECT unnest(news.added + news.swept + news.moved) LOOP
         RETURN QUERY
         SELECT 'turn', 'replaced', turnlog._position_of(t.turn_no), json_build_object(
-                   'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending)
+                   'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending,
+                   'waits_for', turnlog._waits_for(t.delivery_status, t.due_at, m.event_type, h.live_turn, h.ready_at),
+                   'due_at', CASE WHEN m.event_type = 'delivery_postponed' THEN m.timer_at END)
         FROM turnlog.turns t JOIN turnlog.task_heads h ON h.task_id = t.task_id
+        LEFT JOIN LATERAL (SELECT e.event_type, e.timer_at FROM turnlog.trace_events e
+                           WHERE e.task_id = t.task_id AND e.seq = t.moved_seq AND t.ending IS NULL OFFSET 0) m ON true
         WHERE t.task_id = task AND t.turn_no > 0
           AND t.turn_no BETWEEN turnlog._turn_of(lower(span)) AND turnlog._turn_of(upper(span) - 1)
           AND turnlog._position_of(t.turn_no) <@ span AND NOT turnlog._is_rewound(t.turn_no, h.hidden)
@@ -61,15 +69,22 @@ BEGIN
 END
 $$;
 
--- The calls to send, each with its call_ref, by reply.
+-- The calls to send, each with its call_ref, by reply. One with no result changes state when its turn moves.
 CREATE FUNCTION turnlog._touched_calls(task text, news turnlog.news)
 RETURNS TABLE (ref bigint, shown turnlog._every_tool_call)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     wanted int8multirange := news.added + news.swept;
-    refs int8multirange := (SELECT range_agg(int8range(one, one + 1)) FROM unnest(news.calls) AS one);
+    refs int8multirange;
     seqs int4range;
 BEGIN
+    IF NOT isempty(news.moved) THEN
+        news.calls := news.calls || ARRAY(
+            SELECT turnlog._call_ref(c.seq, c.nth)
+            FROM turnlog._unanswered_calls(task, int8range(lower(news.moved), upper(turnlog._every_position()))) c
+            WHERE turnlog._position_of(turnlog._turn_of(c.step)) <@ news.moved);
+    END IF;
+    refs := (SELECT range_agg(int8range(one, one + 1)) FROM unnest(news.calls) AS one);
     FOR seqs IN SELECT unnest(range_agg(made)) FROM (
         SELECT int4range(news.since + 1, NULL)
         UNION ALL

@@ -24,6 +24,8 @@ CREATE TABLE turnlog.calls (
     -- How its reply finished, if that was cut short; see formats/finish.sql. The call is then void: it is never handed
     -- out, though it still takes a result from whoever has run it anyway.
     voided         text,
+
+    handed_seq     int, -- the event that handed it off, which dispatched it too
     PRIMARY KEY (task_id, seq, nth)
 );
 

@@ -6,7 +6,7 @@ CREATE TABLE turnlog.task_heads (
     tenant        text NOT NULL,
     erased        boolean NOT NULL DEFAULT false,
     live_turn     int,         -- the turn that a worker holds
-    ready_at      timestamptz, -- when claim next has something to do here
+    ready_at      timestamptz, -- when its lease ends, or since when it has had a turn to claim
     summaries_seq int,         -- the event that last changed the summaries
     owner         text,
     title         text,
@@ -39,7 +39,10 @@ CREATE TABLE turnlog.task_heads (
     -- Of a sub-agent's task.
     parent_task   text COLLATE "C",
     parent_call   text,
-    root_task     text COLLATE "C"
+    root_task     text COLLATE "C",
+
+    steered_turn  int,    -- the last turn that was made a steering message
+    parent_waits  boolean -- the parent's call is handed off to this task; see agent/errands.sql
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;

@@ -53,8 +53,11 @@ CREATE TABLE turnlog.trace_events (
 
     -- What turnlog's own functions tell admission. No caller is granted these.
     trusted      boolean,      -- it is of a type that only they may write
-    placement    text,         -- message: 'lead-in' if it belongs to the turn of the question that follows it
+    placement    text,         -- message: for the model alone, 'lead-in' to the next question or 'opener' of a turn
     batch_index  int,          -- message: its place in a list, from 0, for an error to name it by
+
+    timer_at     timestamptz,  -- when claim has something to do because of it; see delivery/timers.sql
+    traceparent  text,         -- opener: the W3C trace that its worker goes on with. No part of a retry's content
     PRIMARY KEY (task_id, seq)
 );
 

@@ -9,11 +9,13 @@ CREATE TABLE turnlog.turns (
 
     -- NULL unless the turn was submitted.
     delivery_status text,
-    due_at          timestamptz,  -- when it became claimable, or when the lease ends
+    due_at          timestamptz,  -- when it became claimable, or when the lease ends. NULL while it is postponed
     attempt         int,          -- the seq of its claim
     worker          text,
     claims          int,
     lapses          int,          -- how many of its leases have expired
+
+    retried_seq     int,          -- the event that last opened it again
     PRIMARY KEY (task_id, turn_no)
 );
 

@@ -184,7 +184,7 @@ def test_dispatching_the_whole_turn_dispatches_what_was_approved(store):
 def test_a_later_turns_claim_cancels_a_turn_that_waits_for_approval(store):
     _, call = waiting(store, "a")
     store.submit("t", user("Never mind"), "later")
-    with pytest.raises(turnlog.WrongState, match="waits for approval"):
+    with pytest.raises(turnlog.WrongState, match="waits for its calls"):
         store.append_event("t", "delivery_claimed", {"worker": "by hand", "lease": 60})
     assert status(store) == "waiting"
     assert store.claim("worker").turn_id == "later"

@@ -78,6 +78,8 @@ def sample_arguments(task, filled):
         "data": "{}",
         "events": '[{"event_type": "record", "meta": {"key": "k"}}]',
         "handle": "1.1",
+        "note": "Follow up.",
+        "owner": "owner",
     }
 
 

@@ -5,10 +5,11 @@ from turnlog._operations.agent import Agent
 from turnlog._operations.chat import Chat
 from turnlog._operations.context import Contexts
 from turnlog._operations.delivery import Delivery
+from turnlog._operations.loop import Loop
 from turnlog._operations.records import Recording
 from turnlog._operations.views import Views
 from turnlog._operations.writing import Writing
 
 
-class Operations(Writing, Delivery, Agent, Contexts, Views, Chat, Recording, Admin):
+class Operations(Writing, Delivery, Agent, Loop, Contexts, Views, Chat, Recording, Admin):
     """Wherever JSON is wanted, a `str` is taken as JSON text and stored as it is."""

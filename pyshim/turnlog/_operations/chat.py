@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from turnlog._operations.base import ALL, All, Base, narrowed, operation
+from turnlog._operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog._operations.sdks import from_sdk
 from turnlog._operations.statement import Statement, many, one, write
 from turnlog._shared.codec import decoder
@@ -127,8 +127,15 @@ class Chat(Base):
         format: Format | None = None,
         meta: Any = None,
         queued: bool = True,
+        wait: bool = False,
+        attempt: int | None = None,
+        timeout: Duration | None = None,
+        traceparent: str | None = None,
     ) -> Statement[Receipt]:
-        """Start a sub-agent's task under a call, for a worker to claim unless `queued` is false."""
+        """Start a sub-agent's task under a call, for a worker to claim unless `queued` is false.
+
+        With `wait`, the call is handed off to it, and its last reply or its failure is the result.
+        """
         return self._write(
             "spawn",
             task_id=task_id,
@@ -138,6 +145,10 @@ class Chat(Base):
             format=format,
             meta=meta,
             queued=queued,
+            wait=wait,
+            attempt=attempt,
+            timeout=timeout,
+            traceparent=traceparent,
         )
 
     @operation

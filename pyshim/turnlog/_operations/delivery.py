@@ -29,6 +29,7 @@ class Delivery(Base):
         meta: Any = None,
         expected_seq: int | None = None,
         if_busy: Literal["queue", "reject", "interrupt", "steer"] | None = None,
+        traceparent: str | None = None,
     ) -> Statement[Receipt]:
         """Append a user message and queue it for a worker. `turn_id` makes it safe to retry."""
         return self._write(
@@ -41,6 +42,7 @@ class Delivery(Base):
             meta=meta,
             expected_seq=expected_seq,
             if_busy=if_busy,
+            traceparent=traceparent,
         )
 
     @operation
@@ -127,6 +129,6 @@ class Delivery(Base):
     def queue(
         self, task_id: str | All = ALL, *, max_rows: int | None = None
     ) -> Statement[list[QueueEntry]]:
-        """List the submitted turns that have not ended."""
+        """List the turns that are scheduled, or submitted and not ended."""
         task = narrowed("task_id", task_id)
         return many(QueueEntry, "list_queue", task_id=task, max_rows=max_rows, tenant=self.tenant)

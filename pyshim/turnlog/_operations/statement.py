@@ -18,13 +18,13 @@ _SQL_TYPES = {
     for sql_type, names in {
         "json": "messages message tools response details data meta events seqs",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
-        " max_attempts through_seq at_seq max_tokens seen_by max_keys",
+        " max_attempts through_seq at_seq max_tokens seen_by max_keys max_steps max_tries",
         "real": "bytes_per_token",
         "bigint": "after before after_seq",
-        "interval": "lease traces_older_than idle_for",
-        "timestamptz": "created_at before_at",
+        "interval": "lease traces_older_than idle_for delay timeout",
+        "timestamptz": "created_at before_at at",
         "text[]": "calls",
-        "boolean": "approved is_error any_tenant queued reasoning payloads",
+        "boolean": "approved is_error any_tenant queued reasoning payloads wait done",
     }.items()
     for name in names.split()
 }

@@ -11,13 +11,17 @@ from turnlog._tools.cli.terminal import note, say, write_json
 def _lines(found: Status) -> dict[str, str]:
     from rich.filesize import decimal
 
-    oldest = found.oldest_pending_at
+    oldest, since = found.oldest_pending_at, found.longest_running_since
+    running = since and f"{found.longest_running_task}, since {since.isoformat(' ', 'seconds')}"
     return {
         "revision": found.revision,
         "pending": f"{found.pending:,}",
         "oldest pending": oldest.isoformat(" ", "seconds") if oldest else "none",
         "leased": f"{found.leased:,}",
         "expired leases": f"{found.expired_leases:,}",
+        "longest running": running or "none",
+        "postponed": f"{found.postponed:,}",
+        "scheduled": f"{found.scheduled:,}",
         "waiting": f"{found.waiting:,}",
         "outcome unknown": f"{found.outcome_unknown:,}",
         "log": decimal(found.log_bytes),

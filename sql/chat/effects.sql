@@ -1,0 +1,65 @@
+-- A version hides a reply, not what its tools did. The turns between one and the turn that it follows are all hidden,
+-- so each turn tells the model of the guarded calls among those. It does so in a message, which stays as it was sent.
+
+CREATE FUNCTION turnlog._effect_of(call turnlog.calls) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    made turnlog.part := ((turnlog._reading_of(turnlog._event_at(call.task_id, call.seq))).parts)[call.part_no];
+    result turnlog.trace_events := turnlog._event_at(call.task_id, call.result_seq);
+    outputs json[] := ARRAY(SELECT p.output FROM unnest((turnlog._reading_of(result)).parts) p WHERE p.kind = 'result');
+    output text := outputs[array_position(result.answers, turnlog._call_ref(call.seq, call.nth))] #>> '{}';
+BEGIN
+    RETURN format('- %s with %s: %s', call.name, left(made.text, 2000), CASE
+        WHEN call.result_seq IS NULL THEN 'it was started, and its outcome is unknown'
+        WHEN call.is_error THEN 'it returned the error ' || to_json(left(output, 2000))
+        ELSE 'it returned ' || to_json(coalesce(left(output, 2000), '')) END);
+END
+$$;
+
+-- What clear hid is no version of anything: the conversation started again.
+CREATE FUNCTION turnlog._tell_hidden_effects(turn turnlog.turns, for_tenant text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    task text := turn.task_id;
+    retry_key text := 'turnlog.effects:' || turn.seq;
+    since int := (turnlog._turn_at(task, turn.follows)).seq;
+    call turnlog.calls;
+    effects text[];
+    sources int[];
+BEGIN
+    IF (turnlog._keyed_event(task, retry_key, NULL)).seq IS NOT NULL THEN
+        RETURN;
+    END IF;
+    FOR call IN
+        SELECT c.* FROM turnlog.calls c
+        WHERE c.task_id = task AND c.seq > since AND c.dispatched_seq IS NOT NULL
+          AND c.step <@ turnlog._whole_turns(turn.follows + 1, turn.turn_no - 1)
+        ORDER BY c.seq DESC, c.nth DESC LIMIT 50
+    LOOP
+        CONTINUE WHEN (turnlog._last_flip(task, turnlog._turn_of(call.step))).data ->> 'cleared' IS NOT NULL;
+        effects := turnlog._effect_of(call) || effects;
+        sources := sources || call.seq || call.result_seq;
+    END LOOP;
+    IF effects IS NOT NULL THEN
+        PERFORM turnlog.append_event(task, 'message', json_build_object('role', 'user', 'content',
+            E'In another version of this conversation, which is no longer shown, these tools already ran. '
+            'Their effects stand, so do not repeat them unless the user asks for that again.\n'
+            || array_to_string(effects, E'\n')), turn.turn_id, retry_key,
+            meta => json_build_object('audience', 'model', 'effects_of', array_remove(sources, NULL)),
+            tenant => for_tenant);
+    END IF;
+END
+$$;
+
+-- The messages that tell of this one's calls or results.
+CREATE FUNCTION turnlog._tellings_of(message turnlog.trace_events) RETURNS int[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := message.task_id;
+BEGIN
+    RETURN ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq > message.seq AND CASE WHEN starts_with(e.event_id, 'turnlog.effects:')
+            THEN (e.meta::jsonb -> 'effects_of') @> to_jsonb(message.seq) END);
+END
+$$;

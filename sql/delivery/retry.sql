@@ -1,0 +1,69 @@
+-- A retry opens the same turn again, so its question, its calls and its place in every window stay as they are.
+
+-- discarded: the notice or the unfinished text at row_position leaves both views.
+CREATE FUNCTION turnlog._admit_retry(e turnlog.trace_events) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn turnlog.turns := turnlog._required_turn(e.task_id, e.turn_id);
+BEGIN
+    IF e.event_type = 'discarded' THEN
+        e.row_status := 'discarded';
+    ELSIF turn.delivery_status IS NOT NULL THEN
+        e.delivery := 'pending';
+        e.due_at := clock_timestamp();
+    END IF;
+    RETURN turnlog._in_turn(e, turn);
+END
+$$;
+
+-- Hides what a turn's end left behind: its notice, its unfinished text, and the reply that was no answer.
+CREATE FUNCTION turnlog._clear_for_retry(turn turnlog.turns, for_tenant text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    task text := turn.task_id;
+    last turnlog.trace_events := turnlog._event_at(task, (turnlog._last_message(task, turn.turn_no)).seq);
+    left_over bigint;
+BEGIN
+    FOR left_over IN
+        SELECT t.position FROM turnlog.transcript t
+        WHERE t.task_id = task
+          AND t.position > turnlog._position_of(turn.turn_no) AND t.position < turnlog._position_of(turn.turn_no + 1)
+          AND (t.status = 'notice' OR t.status = 'interrupted' AND t.position > last.step)
+        ORDER BY t.position
+    LOOP
+        INSERT INTO turnlog.trace_events (task_id, event_type, turn_id, row_position, trusted, tenant)
+        VALUES (task, 'discarded', turn.turn_id, left_over, true, for_tenant);
+    END LOOP;
+    IF last.no_answer IS NOT NULL AND NOT turnlog._is_hidden(task, last.step, last.seq, turnlog._last_seq(task)) THEN
+        PERFORM turnlog.retract(task, last.seq, for_tenant);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION turnlog.retry(task_id text, tenant text DEFAULT NULL) RETURNS turnlog.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog._lock_existing(task_id, tenant);
+    turn turnlog.turns := turnlog._last_shown_turn(head);
+    receipt turnlog.receipt;
+BEGIN
+    IF turn.ending IS NULL AND turn.retried_seq IS NOT NULL THEN
+        RETURN turnlog._receipt_of(turnlog._event_at(task_id, turn.retried_seq));
+    ELSIF (turn.ending IN ('failed', 'cancelled') AND turn.turn_no > 0) IS NOT TRUE THEN
+        PERFORM turnlog._refuse('wrong_state',
+            format('the last turn of task %s has neither failed nor been cancelled', task_id));
+    ELSIF turnlog._lacks_question(turn) THEN
+        PERFORM turnlog._refuse('wrong_state',
+            format('the question of turn %s of task %s was removed', turn.turn_id, task_id));
+    END IF;
+    PERFORM turnlog._clear_for_retry(turn, head.tenant);
+    INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, trusted, tenant)
+    VALUES (task_id, 'turn_retried', turn.turn_id, true, head.tenant)
+    RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;
+    RETURN receipt;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.retry IS
+    'Takes up the last turn where it stopped, if it failed or was cancelled. Its results stay, and its notice goes.';
