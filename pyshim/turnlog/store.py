@@ -1,7 +1,7 @@
 """`Store` and `AsyncStore`: the same operations on a blocking and on an asyncio driver."""
 
 import copy
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Self, TypeVar
 
@@ -15,8 +15,10 @@ from turnlog._connection.modes import (
     repeat,
     repeat_async,
 )
+from turnlog._connection.nudges import WorkSignal
 from turnlog._operations import Operations
 from turnlog._operations.feeds import Request
+from turnlog._operations.news import News
 from turnlog._operations.statement import Statement
 from turnlog.models import Changes, Feed
 
@@ -31,6 +33,14 @@ class _Base(Operations):
         other = copy.copy(self)
         other.tenant = tenant
         return other
+
+    def nudge_soon(self, task_ids: Iterable[str], *, work: bool = False) -> None:
+        """Tell followers, and workers if `work`, of a commit that this store did not see.
+
+        It does not wait. On the caller's own connection or session it does nothing.
+        """
+        if tasks := [task_ids] if isinstance(task_ids, str) else list(map(str, task_ids)):
+            self._driver.tell(News(tasks, work, urgent=True))
 
     def _on(self, driver: Driver) -> Self:
         other = copy.copy(self)
@@ -61,18 +71,23 @@ class Store(_Base):
         *,
         reasoning: bool = False,
         payloads: bool = False,
-        poll: float = 0.2,
-        listen: bool = False,
+        poll: float | None = None,
+        listen: bool | None = None,
     ) -> Generator[Feed, None, None]:
-        """Yield `feed` after every poll, with no parts if nothing is new."""
+        """Yield `feed` after every nudge and poll, with no parts if nothing is new."""
         request = Request(task_id, cursor, self.tenant, reasoning, payloads)
         follower = Follower(self, request, poll, listen)
         return repeat(follower.next_feed, follower.leave)
 
     def follow(
-        self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
+        self,
+        task_id: str,
+        cursor: int = 0,
+        *,
+        poll: float | None = None,
+        listen: bool | None = None,
     ) -> Iterator[Changes]:
-        """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
+        """Yield changes as they land. A nudge cuts the wait between polls short."""
         follower = Follower(self, Request(task_id, cursor, self.tenant), poll, listen)
         return repeat(follower.next_changes, follower.leave)
 
@@ -111,20 +126,37 @@ class AsyncStore(_Base):
         *,
         reasoning: bool = False,
         payloads: bool = False,
-        poll: float = 0.2,
-        listen: bool = False,
+        poll: float | None = None,
+        listen: bool | None = None,
     ) -> AsyncGenerator[Feed, None]:
-        """Yield `feed` after every poll, with no parts if nothing is new."""
+        """Yield `feed` after every nudge and poll, with no parts if nothing is new."""
         request = Request(task_id, cursor, self.tenant, reasoning, payloads)
         follower = Follower(self, request, poll, listen)
         return repeat_async(follower.next_feed, follower.leave)
 
     def follow(
-        self, task_id: str, cursor: int = 0, *, poll: float = 0.2, listen: bool = False
+        self,
+        task_id: str,
+        cursor: int = 0,
+        *,
+        poll: float | None = None,
+        listen: bool | None = None,
     ) -> AsyncIterator[Changes]:
-        """Yield changes as they land. With `listen`, a NOTIFY cuts the wait between polls short."""
+        """Yield changes as they land. A nudge cuts the wait between polls short."""
         follower = Follower(self, Request(task_id, cursor, self.tenant), poll, listen)
         return repeat_async(follower.next_changes, follower.leave)
+
+    @asynccontextmanager
+    async def work_signal(self) -> AsyncIterator[WorkSignal]:
+        """Yield a signal whose `wait(timeout)` ends early when a turn may have become claimable."""
+        signal, nudges = WorkSignal(ASYNCIO), self._driver.nudges()
+        if nudges:
+            nudges.join(signal.hear)
+        try:
+            yield signal
+        finally:
+            if nudges:
+                nudges.leave(signal.hear)
 
     async def close(self) -> None:
         """Close the connections that the store opened itself."""

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from psycopg.rows import tuple_row
+from psycopg_pool import PoolClosed
 
 from turnlog._connection import forks
 from turnlog._connection.modes import ASYNCIO, Connection, Mode, done, enter, finish
-from turnlog._connection.pools import CallersPool, Lender, LoopPools, Pools, ProcessPools, is_idle
+from turnlog._connection.nudges import Nudges
+from turnlog._connection.pools import (
+    CallersPool,
+    LoopPools,
+    Pools,
+    ProcessPools,
+    Values,
+    execute,
+    is_idle,
+)
+from turnlog._operations.news import News, news_of
 from turnlog._operations.statement import Statement
 from turnlog._shared.lanes import InLane
 from turnlog.errors import InvalidInput, translated
@@ -36,7 +46,6 @@ AsyncSource: TypeAlias = (
     " | sqlalchemy.ext.asyncio.AsyncConnection | sqlalchemy.ext.asyncio.AsyncSession"
     " | sqlalchemy.ext.asyncio.async_scoped_session[Any]"
 )
-Values: TypeAlias = list[str | None]
 
 
 class Driver(ABC):
@@ -45,7 +54,6 @@ class Driver(ABC):
     mode: Mode
     marker = "$"
     """What a parameter's number follows in the SQL."""
-    dsn: str | None = None
     reconnects = False
     revision_checked = False
 
@@ -59,7 +67,16 @@ class Driver(ABC):
                 raise ours from None
             raise
         self.revision_checked = True
+        if news := news_of(statement):
+            self.tell(news)
         return statement.read(rows)
+
+    def nudges(self) -> Nudges | None:
+        """A caller's connection has none: when it commits, and what runs on it, are theirs."""
+        return None
+
+    def tell(self, news: News) -> None:  # noqa: B027
+        """Nudge, once what has been written so far is committed."""
 
     @abstractmethod
     def fetch(self, sql: str, values: Values, locks: str | None) -> Awaitable[list[bytes]]:
@@ -96,21 +113,6 @@ class Transaction:
         return finish(self.__aexit__(*outcome))
 
 
-async def _execute(connection: Connection, mode: Mode, sql: str, values: Values) -> list[bytes]:
-    """The one column of a result, in UTF-8. By way of `str`, JSON takes twice as long to read."""
-    cursor = mode.cursor(connection, row_factory=tuple_row)
-    if (sending := cursor.execute(sql, values)) is not cursor:  # `done`, without its cost
-        await sending
-    if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
-        await done(cursor.fetchone())
-    result = cursor.pgresult
-    rows: list[bytes] = [result.get_value(number, 0) for number in range(result.ntuples)]
-    if connection.pgconn.parameter_status(b"client_encoding") in (b"UTF8", b"SQL_ASCII"):
-        return rows
-    encoding = connection.info.encoding
-    return [row.decode(encoding).encode() for row in rows]
-
-
 class _OnConnection(Driver):
     def __init__(self, connection: Connection, mode: Mode) -> None:
         forks.refuse_inherited(connection)
@@ -118,7 +120,7 @@ class _OnConnection(Driver):
 
     def fetch(self, sql: str, values: Values, locks: str | None) -> Awaitable[list[bytes]]:
         forks.refuse_inherited(self._connection)
-        return _execute(self._connection, self.mode, sql, values)
+        return execute(self._connection, self.mode, sql, values)
 
     async def begin(self, stack: AsyncExitStack) -> Driver:
         connection: Any = self._connection
@@ -174,30 +176,25 @@ class _Pooled(Driver):
 
     reconnects = True
 
-    def __init__(self, pools: Pools, mode: Mode, dsn: str | None = None) -> None:
-        self._pools, self.mode, self.dsn = pools, mode, dsn
+    def __init__(self, pools: Pools, mode: Mode) -> None:
+        self._pools, self.mode = pools, mode
 
     async def fetch(self, sql: str, values: Values, locks: str | None) -> list[bytes]:
         lender = self._pools.current()
         if locks is None:
-            return await self._commit(lender, sql, values)
+            return await lender.commit(sql, values)
         async with InLane(lender.pool, locks, self.mode.lock):
-            return await self._commit(lender, sql, values)
+            return await lender.commit(sql, values)
 
-    async def _commit(self, lender: Lender, sql: str, values: Values) -> list[bytes]:
-        connection = await lender.borrow()
-        transactional = not connection.autocommit
-        try:
-            if transactional:
-                await done(connection.set_autocommit(True))
-            return await _execute(connection, self.mode, sql, values)
-        finally:
-            if transactional and is_idle(connection):
-                await done(connection.set_autocommit(False))
-            await lender.give_back(connection)
+    def nudges(self) -> Nudges:
+        return self._pools.current().nudges
+
+    def tell(self, news: News) -> None:
+        with suppress(PoolClosed):  # since the write, which stands
+            self.nudges().tell(news)
 
     async def begin(self, stack: AsyncExitStack) -> Driver:
-        inside = _PooledTransaction(self._pools, self.mode)
+        inside = _PooledTransaction(self._pools, self.mode, self.tell)
         stack.push_async_exit(inside.end)
         return inside
 
@@ -208,9 +205,10 @@ class _Pooled(Driver):
 class _PooledTransaction(Driver):
     """Borrows at its first statement, so that it too waits in the task's lane empty-handed."""
 
-    def __init__(self, pools: Pools, mode: Mode) -> None:
+    def __init__(self, pools: Pools, mode: Mode, tell: Callable[[News], None]) -> None:
         forks.refuse_inherited(self)
-        self._pools, self.mode = pools, mode
+        self._pools, self.mode, self._tell = pools, mode, tell
+        self._untold: list[News] = []
         self._stack: AsyncExitStack | None = AsyncExitStack()
         self._begun: Driver | None = None
         self._one_at_a_time = mode.lock()
@@ -245,18 +243,24 @@ class _PooledTransaction(Driver):
             self._one_at_a_time.release()
         return self
 
+    def tell(self, news: News) -> None:
+        self._untold.append(news)
+
     async def end(self, *outcome: Any) -> bool | None:
         stack, self._stack = self._stack, None
-        return await stack.__aexit__(*outcome) if stack else None
+        swallowed = await stack.__aexit__(*outcome) if stack else None
+        for news in self._untold if outcome[0] is None else ():
+            self._tell(news)
+        return swallowed
 
 
 def driver_for(source: Source | AsyncSource, mode: Mode) -> Driver:
     """Choose by what the source is."""
     is_async = mode is ASYNCIO
     if isinstance(source, str):
-        return _Pooled(LoopPools(source) if is_async else ProcessPools(source), mode, source)
+        return _Pooled(LoopPools(source) if is_async else ProcessPools(source), mode)
     if isinstance(source, mode.pool):
-        return _Pooled(CallersPool(source), mode)
+        return _Pooled(CallersPool(source, mode), mode)
     if isinstance(source, mode.connection):
         return _OnConnection(source, mode)
     if hasattr(source, "scalars") and hasattr(source, "stream_scalars") == is_async:

@@ -8,10 +8,11 @@ reaches only the follower whose request causes it.
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -19,9 +20,10 @@ import psycopg
 from psycopg_pool import PoolClosed
 
 from turnlog._connection.drivers import Driver
-from turnlog._connection.modes import Mode, done, listed
-from turnlog._connection.pools import connect
+from turnlog._connection.modes import Job, done
+from turnlog._connection.nudges import Nudges
 from turnlog._operations.feeds import GrowingRows, Request, ask_together
+from turnlog._operations.news import hash_of
 from turnlog.errors import Unavailable
 from turnlog.models import Changes, Feed
 
@@ -33,8 +35,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("turnlog")
 
-_GATHER_SECONDS = 0.02
-"""How long notifications are gathered before they are acted on."""
+_TICK_SECONDS = 0.2
+_TICKS_APART = 5
+_ACTIVE_SECONDS = 30
+"""How long a task is polled at every tick after news that came with no nudge."""
 
 _Answer: TypeAlias = "Future[list[bytes] | None] | asyncio.Future[list[bytes] | None]"
 """A follower's rows, or None if it must ask by itself."""
@@ -67,25 +71,36 @@ class Follower:
     """One cursor on one task."""
 
     def __init__(
-        self, store: Store | AsyncStore, request: Request, seconds: float, listen: bool
+        self,
+        store: Store | AsyncStore,
+        request: Request,
+        seconds: float | None,
+        listen: bool | None,
     ) -> None:
         self.driver, self.run, self._read_changes = store._driver, store._run, store.changes
-        if listen and self.driver.dsn is None:
-            raise ValueError("listen=True needs a store that was made from a DSN")
+        if listen and not self.driver.reconnects:
+            raise ValueError("listen=True needs a store that was made from a DSN or a pool")
         self.request, self.seconds, self.listen = request, seconds, listen
-        self.notified = self._has_asked = False
+        self.tick = _TICK_SECONDS if seconds is None else seconds
+        self.hash = hash_of(request.task_id)
+        self.nudged = self.was_nudged = self._has_asked = False
+        """Whether a nudge has come since its last read began, and whether one led to that read."""
+        self.unannounced_at = -math.inf
+        self._poll: _Poll | None = None
         self._outages, self._rows = _Outages(self.driver), GrowingRows(request.cursor)
         self._loop: object = None
 
     async def next_feed(self) -> Feed:
-        """Return what the next poll finds."""
-        rows = await self._next_rows() if self._has_asked else None
-        self._has_asked = True
+        """Return what the next nudge or poll finds."""
+        rows = await self._next_rows()
         feed = self.request.read(rows or [])
         if rows is None:
             with self._outages:
                 feed = await done(self.run(self.request.statement()))
-        self.request = self.request._replace(cursor=feed.cursor)
+        if feed.cursor != self.request.cursor:
+            self.request = self.request._replace(cursor=feed.cursor)
+        if feed.parts and not (self.was_nudged or self.nudged):
+            self.unannounced_at = time.monotonic()
         return feed
 
     async def next_changes(self) -> Changes:
@@ -101,14 +116,21 @@ class Follower:
                 return changes
 
     async def _next_rows(self) -> list[bytes] | None:
-        mode = self.driver.mode
-        if not self.driver.reconnects:  # the caller's own connection stays in the caller's thread
-            await done(mode.sleep(self.seconds))
+        """None at first, once it has joined a poll: no nudge can then fall between two reads."""
+        mode, has_asked = self.driver.mode, self._has_asked
+        self._has_asked = True
+        if not (nudges := self.driver.nudges()):  # the caller's connection stays in their thread
+            if has_asked:
+                await done(mode.sleep(self.tick))
             return None
-        self._loop, answer = mode.loop(), mode.future()
+        self._loop = mode.loop()
         with _lock():
-            poll = _polls[self._key()] = _polls.get(self._key()) or _Poll(self)
-            poll.ask(self, answer)
+            poll = _polls[self._key()] = _polls.get(self._key()) or _Poll(self, nudges)
+            if poll is not self._poll:
+                self._poll, self.was_nudged = poll, True
+                poll.add(self)
+                return None
+            poll.ask(self, answer := mode.future())
         rows: list[bytes] | None = await done(mode.result(answer))
         return rows
 
@@ -116,10 +138,9 @@ class Follower:
         """Stop following. The last to leave a poll ends it."""
         with _lock():
             if poll := _polls.get(self._key()):
-                poll.followers.discard(self)
-                poll.waiting.pop(self, None)
-                if not poll.followers:
-                    _polls.pop(self._key()).stop()
+                poll.remove(self)
+                if not poll.is_followed():
+                    _polls.pop(self._key(), None)
 
     def _key(self) -> tuple[object, ...]:
         """What those who share a poll have in common."""
@@ -135,88 +156,74 @@ def _lock() -> Any:
     return _locks.setdefault(os.getpid(), threading.RLock())
 
 
-class _Listener:
-    """A connection that listens, opened when it is needed."""
-
-    def __init__(self, dsn: str, mode: Mode) -> None:
-        self._dsn, self._mode = dsn, mode
-        self._connection: Any = None
-
-    async def hear(self) -> set[str] | None:
-        """Return the tasks that have news, or None on connecting, when any of them may have."""
-        with self._mode.heeding():
-            if self._connection is None:
-                self._connection = await connect(self._dsn, self._mode)
-                await done(self._connection.execute("LISTEN turnlog"))
-                return None
-            notices = await listed(self._connection.notifies(timeout=_GATHER_SECONDS))
-            return {notice.payload for notice in notices}
-
-    async def hang_up(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            await done(connection.close())
-
-
 class _Poll:
-    def __init__(self, first: Follower) -> None:
-        dsn, mode = first.driver.dsn, first.driver.mode
-        self._run, self._seconds = first.run, first.seconds
-        self._listener = _Listener(dsn, mode) if first.listen and dsn is not None else None
-        # A listener may poll rarely, but must not be that slow to connect again.
-        self._seconds_unheard = min(first.seconds, 1) if first.listen else first.seconds
-        self.followers, first.notified = {first}, True
-        self.waiting: dict[Follower, _Answer] = {}
-        self.stop = mode.start(self._keep_polling, "turnlog-follow")
+    """Reads for the followers that were nudged, at once, and for the others when their time comes.
+
+    By default that is every fifth tick. It is every tick where nothing listens, and for a task
+    whose writer does not nudge.
+    """
+
+    def __init__(self, first: Follower, nudges: Nudges) -> None:
+        self._run, self._nudges = first.run, nudges
+        self._tick = max(first.tick, 0.001)
+        self._ticks_apart = _TICKS_APART if first.seconds is None else 1
+        self._followers: dict[str, set[Follower]] = {}
+        """By their task's hash."""
+        self._waiting: dict[Follower, _Answer] = {}
+        self._job = Job(first.driver.mode, "turnlog-follow", self._keep_polling, self.is_followed)
+        nudges.join(self._hear, first.listen)
+
+    def is_followed(self) -> bool:
+        return bool(self._followers)
+
+    def add(self, follower: Follower) -> None:
+        self._followers.setdefault(follower.hash, set()).add(follower)
+        self._job.start()
+
+    def remove(self, follower: Follower) -> None:
+        self._waiting.pop(follower, None)
+        if others := self._followers.pop(follower.hash, set()) - {follower}:
+            self._followers[follower.hash] = others
+        if not self._followers:
+            self._nudges.leave(self._hear)
+            self._job.stop()
 
     def ask(self, follower: Follower, answer: _Answer) -> None:
-        if follower not in self.followers:
-            self.followers.add(follower)
-            follower.notified = True  # it may have missed one since it asked by itself
-        self.waiting[follower] = answer
+        self._waiting[follower] = answer
+        if follower.nudged:
+            self._job.bell.ring()
 
-    async def _keep_polling(self, sleep: Callable[[float], Any]) -> None:
-        try:
-            while self.followers:
-                if not await self._listen():
-                    await done(sleep(max(self._seconds_unheard, 0.001)))
-                if asked := self._take_waiting():
-                    await self._answer(asked)
-        finally:
-            if self._listener:
-                await self._listener.hang_up()
-
-    async def _listen(self) -> bool:
-        """Wait until a follower has news or a poll is due. Returns whether it could listen."""
-        if not (listener := self._listener):
-            return False
-        until = time.monotonic() + self._seconds
-        try:
-            while self.followers:
-                if self._notify(await listener.hear()) or time.monotonic() >= until:
-                    break
-        except (Unavailable, psycopg.Error) as error:
-            if not isinstance(error, Unavailable | psycopg.OperationalError):
-                _log.warning("follow() cannot listen, and polls instead: %s", error)
-                self._listener = None
-            await listener.hang_up()
-            return False
-        return True
-
-    def _notify(self, task_ids: set[str] | None) -> bool:
-        """Mark the followers of these tasks, or of all. Returns whether a marked one is waiting."""
-        for follower in self.followers.copy() if task_ids != set() else ():
-            if task_ids is None or str(follower.request.task_id) in task_ids:
-                follower.notified = True
-        return any(follower.notified for follower in self.waiting.copy())
-
-    def _take_waiting(self) -> dict[Request, list[_Answer]]:
+    def _hear(self, hashes: Collection[str] | None, work: bool) -> None:
         with _lock():
-            waiting, self.waiting = self.waiting, {}
+            for hash in list(self._followers) if hashes is None else hashes:
+                for follower in list(self._followers.get(hash, ())):
+                    follower.nudged, follower.unannounced_at = True, -math.inf
+                    if follower in self._waiting:
+                        self._job.bell.ring()
+
+    async def _keep_polling(self) -> None:
+        ticks, tick_at = 0, time.monotonic() + self._tick
+        while self._followers:
+            await done(self._job.bell.wait(tick_at - time.monotonic()))
+            now, active_since = time.monotonic(), math.inf
+            if is_tick := now >= tick_at:
+                ticks += 1
+                is_for_all = ticks % self._ticks_apart == 0 or not self._nudges.is_listening
+                active_since = -math.inf if is_for_all else now - _ACTIVE_SECONDS
+            if asked := self._take_waiting(active_since):
+                await self._answer(asked)
+            if is_tick:
+                tick_at = time.monotonic() + self._tick
+
+    def _take_waiting(self, active_since: float) -> dict[Request, list[_Answer]]:
+        """Those who were nudged, or who have found news that no nudge announced since then."""
         answers: dict[Request, list[_Answer]] = {}
-        for follower, answer in waiting.items():
-            follower.notified = False
-            answers.setdefault(follower.request, []).append(answer)
+        with _lock():
+            for follower, answer in self._waiting.copy().items():
+                if follower.nudged or follower.unannounced_at >= active_since:
+                    self._waiting.pop(follower, None)
+                    follower.was_nudged, follower.nudged = follower.nudged, False
+                    answers.setdefault(follower.request, []).append(answer)
         return answers
 
     async def _answer(self, asked: dict[Request, list[_Answer]]) -> None:

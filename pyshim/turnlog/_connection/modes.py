@@ -11,9 +11,10 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
+from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
@@ -86,14 +87,58 @@ class HeedingCancellation:
             raise asyncio.CancelledError
 
 
+class Bell(Protocol):
+    """Wakes the one who waits on it, or else cuts their next wait short."""
+
+    def ring(self) -> None: ...
+    def wait(self, seconds: float) -> Awaitable[bool] | bool: ...
+
+
+class _ThreadBell:
+    def __init__(self) -> None:
+        self._silent = threading.Lock()  # unlike an Event, safe to ring from a finalizer
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):
+            self._silent.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self._silent.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+
+
+class _TaskBell:
+    def __init__(self) -> None:
+        self._has_rung = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        self._has_rung = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, seconds: float) -> bool:
+        if not self._has_rung:
+            loop = asyncio.get_running_loop()
+            self._waiter, timer = loop.create_future(), loop.call_later(seconds, self._wake)
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+        has_rung, self._has_rung = self._has_rung, False
+        return has_rung
+
+
 def _in_thread(job: Step[None], name: str) -> Callable[[], object]:
-    stopped = threading.Event()
-    threading.Thread(target=lambda: finish(job(stopped.wait)), name=name, daemon=True).start()
-    return stopped.set
+    threading.Thread(target=lambda: finish(job()), name=name, daemon=True).start()
+    return lambda: None
 
 
 def _in_task(job: Step[None], name: str) -> Callable[[], object]:
-    return asyncio.create_task(job(asyncio.sleep), name=name).cancel
+    return asyncio.create_task(job(), name=name, context=Context()).cancel
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +158,8 @@ class Mode:
     callback: Callable[[Step[None]], Callable[[Any], Any]]
     """Turns a coroutine function into what a pool can call."""
     start: Callable[[Step[None], str], Callable[[], object]]
-    """Runs `job(sleep)` in the background under a name. What it returns ends that sleep."""
+    """Runs a job in the background under a name. What it returns cancels it, if that can be."""
+    bell: Callable[[], Bell]
 
 
 BLOCKING = Mode(
@@ -128,6 +174,7 @@ BLOCKING = Mode(
     heeding=nullcontext,
     callback=lambda step: lambda argument: finish(step(argument)),
     start=_in_thread,
+    bell=_ThreadBell,
 )
 ASYNCIO = Mode(
     connection=psycopg.AsyncConnection,
@@ -141,4 +188,43 @@ ASYNCIO = Mode(
     heeding=HeedingCancellation,
     callback=lambda step: step,
     start=_in_task,
+    bell=_TaskBell,
 )
+
+
+class Job:
+    """Runs `work` in the background, once at a time, and again if it ends while `is_needed`."""
+
+    def __init__(
+        self, mode: Mode, name: str, work: Step[None], is_needed: Callable[[], bool]
+    ) -> None:
+        self._mode, self._name, self._work, self._is_needed = mode, name, work, is_needed
+        self._running = threading.Lock()
+        self._cancel: Callable[[], object] = lambda: None
+        self.bell = mode.bell()
+
+    def start(self) -> None:
+        """Start it, unless it runs."""
+        if self._running.acquire(blocking=False):
+            try:
+                self._cancel = self._mode.start(self._run, self._name)
+            except RuntimeError:  # no thread can start, as at exit
+                self._running.release()
+
+    def ring(self) -> None:
+        """Start it, or wake it."""
+        self.bell.ring()
+        self.start()
+
+    def stop(self) -> None:
+        """End it for good. A thread must see for itself that it is not needed."""
+        self.bell.ring()
+        self._cancel()
+
+    async def _run(self) -> None:
+        try:
+            await self._work()
+        finally:
+            self._running.release()
+        if self._is_needed():
+            self.start()

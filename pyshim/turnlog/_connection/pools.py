@@ -6,17 +6,21 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import psycopg
 from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from turnlog._connection import forks
 from turnlog._connection.modes import ASYNCIO, BLOCKING, Connection, Mode, done, finish
+from turnlog._connection.nudges import Nudges, is_direct
 from turnlog._shared.dsn import checked_dsn
 from turnlog._shared.lanes import CONNECTING, InLane
 from turnlog.errors import Unavailable
+
+Values: TypeAlias = list[str | None]
 
 _CONNECT = {"autocommit": True, "client_encoding": "UTF8", "prepare_threshold": None}
 _POOL = {
@@ -29,19 +33,24 @@ _POOL = {
 }
 
 
-async def connect(dsn: str, mode: Mode) -> Connection:
-    """Open a connection outside any pool."""
-    try:
-        connection: Connection = await done(mode.connection.connect(dsn, **_CONNECT))
-    except psycopg.Error as error:
-        raise Unavailable(f"cannot connect to PostgreSQL: {error}") from None
-    forks.ours.add(connection)
-    return connection
-
-
 def is_idle(connection: Connection) -> bool:
     """Whether no transaction is open."""
     return connection.pgconn.transaction_status == TransactionStatus.IDLE
+
+
+async def execute(connection: Connection, mode: Mode, sql: str, values: Values) -> list[bytes]:
+    """The one column of a result, in UTF-8. By way of `str`, JSON takes twice as long to read."""
+    cursor = mode.cursor(connection, row_factory=tuple_row)
+    if (sending := cursor.execute(sql, values)) is not cursor:  # `done`, without its cost
+        await sending
+    if cursor.pgresult is None:  # in a pipeline, only fetching waits for it
+        await done(cursor.fetchone())
+    result = cursor.pgresult
+    rows: list[bytes] = [result.get_value(number, 0) for number in range(result.ntuples)]
+    if connection.pgconn.parameter_status(b"client_encoding") in (b"UTF8", b"SQL_ASCII"):
+        return rows
+    encoding = connection.info.encoding
+    return [row.decode(encoding).encode() for row in rows]
 
 
 def _was_dropped(connection: Connection) -> bool:
@@ -57,8 +66,36 @@ def _was_dropped(connection: Connection) -> bool:
 class Lender:
     """Lends a pool's connections, but none that the server has dropped."""
 
-    def __init__(self, pool: Any) -> None:
-        self.pool = pool
+    def __init__(self, pool: Any, mode: Mode) -> None:
+        self.pool, self.mode = pool, mode
+        self.nudges = Nudges(self)
+
+    async def connect(self) -> Connection:
+        """Open a connection as the pool would, but outside it."""
+        dsn, options = [
+            await done(setting() if callable(setting) else setting)
+            for setting in (self.pool.conninfo, self.pool.kwargs)
+        ]
+        options = (options or {}) | _CONNECT | {"row_factory": tuple_row}
+        try:
+            connection: Connection = await done(self.pool.connection_class.connect(dsn, **options))
+        except psycopg.Error as error:
+            raise Unavailable(f"cannot connect to PostgreSQL: {error}") from None
+        forks.ours.add(connection)
+        return connection
+
+    async def commit(self, sql: str, values: Values) -> list[bytes]:
+        """Run one statement as a transaction."""
+        connection = await self.borrow()
+        transactional = not connection.autocommit
+        try:
+            if transactional:
+                await done(connection.set_autocommit(True))
+            return await execute(connection, self.mode, sql, values)
+        finally:
+            if transactional and is_idle(connection):
+                await done(connection.set_autocommit(False))
+            await self.give_back(connection)
 
     async def borrow(self) -> Connection:
         connection: Connection
@@ -79,10 +116,8 @@ class Lender:
 
 
 async def _configure(connection: Any) -> None:
-    cursor = await done(connection.execute("SELECT pg_catalog.pg_backend_pid()"))
     forks.ours.add(connection)
-    # A pooler answers with a process id of its own, and may not keep prepared statements.
-    if await done(cursor.fetchone()) == (connection.pgconn.backend_pid,):
+    if await is_direct(connection):  # a pooler may not keep prepared statements
         connection.prepare_threshold = 0
 
 
@@ -104,8 +139,8 @@ class _OwnLender(Lender):
 
     def __init__(self, dsn: str, mode: Mode, pool_class: Any) -> None:
         configure, try_again = mode.callback(_configure), mode.callback(_try_again)
-        super().__init__(pool_class(dsn, configure=configure, reconnect_failed=try_again, **_POOL))
-        self._dsn, self._mode = dsn, mode
+        pool = pool_class(dsn, configure=configure, reconnect_failed=try_again, **_POOL)
+        super().__init__(pool, mode)
         self._spare: list[Connection] = []
         self._waiting: set[object] = set()
 
@@ -122,7 +157,7 @@ class _OwnLender(Lender):
     async def _borrow_from_pool(self) -> Connection:
         pool = self.pool
         if pool.closed:
-            async with InLane(pool, CONNECTING, self._mode.lock):
+            async with InLane(pool, CONNECTING, self.mode.lock):
                 if pool.closed:
                     await self._probe()
                     await done(pool.open())
@@ -131,7 +166,7 @@ class _OwnLender(Lender):
             return await super().borrow()
         except Unavailable:
             if pool.get_stats()["pool_size"] < pool.max_size:  # so it lacked a server, not room
-                async with InLane(pool, CONNECTING, self._mode.lock):
+                async with InLane(pool, CONNECTING, self.mode.lock):
                     await self._probe()
             raise
         finally:
@@ -139,7 +174,7 @@ class _OwnLender(Lender):
 
     async def _probe(self) -> None:
         """The pool retries in silence, so only a connection outside it tells what is wrong."""
-        await done((await connect(self._dsn, self._mode)).close())
+        await done((await self.connect()).close())
 
     async def give_back(self, connection: Connection) -> None:
         if not (self._spare or self._waiting or self.pool.closed) and is_idle(connection):
@@ -148,6 +183,12 @@ class _OwnLender(Lender):
             await super().give_back(connection)
 
     async def close(self) -> None:
+        try:
+            await self.nudges.close()
+        finally:
+            await self._close_connections()
+
+    async def _close_connections(self) -> None:
         try:
             await done(self.pool.close())
         finally:
@@ -166,12 +207,20 @@ class Pools(ABC):
         """Close the pool here, if turnlog opened it, and open no more."""
 
 
-class CallersPool(Pools):
-    """The caller's own, which stays open."""
+_callers_lenders: weakref.WeakValueDictionary[int, Lender] = weakref.WeakValueDictionary()
 
-    def __init__(self, pool: Any) -> None:
-        self._lender = Lender(pool)
+
+class CallersPool(Pools):
+    """The caller's own, which stays open. All the stores on it share its nudges."""
+
+    def __init__(self, pool: Any, mode: Mode) -> None:
+        self._lender = _callers_lenders.get(id(pool)) or Lender(pool, mode)
+        _callers_lenders[id(pool)] = self._lender
         self.current()
+
+    async def close(self) -> None:
+        if not self._lender.pool.closed:
+            await self._lender.nudges.flush()
 
     def current(self) -> Lender:
         if not self._lender.pool.closed:  # each child may open a pool that its parent only made
