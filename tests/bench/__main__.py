@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from tests.bench.chats.script import Load
 from tests.bench.contenders import PEERS, peer_class
 from tests.bench.lab import running_lab
 from tests.bench.machine import print_machine
@@ -17,6 +18,7 @@ from tests.bench.text import Author
 from tests.support.needs import CHECKOUT
 
 POSITIVE = click.FloatRange(0, min_open=True)
+COUNT = click.IntRange(1)
 
 
 async def run_sections(lab, names):
@@ -33,8 +35,8 @@ async def run_sections(lab, names):
     "--peer",
     "peers",
     multiple=True,
-    type=click.Choice([*PEERS, "none"]),
-    default=list(PEERS),
+    type=click.Choice([*PEERS, "dbos", "none"]),
+    default=[*PEERS, "dbos"],
     help="A store to compare with; may be repeated. Default: all.",
 )
 @click.option("--size", type=POSITIVE, default=1.0, help="Multiplies every size, as in 0.1.")
@@ -46,11 +48,19 @@ async def run_sections(lab, names):
     flag_value=CHECKOUT / "docs" / "performance.svg",
     help="Draw turn, held, context and append, to docs/performance.svg unless given a file.",
 )
-def main(sections, peers, size, rounds, chart):
+@click.option(
+    "--chats", type=COUNT, multiple=True, default=Load.chats, help="For live; may be repeated."
+)
+@click.option("--token-rate", type=POSITIVE, default=Load.token_rate, help="Tokens a second.")
+@click.option("--workers", type=COUNT, default=Load.workers, help="Worker processes, for live.")
+@click.option("--webs", type=COUNT, default=Load.webs, help="Web processes, for live.")
+@click.option("--sync-followers", is_flag=True, help="Follow with Store and threads, for live.")
+def main(sections, peers, size, rounds, chart, **load):
     for name in [name for name in os.environ if name.startswith("PG")]:
         del os.environ[name]  # They could lead a client to another server, or change its settings.
-    kinds = [peer_class(name) for name in dict.fromkeys(peers) if name != "none"]
+    kinds = [peer_class(name) for name in dict.fromkeys(peers) if name in PEERS]
     with running_lab(kinds, size, rounds) as lab:
+        lab.load, lab.with_dbos = Load(**load), "dbos" in peers
         print_machine(lab)
         usages = [[each.name, each.usage] for each in contenders(lab)]
         print_table("Contenders", ["", "used as"], usages)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import psycopg
 
+from tests.bench.chats.script import Load
 from tests.bench.report import Report
 from tests.bench.text import Author
 from tests.support.cluster import OWNER, Cluster, login_for
@@ -61,6 +62,8 @@ class Lab:
     peers: list
     scale: float
     effort: float
+    load: Load = field(default_factory=Load)
+    with_dbos: bool = False
     report: Report = field(default_factory=Report)
     author: Author = field(default_factory=Author)
 

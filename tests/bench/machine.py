@@ -37,6 +37,7 @@ def _listed(settings):
 def print_machine(lab):
     packages = ["turnlog", "psycopg", "sqlalchemy"]
     packages += [package for peer in lab.peers for package in peer.packages]
+    packages += ["dbos"] if lab.with_dbos else []
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     rows = [
         ["processor", f"{processor()}, {os.cpu_count()} cores"],

@@ -2,6 +2,7 @@
 
 from tests.bench.sections import (
     chat,
+    chats,
     clients,
     frameworks,
     interfaces,
@@ -49,6 +50,9 @@ SECTIONS = {
     "rendered": shapes.rendered,
     "citus": shapes.on_citus,
     "streamed": shapes.streamed,
+    "live": chats.live,
+    "live-disk": chats.disk,
+    "idle": chats.idle,
     "followers": live.followers,
     "follower-bytes": live.follower_bytes,
     "cancelled": live.cancelled,
