@@ -133,3 +133,19 @@ def test_plain_sql_with_a_local_setting_leaves_no_tenant_on_the_backend(pooled):
 
 def test_migrating_at_boot_works_through_it(pooled):
     assert [migrate.upgrade(make_conninfo(pooled, user=OWNER)) for _ in range(3)] == [False] * 3
+
+
+@pytest.mark.anyio
+async def test_followers_behind_it_poll_and_leave_no_backend_listening(pooled, server):
+    direct = make_conninfo(dsn_of(server), user=SERVICE)
+    async with turnlog.AsyncStore(pooled) as behind, turnlog.AsyncStore(direct) as beside:
+        with turnlog.Store(pooled) as writer, anyio.fail_after(60):
+            feeds = behind.follow("followed"), beside.follow("followed", poll=600)
+            for text in "123":
+                writer.append("followed", user(text))
+                assert [(await anext(feed)).redraw[-1].content for feed in feeds] == [text] * 2
+        with psycopg.connect(pooled, autocommit=True, prepare_threshold=None) as client:
+            for _ in range(4):
+                assert client.execute("SELECT pg_listening_channels()").fetchall() == []
+        for feed in feeds:
+            await feed.aclose()
