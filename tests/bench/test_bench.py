@@ -15,7 +15,7 @@ from tests.support.needs import CHECKOUT
 @pytest.mark.not_on_citus("starts servers of its own")
 def test_the_benchmark_gives_a_ratio_for_each_measure():
     sections = ["held-short", "append", "response", "step", "large", "translated", "streamed"]
-    sections += ["rendered"]
+    sections += ["rendered", "idle"]
     sections += ["scaling", "followers", "follower-bytes", "cancelled", "search", "tasks"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]
     done = subprocess.run(
@@ -31,6 +31,7 @@ def test_the_benchmark_gives_a_ratio_for_each_measure():
         *("| one step", "| cold read of", "| 1 turns of anthropic as openai_chat"),
         *("| 1 turns with 15% failed", "| claim, when large"),
         *("| a delta's commit", "| bytes to a follower", "| feed with a cancelled stream"),
+        "| statements a second",
         *("| search for a rare word, indexed", "| an owner's middle page"),
     ):
         assert re.search(r"\| \d+\.\d\dx", next(line for line in ratios if line.startswith(row)))

@@ -94,7 +94,7 @@ async def test_sustained_writes_share_their_nudges(dsn, heard, kind):
         await done(store.append(f"t{number}", user("q")))
     await done(store.close())
     payloads = heard()
-    assert len(payloads) <= 3 + (time.monotonic() - started) / 0.025
+    assert len(payloads) <= 3 + (time.monotonic() - started) / 0.05
     assert tasks_in(payloads) == hashed(*(f"t{number}" for number in range(200)))
 
 

@@ -25,7 +25,7 @@ _SPACING = 0.01
 """Seconds between urgent nudges, on average, while writes never pause."""
 _BURST = 0.05
 """How far urgent nudges may run ahead of that."""
-_PATIENCE = 0.015
+_PATIENCE = 0.04
 """How much longer other news waits, in the hope of going with an urgent nudge."""
 _LINGER = 5.0
 """How long the sender and the listener outlast their last use."""

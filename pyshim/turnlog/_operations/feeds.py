@@ -64,6 +64,10 @@ class Request(NamedTuple):
         return Feed(parts, cursor)
 
 
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
 def ask_together(requests: Sequence[Request]) -> Statement[dict[Request, list[bytes]]]:
     """One statement for requests that are all full, or all not. Each gets rows for its `read`."""
 
@@ -83,8 +87,9 @@ def ask_together(requests: Sequence[Request]) -> Statement[dict[Request, list[by
         f" turnlog.{function}(w.task_id, w.cursor, {options}w.tenant) AS r"
     )
     wanted = [
-        {"n": number} | {name: str(v) for name, v in request._asdict().items() if v is not None}
-        for number, request in enumerate(requests)
+        {"n": n, "task_id": _text(task_id), "cursor": _text(cursor), "tenant": _text(tenant)}
+        | ({"reasoning": _text(reasoning), "payloads": _text(payloads)} if options else {})
+        for n, (task_id, cursor, tenant, reasoning, payloads) in enumerate(requests)
     ]
     return Statement(template, {"": Json(wanted)}, share_out)
 

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from turnlog._operations.statement import Statement
 
 _UNSEEN = {"renew", "snapshot", "prune", "record_usage"}
-_ROUTINE = {"append", "append_event", "append_events", "advance", "dispatch", "configure"}
+_ROUTINE = {
+    *("append", "append_event", "append_events", "answer_json", "configure"),
+    *("advance", "dispatch", "hand_off", "proceed"),
+}
 _OTHER_TASKS = ("new_task_id", "child_task_id")
 
 
@@ -27,7 +30,8 @@ def news_of(statement: Statement[Any]) -> News | None:
     if statement.locks is None or (function := _function_of(statement.template)) in _UNSEEN:
         return None
     arguments = statement.arguments
-    if function in _ROUTINE:  # from outside a claim, it may be the result that a turn waits for
+    if function in _ROUTINE and not arguments.get("done"):
+        # From outside a claim, it may be the result that a turn waits for.
         is_outside = arguments.get("attempt") is None and arguments.get("event_type") != "delta"
         return News([statement.locks], work=is_outside, urgent=False)
     others = [str(arguments[name]) for name in _OTHER_TASKS if name in arguments]
