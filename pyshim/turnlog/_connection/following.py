@@ -1,6 +1,7 @@
 """How followers wait: a store's share one poll, which a thread or a task runs while there are any.
 
 A follower asks only when its consumer wants more, so a slow one misses polls and delays nobody.
+A nudge marks the followers of its tasks, and the poll reads for those as soon as they ask.
 It asks by itself the first time, and whenever the shared statement has failed. So an error
 reaches only the follower whose request causes it.
 """

@@ -30,6 +30,9 @@ _PATIENCE = 0.04
 _LINGER = 5.0
 """How long the sender and the listener outlast their last use."""
 _RETRY = 1.0
+_RETRY_IF_REFUSED = 60.0
+"""A pooler or a standby will not soon let anyone listen."""
+_OUTAGE = (Unavailable, psycopg.OperationalError)
 
 
 class Line(Protocol):
@@ -114,7 +117,7 @@ class Nudges:
 
     def _warn(self, what: str, error: Exception) -> None:
         """Once, and not of an outage, which those who write and poll report."""
-        if not (self._has_warned or isinstance(error, Unavailable | psycopg.OperationalError)):
+        if not (self._has_warned or isinstance(error, _OUTAGE)):
             self._has_warned = True
             _log.warning("%s: %s", what, error)
 
@@ -133,26 +136,28 @@ class Nudges:
         return not self._is_closed and bool({True, None} & set(self._hearers.copy().values()))
 
     async def _keep_listening(self) -> None:
-        pause = _RETRY
         while self._is_wanted():
+            pause = _RETRY_IF_REFUSED
             try:
-                await self._listen()
-                pause = 60 * _RETRY  # a pooler is in the way
-            except (Unavailable, psycopg.Error) as error:
+                if await self._listen():
+                    return
+            except _OUTAGE:
+                pause = _RETRY
+            except psycopg.Error as error:
                 self._warn("cannot listen for nudges, and polls instead", error)
             until = time.monotonic() + pause
             while self._is_wanted() and time.monotonic() < until:
                 await done(self._listening.bell.wait(_RETRY))
-            pause = _RETRY
 
-    async def _listen(self) -> None:
+    async def _listen(self) -> bool:
+        """Pass nudges on while anyone wants them. Returns False if a pooler is in the way."""
         with self._mode.heeding():
             connection: Any = await self._line.connect()
         try:
             # Through a transaction pooler, LISTEN would stay on a backend that others are given.
             with self._mode.heeding():
                 if True not in self._hearers.copy().values() and not await is_direct(connection):
-                    return
+                    return False
                 await done(connection.execute("LISTEN turnlog_nudge; LISTEN turnlog"))
             self.is_listening = True
             self._pass_on(None, work=True)
@@ -161,6 +166,7 @@ class Nudges:
                     notices = await listed(connection.notifies(timeout=0.25, stop_after=1))
                 for notice in notices:
                     self._hear(notice)
+            return True
         finally:
             self.is_listening = False
             await done(connection.close())
