@@ -125,8 +125,11 @@ async def test_followers_of_any_tenant_share_one_statement(dsn, store, kind):
     tenants = {"a": None, "b": "acme", "c": uuid.uuid4()}
     for task, tenant in tenants.items():
         store.for_tenant(tenant).append(task, user("q"))
-    feeds = [shared.for_tenant(tenant).follow(task, poll=1) for task, tenant in tenants.items()]
-    feeds.append(shared.watch("b", poll=1))
+    feeds = [
+        shared.for_tenant(tenant).follow(task, poll=1, listen=False)
+        for task, tenant in tenants.items()
+    ]
+    feeds.append(shared.watch("b", poll=1, listen=False))
     await asyncio.gather(*map(step, feeds))
     statements.clear()
     for task, tenant in tenants.items():
