@@ -6,11 +6,15 @@ CREATE TYPE turnlog.news AS (
     swept     int8multirange, -- positions at which anything may have been hidden, or shown again
     moved     int8multirange, -- positions of the openers of turns that have moved or ended
     lines     int8multirange, -- positions of all the rows to redraw, the above among them
-    streams   bigint[],       -- positions of the rows that have had deltas
-    reasoning int[],          -- the first seq of each stream of reasoning that has had deltas
+    streams   bigint[],       -- positions of the rows from before the cursor that have had deltas
+    reasoning int[],          -- the first seq of each such stream of reasoning
     calls     bigint[],       -- the call_refs that have been answered, moved or opened again
     replied   int[]           -- the turns with a new reply that may hold reasoning
 );
+
+CREATE FUNCTION turnlog._no_news() RETURNS turnlog.news
+LANGUAGE sql IMMUTABLE
+RETURN ROW(NULL, NULL, '{}', '{}', '{}', '{}', '{}', '{}', NULL, NULL)::turnlog.news;
 
 -- All that an event may have added. What follows it in its turn is newer still, so a turn's news is one range.
 CREATE FUNCTION turnlog._added_positions(role text, turn_no int, seq int) RETURNS int8range
@@ -28,6 +32,7 @@ RETURN CASE event_type
     WHEN 'compacted' THEN NULL
     ELSE covers END;
 
+-- What the events after a cursor have done, other than add to a stream.
 CREATE FUNCTION turnlog._touched_since(task text, since int) RETURNS turnlog.news
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -42,18 +47,48 @@ BEGIN
            coalesce(range_agg(turnlog._only_step(e.row_position))
                         FILTER (WHERE e.row_position IS NOT NULL
                                   AND (e.event_type <> 'delta' OR e.row_status IS NOT NULL)), '{}'),
-           array_agg(DISTINCT e.row_position) FILTER (WHERE e.event_type = 'delta' AND e.row_position IS NOT NULL),
-           array_agg(DISTINCT e.target_seq)
-               FILTER (WHERE e.event_type = 'delta' AND e.row_position IS NULL AND e.target_seq <= since),
            array_agg(c.ref) FILTER (WHERE c.ref IS NOT NULL),
            array_agg(DISTINCT e.turn_no) FILTER (WHERE e.role = 'assistant' AND e.plain IS NULL)
-    INTO news.added, news.swept, news.moved, news.lines, news.streams, news.reasoning, news.calls, news.replied
+    INTO news.added, news.swept, news.moved, news.lines, news.calls, news.replied
     FROM turnlog.trace_events e
     LEFT JOIN LATERAL unnest(CASE WHEN e.event_type IN ('retracted', 'redacted')
                                   THEN (turnlog._event_at(task, e.target_seq)).answers
                                   ELSE e.answers END) AS c (ref) ON true
     WHERE e.task_id = task AND e.seq > since;
     news.lines := news.lines + news.added + news.swept + news.moved;
+    RETURN news;
+END
+$$;
+
+-- Most reads find nothing, or only deltas that go on with a stream, and so are spared touched_since.
+-- next_seq is the last event's seq, and NULL if there is none after the cursor.
+CREATE FUNCTION turnlog._events_since(task text, since int) RETURNS turnlog.news
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    e record;
+    only_grew boolean := true;
+    streams bigint[] := '{}';
+    reasoning int[] := '{}';
+    news turnlog.news;
+BEGIN
+    FOR e IN SELECT d.seq, d.event_type = 'delta' AS is_delta, d.row_position, d.row_status, d.target_seq
+             FROM turnlog.trace_events d WHERE d.task_id = task AND d.seq > since ORDER BY d.seq LOOP
+        only_grew := only_grew AND e.is_delta AND e.row_status IS NULL AND e.target_seq <= since;
+        IF e.is_delta AND e.target_seq <= since THEN
+            IF e.row_position IS NOT NULL AND e.row_position <> ALL (streams) THEN
+                streams := streams || e.row_position;
+            ELSIF e.row_position IS NULL AND e.target_seq <> ALL (reasoning) THEN
+                reasoning := reasoning || e.target_seq;
+            END IF;
+        END IF;
+    END LOOP;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    news := CASE WHEN only_grew THEN turnlog._no_news() ELSE turnlog._touched_since(task, since) END;
+    news.streams := streams;
+    news.reasoning := reasoning;
+    news.next_seq := e.seq;
     RETURN news;
 END
 $$;
@@ -68,7 +103,6 @@ DECLARE
     head turnlog.task_heads := turnlog._read_head(task, for_tenant);
     gate bigint := CASE WHEN head.message_types <> '{}' THEN turnlog._gate_version() & 1048575 ELSE 0 END;
     since int := greatest(after_seq, 0) & 2147483647;
-    last int := turnlog._last_seq(task);
     regated boolean := gate <> greatest(after_seq, 0) >> 32;
     news turnlog.news;
 BEGIN
@@ -77,10 +111,21 @@ BEGIN
     ELSIF since > 0 AND since < head.deleted_seq THEN
         PERFORM turnlog._refuse('task_erased',
             format('task %s was deleted: drop its rows, and start again without a cursor', task));
-    ELSIF head.task_id IS NULL OR last <= since AND NOT regated THEN
+    ELSIF head.task_id IS NULL THEN
         RETURN NULL;
+    ELSIF since > 0 THEN
+        news := turnlog._events_since(task, since);
     END IF;
-    news := turnlog._touched_since(task, CASE WHEN since = 0 THEN last ELSE since END);
+    IF news.next_seq IS NULL THEN
+        IF since > 0 AND NOT regated THEN
+            RETURN NULL;
+        END IF;
+        news := turnlog._no_news();
+        news.next_seq := turnlog._last_seq(task);
+        IF news.next_seq = 0 AND NOT regated THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     IF since = 0 THEN
         news.added := turnlog._every_position();
     END IF;
@@ -88,7 +133,7 @@ BEGIN
         news.lines := turnlog._every_position();
     END IF;
     news.since := since;
-    news.next_seq := (gate << 32) + last;
+    news.next_seq := (gate << 32) + news.next_seq;
     RETURN news;
 END
 $$;

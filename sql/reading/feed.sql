@@ -25,7 +25,7 @@ DECLARE
     stream bigint;
     added json;
 BEGIN
-    FOREACH stream IN ARRAY coalesce(news.streams, '{}') LOOP
+    FOREACH stream IN ARRAY news.streams LOOP
         CONTINUE WHEN stream <@ news.lines OR NOT EXISTS (
             SELECT FROM turnlog._every_message m WHERE m.task_id = task AND m.position = stream AND NOT m.gated);
         added := turnlog._text_added(task, turnlog._slot_of(stream), news.since);
@@ -35,6 +35,9 @@ BEGIN
             RETURN NEXT ('message'::text, 'extended'::text, stream, added);
         END IF;
     END LOOP;
+    IF isempty(news.lines) THEN
+        RETURN;
+    END IF;
     RETURN QUERY
     SELECT 'message', CASE WHEN (r.shown).position IS NULL THEN 'removed' ELSE 'replaced' END, (r.line).position,
            coalesce(to_json(r.shown), json_build_object('through', (r.line).position))
@@ -171,7 +174,7 @@ DECLARE
     added json;
     first_seq int;
 BEGIN
-    FOREACH stream_seq IN ARRAY coalesce(news.reasoning, '{}') LOOP
+    FOREACH stream_seq IN ARRAY news.reasoning LOOP
         SELECT turnlog._position_of(e.turn_no, e.seq) INTO stream FROM turnlog._standing_events e
         WHERE e.task_id = task AND e.seq = stream_seq AND e.scrubbed IS NULL;
         CONTINUE WHEN stream IS NULL OR stream <@ gone;
@@ -182,6 +185,9 @@ BEGIN
             RETURN NEXT ('reasoning'::text, 'extended'::text, stream, added);
         END IF;
     END LOOP;
+    IF isempty(gone + news.added) THEN
+        RETURN;
+    END IF;
     RETURN QUERY SELECT * FROM turnlog._removals('reasoning', gone);
     SELECT least(news.since + 1, min(turnlog._earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
     -- from_seq must name an event that is there, and prune leaves gaps.
@@ -197,21 +203,6 @@ END
 $$;
 
 -- A turn's state comes last, so that a reader who stops at its ending has had all of it.
-CREATE FUNCTION turnlog._feed_parts(task text, news turnlog.news, reasoning boolean, payloads boolean)
-RETURNS SETOF turnlog.feed_part
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF reasoning THEN
-        RETURN QUERY SELECT * FROM turnlog._feed_reasoning(task, news);
-    END IF;
-    RETURN QUERY SELECT * FROM turnlog._feed_messages(task, news);
-    IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM turnlog._feed_calls(task, news, payloads);
-        RETURN QUERY SELECT * FROM turnlog._feed_turns(task, news);
-    END IF;
-END
-$$;
-
 CREATE FUNCTION turnlog.full_feed(
     task_id text, after_seq bigint DEFAULT 0, reasoning boolean DEFAULT true, payloads boolean DEFAULT true,
     tenant text DEFAULT NULL
@@ -219,12 +210,23 @@ CREATE FUNCTION turnlog.full_feed(
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     news turnlog.news := turnlog._news_since(task_id, after_seq, tenant);
+    has_parts boolean := false;
 BEGIN
     IF news.next_seq IS NULL THEN
         RETURN;
     END IF;
-    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_parts(task_id, news, reasoning, payloads) p;
-    IF NOT FOUND THEN
+    IF reasoning THEN
+        RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_reasoning(task_id, news) p;
+        has_parts := FOUND;
+    END IF;
+    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_messages(task_id, news) p;
+    has_parts := has_parts OR FOUND;
+    IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
+        RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_calls(task_id, news, payloads) p
+           UNION ALL SELECT news.next_seq, p.* FROM turnlog._feed_turns(task_id, news) p;
+        has_parts := has_parts OR FOUND;
+    END IF;
+    IF NOT has_parts THEN
         -- Or every later poll would read the same unseen events again.
         RETURN QUERY SELECT news.next_seq, 'cursor', NULL::text, NULL::bigint, NULL::json;
     END IF;

@@ -57,22 +57,26 @@ $$;
 CREATE FUNCTION turnlog._text_added(task text, stream_seq int, since int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    last_said turnlog.trace_events;
+    literals text[];
+    starts int[];
+    ends int[];
     before text;
     after text;
 BEGIN
-    SELECT d.* INTO last_said FROM turnlog.trace_events d
-    WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seq <= since
-      AND d.event_type = 'delta' AND d.text_range[1] < d.text_range[2]
-    ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1;
-    SELECT CASE WHEN bool_and(d.start = d.previous_end) THEN turnlog._shown_text(string_agg(d.literal, '')) END
-    INTO after FROM (
-        SELECT turnlog._delta_literal(d.data) AS literal, d.text_range[1] AS start,
-               lag(d.text_range[2], 1, d.text_range[1]) OVER (ORDER BY d.target_seq, d.seq) AS previous_end
-        FROM turnlog.trace_events d
-        WHERE d.task_id = task AND d.target_seq = stream_seq AND d.seq >= last_said.seq AND d.event_type = 'delta'
+    -- From the last delta that the reader has had and that said something.
+    SELECT array_agg(turnlog._delta_literal(d.data)), array_agg(d.text_range[1]), array_agg(d.text_range[2])
+    INTO literals, starts, ends FROM (
+        SELECT d.data, d.text_range FROM turnlog.trace_events d
+        WHERE d.task_id = task AND d.target_seq = stream_seq AND d.event_type = 'delta' AND d.seq >= (
+            SELECT s.seq FROM turnlog.trace_events s
+            WHERE s.task_id = task AND s.target_seq BETWEEN stream_seq AND stream_seq AND s.seq <= since
+              AND s.event_type = 'delta' AND s.text_range[1] < s.text_range[2]
+            ORDER BY s.target_seq DESC, s.seq DESC LIMIT 1)
         ORDER BY d.target_seq, d.seq) d;
-    before := turnlog._shown_text(turnlog._delta_literal(last_said.data));
+    IF starts[2:] = trim_array(ends, 1) THEN
+        before := turnlog._shown_text(literals[1]);
+        after := turnlog._shown_text(array_to_string(literals, ''));
+    END IF;
     RETURN CASE WHEN starts_with(after, before) THEN json_build_object('text', substr(after, length(before) + 1))
                 WHEN after IS NOT NULL THEN json_build_object('drop', 1, 'text', substr(after, length(before))) END;
 END

@@ -34,7 +34,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("append_events", "records"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
-    *("seen", "explain"),
+    *("seen", "explain", "nudge"),
     *("proceed", "postpone", "retry", "wake", "hand_off"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),

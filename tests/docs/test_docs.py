@@ -81,10 +81,11 @@ def signatures(name):
 
 
 def test_the_python_reference_has_every_method_with_its_arguments():
-    methods = [name for name in [*dir(Operations), "follow", "watch"] if not name.startswith("_")]
+    methods = [name for name in dir(Operations) if not name.startswith("_")]
+    methods += ["follow", "watch", "nudge_soon"]
     actual = {m: list(inspect.signature(getattr(turnlog.Store, m)).parameters)[1:] for m in methods}
     documented = signatures("docs/python.md")
-    del documented["Store"], documented["close"]
+    del documented["Store"], documented["close"], documented["work_signal"]
     assert documented == actual
 
 

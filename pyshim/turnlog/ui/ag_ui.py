@@ -125,7 +125,7 @@ def stream(
     thread_id: str | None = None,
     reasoning: bool = False,
     payloads: bool = False,
-    poll: float = 0.2,
+    poll: float | None = None,
 ) -> AsyncIterator[bytes]:
     """Return a response's body: a run that follows a turn or, with none, all that are running."""
     events = _Relay(turn_id, thread_id or task_id, run_id)

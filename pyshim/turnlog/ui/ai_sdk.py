@@ -142,7 +142,7 @@ def stream(
     continues: Mapping[str, Any] | None = None,
     reasoning: bool = False,
     payloads: bool = False,
-    poll: float = 0.2,
+    poll: float | None = None,
 ) -> AsyncIterator[bytes]:
     """Return a response's body: a turn from its start or, with no turn, what `resumeStream` wants.
 
