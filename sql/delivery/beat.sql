@@ -1,0 +1,102 @@
+-- One statement for all the turns that a worker holds. It takes only locks that are free, so it waits for nobody and
+-- can be part of no deadlock, in whatever order the turns come.
+
+CREATE TYPE turnlog.setback AS (task_id text, attempt int, outcome text, problem text);
+
+COMMENT ON TYPE turnlog.setback IS 'A turn whose beat did not go through. outcome is lost, locked or refused.';
+
+-- A member as it was written, with any NUL or half a surrogate pair: its escapes are hidden from the parser meanwhile.
+CREATE FUNCTION turnlog._member_as_written(source json, key text) RETURNS json
+LANGUAGE sql STABLE
+RETURN replace(replace(
+    (replace(replace(source::text, '\/', '\//'), '\u', '\/u')::json -> key)::text, '\/u', '\u'), '\//', '\/')::json;
+
+-- Stores one turn's deltas, and renews its lease once a third of that has passed. NULL if all is well.
+CREATE FUNCTION turnlog._beat_turn(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
+LANGUAGE plpgsql AS $$
+DECLARE
+    readable json := turnlog._readable(entry);
+    task text := readable ->> 'task_id';
+    holder int := turnlog._whole_number(readable, 'attempt');
+    deltas json := CASE WHEN json_array_length(readable -> 'deltas') > 0
+        THEN turnlog._member_as_written(entry, 'deltas') END;
+    given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL THEN turnlog._member_as_written(entry, 'meta') END;
+    is_due boolean;
+    delta json;
+BEGIN
+    IF task IS NULL OR holder IS NULL THEN
+        PERFORM turnlog._refuse('invalid_input', 'each turn of a beat needs a "task_id" and an "attempt"');
+    END IF;
+    for_tenant := coalesce(readable ->> 'tenant', for_tenant);
+    SELECT t.due_at < clock_timestamp() + lease * 2 / 3 INTO is_due
+    FROM turnlog.task_heads h JOIN turnlog.turns t ON t.task_id = h.task_id AND t.turn_no = h.live_turn
+    WHERE h.task_id = task AND h.tenant = for_tenant AND NOT h.erased
+      AND NOT turnlog._is_closed_to(holder, t.attempt, t.delivery_status, t.due_at, t.ending);
+    IF NOT FOUND THEN
+        RETURN ROW(task, holder, 'lost'::text, NULL::text);
+    ELSIF deltas IS NULL AND NOT is_due THEN
+        RETURN NULL;
+    END IF;
+    PERFORM FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN ROW(task, holder, 'locked'::text, NULL::text);
+    ELSIF is_due THEN
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)
+        VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
+    END IF;
+    FOR delta IN SELECT json_array_elements(deltas) LOOP
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, meta, tenant)
+        VALUES (task, 'delta', delta, holder, given_meta, for_tenant);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- The same in a subtransaction. A turn whose deltas are refused still has its lease renewed.
+CREATE FUNCTION turnlog._beat_turn_apart(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
+LANGUAGE plpgsql AS $$
+DECLARE
+    readable json := turnlog._readable(entry);
+    setback turnlog.setback;
+BEGIN
+    RETURN turnlog._beat_turn(entry, lease, for_tenant);
+EXCEPTION WHEN SQLSTATE 'TL000' OR data_exception OR program_limit_exceeded THEN -- TL000 is any of turnlog's own
+    IF readable -> 'deltas' IS NOT NULL THEN
+        setback := turnlog._beat_turn_apart(turnlog._without_keys(readable, '{deltas}'), lease, for_tenant);
+    END IF;
+    IF setback.outcome = 'lost' THEN
+        RETURN setback;
+    END IF;
+    RETURN ROW(readable ->> 'task_id', substring(readable ->> 'attempt' FROM '^[0-9]{1,9}$')::int,
+               CASE WHEN SQLSTATE IN ('TL005', 'TL006', 'TL010') THEN 'lost' ELSE 'refused' END, SQLERRM);
+END
+$$;
+
+CREATE FUNCTION turnlog.beat(turns json, lease interval DEFAULT '1 minute', tenant text DEFAULT NULL)
+RETURNS SETOF turnlog.setback
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    entry json;
+    setbacks turnlog.setback[];
+BEGIN
+    IF json_typeof(turns) IS DISTINCT FROM 'array' OR (lease > '0') IS NOT TRUE THEN
+        PERFORM turnlog._refuse('invalid_input', 'beat takes a JSON array of turns, and a positive lease');
+    END IF;
+    tenant := turnlog.current_tenant(tenant);
+    BEGIN -- All the turns share one subtransaction, unless something is refused.
+        FOR entry IN SELECT json_array_elements(turns) LOOP
+            setbacks := setbacks || turnlog._beat_turn(entry, lease, tenant);
+        END LOOP;
+    EXCEPTION WHEN SQLSTATE 'TL000' OR data_exception OR program_limit_exceeded THEN
+        setbacks := '{}';
+        FOR entry IN SELECT json_array_elements(turns) LOOP
+            setbacks := setbacks || turnlog._beat_turn_apart(entry, lease, tenant);
+        END LOOP;
+    END;
+    RETURN QUERY SELECT s.* FROM unnest(setbacks) s WHERE s.outcome IS NOT NULL;
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.beat IS
+    'Stores the deltas of many claimed turns and renews the leases that are due. '
+    'Returns those that are lost, locked or refused.';
