@@ -36,9 +36,7 @@ BEGIN
         RETURN ROW(task, holder, 'lost'::text, NULL::text);
     ELSIF deltas IS NULL AND NOT is_due THEN
         RETURN NULL;
-    END IF;
-    PERFORM FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
-    IF NOT FOUND THEN
+    ELSIF (turnlog._try_lock(task)).task_id IS NULL THEN
         RETURN ROW(task, holder, 'locked'::text, NULL::text);
     ELSIF is_due THEN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)

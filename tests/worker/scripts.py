@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import turnlog
 from tests.support.durable import PATIENCE_SECONDS
-from tests.support.talk import story
+from tests.support.talk import calls, story
 
 
 class Script:
@@ -37,7 +37,7 @@ async def drain(store, handler, **options):
 @asynccontextmanager
 async def working(store, handler, **options):
     """A worker that runs during the block, and is then stopped."""
-    worker = turnlog.Worker(store, handler, poll=0.02, **options)
+    worker = turnlog.Worker(store, handler, **{"poll": 0.02} | options)
     async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as group:
         group.create_task(worker.run())
         yield worker
@@ -51,3 +51,15 @@ async def until(condition):
 
 def states(store, task="t"):
     return [message.delivery_status for message in store.messages(task) if message.role == "user"]
+
+
+def calling(*ids, **options):
+    return calls("openai_chat", *ids, **options)
+
+
+def outputs(store, task="t"):
+    return [entry[2] for entry in story(store.context(task)) if entry[0] == "result"]
+
+
+def events(store, event_type, task="t"):
+    return [event for event in store.events(task) if event.event_type == event_type]

@@ -7,21 +7,21 @@ import pytest
 import turnlog
 from tests.support.talk import story, user
 from tests.worker.scripts import Script, agent
-from turnlog._operations import context as reading
 
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
 def received(monkeypatch):
-    """The text that the database has sent for each read of a context."""
-    reads, decode = [], reading._context
+    """The text that the database has sent for each statement."""
+    reads, run = [], turnlog.AsyncStore._run
 
-    def recording(rows, held):
-        reads.append(b"".join(rows).decode())
-        return decode(rows, held)
+    def recording(store, statement):
+        read = statement.read
+        statement.read = lambda rows: reads.append(b"".join(rows).decode()) or read(rows)
+        return run(store, statement)
 
-    monkeypatch.setattr(reading, "_context", recording)
+    monkeypatch.setattr(turnlog.AsyncStore, "_run", recording)
     return reads
 
 

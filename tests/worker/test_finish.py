@@ -48,6 +48,11 @@ def anthropic_events(reason, *content):
     return list(providers.anthropic_stream(reply | {"content": list(content)}))
 
 
+def gemini_chunks(reason, **said):
+    chunks = stopped("gemini", None, **said), stopped("gemini", reason)
+    return [chunk | {"responseId": "one"} for chunk in chunks]
+
+
 def cut_off(format):
     """A stream that reaches its limit within a call, or just after one."""
     if format == "anthropic":
@@ -63,7 +68,7 @@ def cut_off(format):
         details = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         *events, last = providers.responses_stream(providers.responses_reply(1) | details)
         return [*events, last | {"type": "response.incomplete"}]
-    return [stopped("gemini", None, call="a"), stopped("gemini", "MAX_TOKENS")]
+    return gemini_chunks("MAX_TOKENS", call="a")
 
 
 async def assert_never_runs(store, async_store, first, format):
@@ -108,7 +113,7 @@ THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "seal"}
     ("format", "events", "reason"),
     [
         ("gemini", [stopped("gemini", "MALFORMED_FUNCTION_CALL")], "MALFORMED_FUNCTION_CALL"),
-        ("gemini", [stopped("gemini", None), stopped("gemini", "SAFETY")], "refusal (SAFETY)"),
+        ("gemini", gemini_chunks("SAFETY"), "refusal (SAFETY)"),
         ("anthropic", anthropic_events("max_tokens", THOUGHT), "length (max_tokens)"),
         ("anthropic", anthropic_events("end_turn"), "empty"),
     ],

@@ -10,27 +10,20 @@ import pytest
 
 import turnlog
 from tests.support.checks import NOTICE, chat, held, lapse
-from tests.support.talk import assistant, calls, response, shown, story, user
-from tests.worker.scripts import Script, agent, drain, states, until, working
+from tests.support.talk import assistant, response, shown, user
+from tests.worker.scripts import (
+    Script,
+    agent,
+    calling,
+    drain,
+    events,
+    outputs,
+    states,
+    until,
+    working,
+)
 
-pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(autouse=True)
-def question(store):
-    store.submit("t", user("Go"), "q")
-
-
-def calling(*ids, **options):
-    return calls("openai_chat", *ids, **options)
-
-
-def outputs(store):
-    return [entry[2] for entry in story(store.context("t")) if entry[0] == "result"]
-
-
-def events(store, event_type):
-    return [event for event in store.events("t") if event.event_type == event_type]
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("question")]
 
 
 def test_the_worker_is_loaded_only_when_asked_for():
@@ -132,7 +125,8 @@ async def test_a_handler_that_loses_the_database_is_started_again(store, async_s
         if turn.claim.claims == 1:
             raise turnlog.Unavailable("restarting")
 
-    await drain(async_store, handler)
+    async with working(async_store, handler):
+        await until(lambda: not store.queue())
     assert (len(events(store, "delivery_claimed")), states(store)) == (2, ["completed"])
 
 
@@ -147,8 +141,9 @@ async def test_a_handler_that_ignores_its_calls_fails_rather_than_spins(store, a
 
 
 async def test_an_empty_reply_is_not_asked_for_again(store, async_store):
-    await drain(async_store, agent(Script(assistant(None))))
-    assert states(store) == ["completed"]
+    model = Script(assistant(None), "Again")
+    await drain(async_store, agent(model))
+    assert (model.replies, states(store)) == (["Again"], ["failed"])
 
 
 async def test_the_next_worker_runs_only_what_has_no_result(store, async_store):

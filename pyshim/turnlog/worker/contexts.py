@@ -1,13 +1,15 @@
 """The contexts of a worker's recent tasks, so that a task's next turn reads only what is new."""
 
 import copy
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 from cachetools import LRUCache
 
-from turnlog import AsyncStore, Context, Format
+from turnlog import Context, Format, Next
+from turnlog.worker.lease import Lease
 from turnlog.worker.outages import patiently
 
 
@@ -15,14 +17,28 @@ class HeldContexts:
     """Nothing here can be stale: the database decides at each read how much of it still stands."""
 
     def __init__(self, size: int) -> None:
-        self._held: LRUCache[tuple[str | None, str, Format], Context] = LRUCache(size)
+        self._held: LRUCache[tuple[str, str, Format], Context] = LRUCache(size)
 
-    async def read(self, store: AsyncStore, task_id: str, format: Format, **window: Any) -> Context:
+    async def read(self, lease: Lease, format: Format, **window: Any) -> Context:
         """Return a context that the caller may change."""
-        key = store.tenant, task_id, format
+        key = _key(lease, format)
         held = self._held.pop(key, None)
-        self._held[key] = await patiently(store.context, task_id, format, held=held, **window)
-        return _own_copy(self._held[key])
+        context = await patiently(lease.store.context, key[1], format, held=held, **window)
+        self._held[key] = context
+        return _own_copy(context)
+
+    async def proceed(self, lease: Lease, format: Format, **arguments: Any) -> Next:
+        """Return what comes next, with any context as one that the caller may change."""
+        key = _key(lease, format)
+        next = await lease.proceed(format, held=self._held.get(key), **arguments)
+        if next.context is None:
+            return next
+        self._held[key] = next.context
+        return replace(next, context=_own_copy(next.context)) if next.action == "reply" else next
+
+
+def _key(lease: Lease, format: Format) -> tuple[str, str, Format]:
+    return lease.claim.tenant, lease.claim.task_id, format
 
 
 def _own_copy(context: Context) -> Context:

@@ -1,16 +1,18 @@
-"""Gathers a stream's tokens into a few deltas a second."""
+"""What a turn's model has streamed, until the database has it."""
 
 import asyncio
+import json
 from collections import Counter
-from contextlib import suppress
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
-from turnlog.worker.lease import Lease
-from turnlog.worker.outages import patiently
+from turnlog._shared.codec import encode
 
 Kind = Literal["text", "reasoning"]
 
-_GATHER_SECONDS = 0.25
+_MAX_CHARACTERS = 32_000
+"""In one delta, so that a backlog cannot make a beat too long to keep the leases."""
 
 
 def _joined(pieces: list[str]) -> str:
@@ -19,53 +21,67 @@ def _joined(pieces: list[str]) -> str:
 
 
 class Deltas:
-    """Sends the first piece at once. What is unsent at the end is left to the finished reply."""
+    """Gathers pieces for the beat. What is unsent at a stream's end is left to the reply."""
 
-    def __init__(self, lease: Lease, meta: Any) -> None:
-        self._lease, self._meta = lease, meta
+    def __init__(self, hurry: Callable[[], None]) -> None:
+        self._hurry = hurry
+        self._meta: Any = None
         self._unsent: dict[Kind, list[str]] = {}
         self._offsets: Counter[Kind] = Counter()
-        self._has_news, self._is_over = asyncio.Event(), asyncio.Event()
+        self._on_its_way: dict[str, Any] = {}
+        self._has_landed = asyncio.Event()
+        self.is_open = self.has_first_piece = False
 
-    async def __aenter__(self) -> Self:
-        self._sending = asyncio.create_task(self._send())
-        return self
+    @contextmanager
+    def stream(self, meta: Any) -> Iterator[None]:
+        """Take the pieces of one reply. A `meta` that is no JSON fails here, and not the beat."""
+        self._meta = None if meta is None else json.loads(encode(meta, "meta"))
+        self._offsets.clear()
+        self.is_open = True
+        try:
+            yield
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Take no more of this reply."""
+        self._unsent.clear()
+        self.is_open = self.has_first_piece = False
 
     def add(self, kind: Kind, text: str | None) -> None:
-        """Take a piece, or raise the error with which an earlier one was refused."""
-        if self._sending.done():
-            self._sending.result()
-        if text:
+        """Take a piece."""
+        if text and self.is_open:
+            if kind not in self._unsent and not self._offsets[kind]:
+                self.has_first_piece = True
+                self._hurry()
             self._unsent.setdefault(kind, []).append(text)
-            self._has_news.set()
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent or self._on_its_way)
+
+    def take(self) -> dict[str, Any]:
+        """Return what a beat should carry: the same again, until `land` is called."""
+        self.has_first_piece = False
+        if self._unsent and not self._on_its_way:
+            deltas = [self._next_delta(kind) for kind in list(self._unsent)]
+            self._on_its_way = {"deltas": deltas, "meta": self._meta}
+            self._has_landed.clear()
+        return self._on_its_way
+
+    def _next_delta(self, kind: Kind) -> dict[str, Any]:
+        text, offset = _joined(self._unsent.pop(kind)), self._offsets[kind]
+        if len(text) > _MAX_CHARACTERS:
+            text, self._unsent[kind] = text[:_MAX_CHARACTERS], [text[_MAX_CHARACTERS:]]
+        self._offsets[kind] += len(text)
+        return {"text": text, "offset": offset, "kind": kind}
+
+    def land(self) -> None:
+        """Note that the database has stored or refused what was taken."""
+        self._on_its_way = {}
+        self._has_landed.set()
+
+    async def landed(self) -> None:
         """Wait for a delta that is on its way, since after the reply it would begin another."""
-        self._is_over.set()
-        self._has_news.set()
-        if kind is asyncio.CancelledError:
-            self._sending.cancel()
-        # If one was refused, the reply will be.
-        await asyncio.gather(self._sending, return_exceptions=True)
-
-    async def _send(self) -> None:
-        store, (task_id, turn_id, attempt) = self._lease.store, self._lease.fence
-        while await self._has_news.wait() and not self._is_over.is_set():
-            self._has_news.clear()
-            unsent, self._unsent = self._unsent, {}
-            for kind, pieces in unsent.items():
-                text = _joined(pieces)
-                await patiently(
-                    store.delta,
-                    task_id,
-                    text,
-                    offset=self._offsets[kind],
-                    kind=kind,
-                    turn_id=turn_id,
-                    attempt=attempt,
-                    meta=self._meta,
-                )
-                self._offsets[kind] += len(text)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_GATHER_SECONDS):
-                    await self._is_over.wait()
+        while self._on_its_way:
+            await self._has_landed.wait()

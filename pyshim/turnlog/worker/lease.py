@@ -1,13 +1,16 @@
 """A worker's hold on one turn."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from turnlog import (
     AsyncStore,
     Claim,
+    Format,
+    Next,
     NotFound,
     OtherTenant,
     StaleAttempt,
@@ -15,53 +18,47 @@ from turnlog import (
     TurnEnded,
     WrongState,
 )
+from turnlog.worker.deltas import Deltas
 from turnlog.worker.outages import patiently
 
 LOST = (TurnEnded, StaleAttempt, TaskErased, NotFound, OtherTenant)
 """How a write is refused once its turn is cancelled, given to another worker, or removed."""
 
-_WATCH_SECONDS = 0.4
-
 
 class Lease:
-    def __init__(self, store: AsyncStore, claim: Claim, seconds: float) -> None:
+    def __init__(self, store: AsyncStore, claim: Claim, hurry: Callable[[], None]) -> None:
         self.store = store.for_tenant(claim.tenant)
         self.claim = claim
-        self._seconds = seconds
-        self._changing = asyncio.Lock()  # or a turn that has just been handed over would look lost
+        self.deltas = Deltas(hurry)
+        self.confirmed_at = monotonic()
+        self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done once the turn is lost, or the lease may have run out."""
+        self._is_proceeding = False
         self._owed: set[asyncio.Task[None]] = set()
         self._guarded: set[asyncio.Task[None]] = set()
+
+    def __str__(self) -> str:
+        return f"turn {self.claim.turn_id!r} of task {self.claim.task_id!r}"
 
     @property
     def fence(self) -> tuple[str, str, int]:
         """The arguments by which a claim is moved."""
         return self.claim.task_id, self.claim.turn_id, self.claim.attempt
 
-    async def advance(self) -> None:
-        """Go over to a steering message's turn, if one waits."""
-        async with self._changing:
-            self.claim = await patiently(self.store.advance, *self.fence)
+    async def proceed(self, format: Format | None = None, **arguments: Any) -> Next:
+        """Ask what comes next, and go on with the claim that is then in force."""
+        await self.deltas.landed()
+        self._is_proceeding = True
+        try:
+            next = await patiently(self.store.proceed, *self.fence, format, **arguments)
+        finally:
+            self._is_proceeding = False
+        self.claim = next.claim or self.claim
+        return next
 
-    async def keep(self) -> None:
-        """Renew the lease, and return once the turn is lost, or the lease may have run out."""
-        now = asyncio.get_running_loop().time
-        renewed = now()
-        with suppress(TimeoutError, *LOST):
-            async with asyncio.timeout(self._seconds) as expiry:
-                while True:
-                    await asyncio.sleep(min(_WATCH_SECONDS, self._seconds / 3))
-                    async with self._changing:
-                        if now() - renewed >= self._seconds / 3:
-                            await patiently(self.store.renew, *self.fence)
-                            renewed = now()
-                            expiry.reschedule(renewed + self._seconds)
-                        elif not await self._is_held():
-                            return
-
-    async def _is_held(self) -> bool:
-        """A read, so that watching adds nothing to the log."""
-        queue = await patiently(self.store.queue, self.claim.task_id)
-        return any(entry.attempt == self.claim.attempt and entry.lease_until for entry in queue)
+    def stands_on(self, claim: Claim) -> bool:
+        """Whether to lose this claim is to lose the turn: `proceed` may trade it for another."""
+        return claim.attempt == self.claim.attempt and not self._is_proceeding
 
     async def release(self) -> None:
         """End the lease early, so that the next worker need not wait for it."""

@@ -6,18 +6,26 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import contextmanager, suppress
 
-from turnlog import AsyncStore, Claim, InvalidInput
+import psycopg
+
+from turnlog import AsyncStore, Claim, InvalidInput, TurnlogError
 from turnlog.worker.attempt import Handler, attempt
+from turnlog.worker.beat import Beat
 from turnlog.worker.contexts import HeldContexts
-from turnlog.worker.lease import Lease
 from turnlog.worker.outages import log, may_pass
+from turnlog.worker.spans import turn_span
+from turnlog.worker.timeouts import Duration, seconds
+from turnlog.worker.turn import Turn
+
+_CLAIMS_AT_ONCE = 8
 
 
-def _seconds(duration: timedelta | float) -> float:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+async def _cancel(*tasks: asyncio.Task[object]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Worker:
@@ -32,10 +40,11 @@ class Worker:
         handler: Handler,
         *,
         concurrency: int = 10,
-        lease: timedelta | float = 30,
-        grace: timedelta | float = 20,
-        poll: timedelta | float = 0.2,
+        lease: Duration = 30,
+        grace: Duration = 20,
+        poll: Duration = 0.2,
         max_attempts: int | None = None,
+        max_steps: int | None = None,
         held_contexts: int = 100,
         any_tenant: bool = False,
         name: str | None = None,
@@ -43,53 +52,100 @@ class Worker:
         if not isinstance(store, AsyncStore):
             raise TypeError(f"Worker takes an AsyncStore, not {type(store).__name__}")
         self._store, self._handler, self._concurrency = store, handler, concurrency
-        self._lease, self._grace, self._poll = map(_seconds, (lease, grace, poll))
+        self._lease, self._grace, self._poll = map(seconds, (lease, grace, poll))
         if concurrency < 1 or held_contexts < 1 or self._poll <= 0:
             raise InvalidInput("concurrency and held_contexts must be at least 1, and poll above 0")
+        if max_steps is not None and max_steps < 1:
+            raise InvalidInput("max_steps must be at least 1")
+        self._max_steps = max_steps
         self._contexts = HeldContexts(held_contexts)
         self._max_attempts, self._any_tenant, self._name = max_attempts, any_tenant, name
         self._running: set[asyncio.Task[None]] = set()
-        self._stopping = asyncio.Event()
+        self._stopping, self._may_claim = asyncio.Event(), asyncio.Event()
         self._has_connected = self._is_cut_off = False
 
     def stop(self) -> None:
         """Do as on SIGTERM: claim no more, and give up the turns that outlast `grace`."""
         self._stopping.set()
+        self._may_claim.set()
 
     async def run(self, *, until_idle: bool = False) -> None:
         """Work until stopped or, if asked, until there is no work. A cancel gives up its turns."""
+        beat = Beat(self._store, self._lease)
+        beating = asyncio.create_task(beat.run())
         stopped = asyncio.create_task(self._stopping.wait())
-        working = asyncio.create_task(self._work(stopped, until_idle))
+        listening = asyncio.create_task(self._listen())
+        working = asyncio.create_task(self._work(beat, until_idle))
+        tasks = [beating, stopped, listening, working]
         with self._stopping_on_sigterm():
             try:
-                await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
-                if (await asyncio.wait([working], timeout=self._grace))[0]:
-                    working.result()
+                ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                if stopped in ended:
+                    ended, _ = await asyncio.wait([working], timeout=self._grace)
+                for task in ended:
+                    task.result()
             finally:
-                tasks = [stopped, working, *self._running]
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
-                self._stopping = asyncio.Event()
+                try:
+                    await _cancel(stopped, listening, working, *self._running)
+                finally:  # last, because a guarded tool needs its lease to the end
+                    self._stopping, self._may_claim = asyncio.Event(), asyncio.Event()
+                    await _cancel(beating)
 
-    async def _work(self, stopped: asyncio.Task[object], until_idle: bool) -> None:
+    async def _listen(self) -> None:
+        async with self._store.work_signal() as work:
+            while True:
+                await work.wait(self._poll)
+                self._may_claim.set()
+
+    async def _work(self, beat: Beat, until_idle: bool) -> None:
+        """The more claims in a row have found a turn, the more are sent at once."""
+        streak = 0
         while not self._stopping.is_set():
-            has_room, was_idle = len(self._running) < self._concurrency, not self._running
-            if has_room and (claim := await self._claim()):
-                lease = Lease(self._store, claim, self._lease)
-                task = asyncio.create_task(attempt(lease, self._handler, self._contexts))
-                self._running.add(task)
-                task.add_done_callback(self._running.discard)
-            elif until_idle and was_idle and not self._is_cut_off:
+            self._may_claim.clear()
+            was_idle = not self._running
+            room = 0 if beat.is_behind and not was_idle else self._concurrency - len(self._running)
+            tries = min(room, max(streak, 1), _CLAIMS_AT_ONCE)
+            claims = [c for c in await asyncio.gather(*(self._claim() for _ in range(tries))) if c]
+            await self._begin(beat, claims)
+            if claims and len(claims) == tries:
+                streak = 0 if any(claim.alone for claim in claims) else streak + tries
+            elif until_idle and was_idle and not (claims or self._is_cut_off):
                 return
             else:
-                await asyncio.wait(
-                    [stopped, *self._running],
-                    timeout=self._poll,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
+                streak = 0
+                await self._may_claim.wait()
         if self._running:
             await asyncio.wait(self._running)
+
+    async def _begin(self, beat: Beat, claims: list[Claim]) -> None:
+        """A turn that must run alone may kill this process, so no other may even wait here."""
+        for claim in claims:
+            if not claim.alone:
+                self._start(beat, claim, after=[])
+        if suspects := [claim for claim in claims if claim.alone]:
+            giving_back = [asyncio.create_task(self._give_back(claim)) for claim in suspects[1:]]
+            await asyncio.wait([self._start(beat, suspects[0], [*self._running, *giving_back])])
+
+    async def _give_back(self, claim: Claim) -> None:
+        store = self._store.for_tenant(claim.tenant)
+        with suppress(TurnlogError, psycopg.Error):  # then its lease will lapse
+            await store.postpone(claim.task_id, claim.turn_id, claim.attempt, 0)
+
+    def _start(
+        self, beat: Beat, claim: Claim, after: list[asyncio.Task[None]]
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._attempt(beat, claim, after))
+        self._running.add(task)
+        task.add_done_callback(self._make_room)
+        return task
+
+    async def _attempt(self, beat: Beat, claim: Claim, after: list[asyncio.Task[None]]) -> None:
+        with beat.keeping(claim) as lease, turn_span(claim):
+            await attempt(lease, Turn(lease, self._contexts, self._max_steps), self._handler, after)
+
+    def _make_room(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        self._may_claim.set()
 
     async def _claim(self) -> Claim | None:
         """An outage is waited out only once a claim has been through: a wrong DSN is an error."""

@@ -1,5 +1,6 @@
 """What a handler is given."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,31 +13,41 @@ from turnlog import (
     Format,
     InvalidInput,
     OpenCall,
+    StaleAttempt,
     TooLarge,
+    TurnEnded,
     TurnlogError,
+    WrongState,
 )
 from turnlog.worker.contexts import HeldContexts
-from turnlog.worker.deltas import Deltas
+from turnlog.worker.deltas import Kind
+from turnlog.worker.later import Later, model_may_recover
 from turnlog.worker.lease import Lease
 from turnlog.worker.outages import log, patiently
+from turnlog.worker.spans import model_span, tool_span
 from turnlog.worker.streams import Model, Reply, reply_in
-from turnlog.worker.tools import ToolError, bound
+from turnlog.worker.timeouts import MODEL_SECONDS, TOOL_SECONDS, Duration, limit, unless_silent
+from turnlog.worker.tools import ToolError, bound, is_our_cancel, within
 
-_MAY_HAVE_RUN = "This tool call was started, but its result was lost. It may have run."
+_outliving: set[asyncio.Task[None]] = set()
+"""Guarded tools that run on past their timeout. The event loop would not keep them."""
 
 
 class Parked(BaseException):
-    """Leaves a handler whose calls await approval. Like a cancel, it passes `except Exception`."""
+    """Leaves a handler whose turn must wait. Like a cancel, it passes `except Exception`."""
 
 
 class Turn:
     """A claimed turn. A handler may be started on it several times, and goes on where it was."""
 
-    def __init__(self, lease: Lease, contexts: HeldContexts) -> None:
-        self._lease, self._contexts = lease, contexts
+    def __init__(self, lease: Lease, contexts: HeldContexts, max_steps: int | None) -> None:
+        self._lease, self._contexts, self._max_steps = lease, contexts, max_steps
         self._handed_out: list[OpenCall] = []
-        self.asking: list[str] = []
-        """The calls for which approval is requested when the handler stops."""
+        self._asking: list[str] = []
+        self._overdue: list[asyncio.Task[None]] = []
+        self._has_stopped = False
+        self.passing_error: BaseException | None = None
+        """The model's last error, if that is one to wait out."""
 
     @property
     def store(self) -> AsyncStore:
@@ -48,30 +59,42 @@ class Turn:
         """The present claim. It changes when `step` takes a steering message."""
         return self._lease.claim
 
+    @property
+    def meta(self) -> Any:
+        """The `meta` of the turn's question."""
+        return self.claim.meta
+
     async def step(
-        self, model: Model, format: Format, *, meta: Any = None, **window: Any
+        self,
+        model: Model,
+        format: Format,
+        *,
+        meta: Any = None,
+        timeout: Duration | None = MODEL_SECONDS,
+        **window: Any,
     ) -> list[OpenCall]:
         """Return the calls to run next, or none when the turn has its answer.
 
-        `model(context)` is called only if no call is open and the context awaits a reply.
-        `meta` goes with the reply and its deltas, and `window` to the store's `context`.
+        `model(context)` is called only if no call is open and the context awaits a reply, and may
+        be silent for `timeout`. `meta` goes with the reply and its deltas, and `window` to the
+        store's `context`.
         """
-        if self.asking:
+        silence = limit(timeout)
+        if self._asking or self.has_overdue_tool():
             raise Parked
-        answered = None
-        while not (calls := await self._open_calls()):
-            await self._lease.advance()
-            context = await self.context(format, **window)
-            # A reply that added nothing would be asked for again without end.
-            if not context.awaits_reply or context.received == answered:
-                return []
-            answered = context.received
-            await self._reply(model, context, format, meta)
-        return calls
+        while True:
+            next = await self._contexts.proceed(
+                self._lease, format, max_steps=self._max_steps, **window
+            )
+            if next.action == "stop":
+                raise self._stopped(next.reason)
+            if next.action != "reply" or next.context is None:
+                return self._hand_out(next.calls)
+            await self._reply(model, next.context, format, meta, silence)
 
     async def context(self, format: Format, **window: Any) -> Context:
         """Return the context as it is now, reading only what has changed."""
-        return await self._contexts.read(self.store, self.claim.task_id, format, **window)
+        return await self._contexts.read(self._lease, format, **window)
 
     async def run(
         self,
@@ -80,34 +103,98 @@ class Turn:
         *,
         ask: bool = False,
         once: bool = False,
+        timeout: Duration | None = TOOL_SECONDS,
     ) -> None:
         """Call `tool(**call.arguments)`, and store its output or its failure.
 
-        With `once` it runs at most once, and no cancel stops it halfway. `ask` does the same,
-        and runs it only when approved.
+        With `once` it runs at most once, and neither a cancel nor `timeout` stops it halfway.
+        `ask` does the same, and runs it only when approved.
         """
-        if call.dispatched:
-            return await self.answer(call, _MAY_HAVE_RUN, is_error=True)
+        longest = limit(timeout)
+        if call.dispatched:  # never from `step`, whose next `proceed` answers it
+            return
         try:
             run_tool = bound(call, tool)
         except ToolError as error:
             return await self.answer(call, str(error), is_error=True)
         if call.approval == "asked" or (ask and call.approval is None):
-            return self.asking.append(call.call)
+            return self._asking.append(call.call)
         if once or call.approval:
-            return await self._lease.despite_cancel(self._run_once(call, run_tool), guarded=True)
-        await self._run(call, run_tool)
+            guarded = self._run_once(call, run_tool, longest)
+            return await self._lease.despite_cancel(guarded, guarded=True)
+        await self._run(call, within(longest, run_tool), may_run_again=True)
 
-    async def _run_once(self, call: OpenCall, run_tool: Callable[[], Any]) -> None:
-        await patiently(self.store.dispatch, *self._lease.fence, call.call)
-        await self._run(call, run_tool)
+    async def hand_off(self, call: OpenCall, timeout: Duration | None = None) -> None:
+        """Leave the call's result to someone else's `answer`. The turn waits without a worker."""
+        task_id, _, attempt = self._lease.fence
+        with suppress(WrongState):  # the result has come already
+            await patiently(self.store.hand_off, task_id, call.call, attempt, timeout)
 
-    async def _run(self, call: OpenCall, run_tool: Callable[[], Any]) -> None:
+    async def spawn(
+        self,
+        call: OpenCall,
+        child_task_id: str,
+        message: Any,
+        *,
+        format: Format | None = None,
+        meta: Any = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        """Hand the call off to a sub-agent, whose last reply or failure answers it."""
+        task_id, _, attempt = self._lease.fence
+        await patiently(
+            self.store.spawn,
+            task_id,
+            call.call,
+            child_task_id,
+            message,
+            format=format,
+            meta=meta,
+            wait=True,
+            attempt=attempt,
+            timeout=timeout,
+        )
+
+    def has_overdue_tool(self) -> bool:
+        """Whether a guarded tool has outlasted its timeout, and still has no result."""
+        return not all(running.done() for running in self._overdue)
+
+    async def finish(self) -> None:
+        """Tell the database that the handler has left."""
+        if self._asking:
+            await patiently(self.store.request_approval, *self._lease.fence, self._asking)
+        elif not self._has_stopped:
+            await self._lease.proceed(done=True)
+
+    async def _run_once(
+        self, call: OpenCall, run_tool: Callable[[], Any], longest: float | None
+    ) -> None:
+        """An error result would invite the model to repeat what may yet take effect."""
         try:
-            output = await run_tool()
+            await patiently(self.store.dispatch, *self._lease.fence, call.call)
+        except WrongState:  # someone else has answered it meanwhile
+            return
+        running = asyncio.create_task(self._run(call, run_tool, may_run_again=False))
+        _outliving.add(running)
+        running.add_done_callback(_outliving.discard)
+        try:
+            if (await asyncio.wait([running], timeout=longest))[0]:
+                return running.result()
+        except asyncio.CancelledError:
+            running.cancel()
+            raise
+        log.warning("tool %r of %s has outlasted its timeout, and runs on", call.name, self._lease)
+        self._overdue.append(running)
+
+    async def _run(self, call: OpenCall, run_tool: Callable[[], Any], may_run_again: bool) -> None:
+        try:
+            with tool_span(self.claim, call):
+                output = await run_tool()
         except ToolError as error:
             await self.answer(call, str(error), is_error=True)
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if is_our_cancel(error) or (isinstance(error, Later) and may_run_again):
+                raise
             log.exception("tool %r failed in task %r", call.name, self.claim.task_id)
             await self.answer(call, f"The tool failed: {type(error).__name__}.", is_error=True)
         else:
@@ -130,19 +217,34 @@ class Turn:
 
         await self._lease.despite_cancel(store_result())
 
-    async def _open_calls(self) -> list[OpenCall]:
-        calls = await patiently(self.store.open_calls, self.claim.task_id, self.claim.turn_id)
+    def _stopped(self, reason: str | None) -> BaseException:
+        """What a write to the turn would now raise, unless it only waits."""
+        self._has_stopped = True
+        if reason == "waiting":
+            return Parked()
+        return (StaleAttempt if reason == "lost" else TurnEnded)(f"{self._lease} is {reason}")
+
+    def _hand_out(self, calls: list[OpenCall]) -> list[OpenCall]:
         if calls and calls == self._handed_out:
             raise RuntimeError(f"the handler neither ran nor answered its call of {calls[0].name}")
         self._handed_out = list(calls)
         return calls
 
-    async def _reply(self, model: Model, context: Context, format: Format, meta: Any) -> None:
-        reply = reply_in(format)
+    async def _reply(
+        self, model: Model, context: Context, format: Format, meta: Any, silence: float | None
+    ) -> None:
+        reply, deltas = reply_in(format), self._lease.deltas
+
+        def show(kind: Kind, text: str | None) -> None:
+            heard()
+            deltas.add(kind, text)
+
         try:
-            async with Deltas(self._lease, meta) as deltas:
-                messages, format = await reply.read(model, context, deltas.add)
-        except BaseException:
+            with model_span(self.claim, reply), deltas.stream(meta):
+                async with unless_silent(silence) as heard:
+                    messages, format = await reply.read(model, context, show)
+        except BaseException as error:
+            self.passing_error = error if model_may_recover(error, reply.response) else None
             await self._lease.despite_cancel(self._record_cost(reply))
             raise
         await self._lease.despite_cancel(self._store_reply(reply, messages, format, context, meta))
@@ -151,6 +253,7 @@ class Turn:
         self, reply: Reply, messages: Any, format: Format, seen: Context, meta: Any
     ) -> None:
         task_id, turn_id, attempt = self._lease.fence
+        await self._lease.deltas.landed()
         try:
             await patiently(
                 self.store.append,
