@@ -44,6 +44,7 @@ from turnlog.models import (
     Receipt,
     Records,
     Removal,
+    Setback,
     Snapshot,
     Status,
     Stored,
@@ -57,7 +58,7 @@ from turnlog.models import (
 from turnlog.store import AsyncStore, Store
 
 if TYPE_CHECKING:
-    from turnlog.worker import ToolError, Turn, Worker
+    from turnlog.worker import Later, ToolError, Turn, Worker
 
 __all__ = [
     "ALL",
@@ -77,6 +78,7 @@ __all__ = [
     "Hit",
     "InvalidInput",
     "KeyConflict",
+    "Later",
     "Message",
     "Next",
     "NotFound",
@@ -91,6 +93,7 @@ __all__ = [
     "Removal",
     "SchemaError",
     "SeqMismatch",
+    "Setback",
     "Snapshot",
     "Source",
     "StaleAttempt",
@@ -121,7 +124,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         """Load the worker only when it is asked for."""
-        if name not in ("ToolError", "Turn", "Worker"):
+        if name not in ("Later", "ToolError", "Turn", "Worker"):
             raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
         from turnlog import worker
 

@@ -115,6 +115,16 @@ class OpenCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Setback:
+    """A turn whose part of a `beat` did not go through."""
+
+    task_id: str | None
+    attempt: int | None
+    outcome: Literal["lost", "locked", "refused"]
+    problem: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Reasoning:
     """Readable reasoning, from a message or from deltas."""
 

@@ -23,7 +23,8 @@ DECLARE
 BEGIN
     IF turnlog._lacks_question(turn) THEN
         RETURN turnlog._end_turn(e, turn, 'cancelled');
-    ELSIF data ->> 'reason' IS NOT NULL AND tries >= coalesce(turnlog._whole_number(data, 'max_tries'), 10) THEN
+    ELSIF data ->> 'reason' IS NOT NULL AND (turn.delivery_status = 'dispatched' -- another try would repeat its effects
+          OR tries >= coalesce(turnlog._whole_number(data, 'max_tries'), 10)) THEN
         RETURN turnlog._end_turn(e, turn, 'failed');
     END IF;
     e.delivery := 'pending';

@@ -31,7 +31,7 @@ UI_CALLS = {
 SERVICE_CALLS = UI_CALLS | {
     *("append", "append_event", "retract", "rewind", "compact", "fork", "submit", "claim"),
     *("renew", "dispatch", "suspend", "requeue", "complete", "fail", "cancel"),
-    *("append_events", "records"),
+    *("append_events", "records", "beat"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
     *("seen", "explain", "nudge"),

@@ -8,7 +8,6 @@ from botocore.awsrequest import AWSResponse
 
 import turnlog
 from tests.context.test_gemini_and_bedrock_sdks import BLOCKS, bedrock_events, event_frame
-from tests.support.checks import NOTICE
 from tests.support.durable import PATIENCE_SECONDS
 from tests.support.talk import shown, user
 from tests.worker.scripts import drain, states, until, working
@@ -101,7 +100,7 @@ async def test_a_stream_that_breaks_off_is_no_reply(store, async_store):
     async with working(async_store, one_step(model)):
         await until(lambda: is_streaming(store))
         model.go_on.set()
-    assert [m.content for m in store.messages("t")[1:]] == [TEXT, NOTICE]
+    assert (store.messages("t")[1:], store.queue()[0].waits_for) == ([], "time")
     assert store.tool_calls("t") == []
 
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 from google import genai
 
-from tests.support.checks import NOTICE, valid_context
+from tests.support.checks import valid_context
 from tests.support.providers import INPUT_TOKENS, MODEL, OUTPUT_TOKENS, TEXT, Provider, halves
 from tests.support.talk import shown, user
 from tests.worker.scripts import drain, states, until
@@ -142,10 +142,7 @@ async def test_a_reply_is_shown_as_it_streams_and_then_stored_whole(
 async def test_a_stream_that_breaks_off_is_no_reply(store, async_store, client, way):
     provider = Trickle(lambda: is_streaming(store), cut=True)
     await drain(async_store, steps(1, *model_of(client, way, provider.http_client)))
-    assert [(m.status, m.content) for m in store.messages("t")[1:]] == [
-        ("interrupted", TEXT),
-        ("notice", NOTICE),
-    ]
+    assert (store.messages("t")[1:], store.queue()[0].waits_for) == ([], "time")
     assert store.tool_calls("t") == []
 
 

@@ -20,6 +20,7 @@ from turnlog._connection.pools import (
     Pools,
     ProcessPools,
     Values,
+    close_if_read_only,
     execute,
     is_idle,
 )
@@ -220,6 +221,7 @@ class _PooledTransaction(Driver):
             lender = self._pools.current()
             connection = await lender.borrow()
             self._stack.push_async_callback(lender.give_back, connection)
+            self._stack.push_async_exit(lambda _, error, __: close_if_read_only(connection, error))
             await enter(self._stack, connection.transaction())
             self._begun = _OnConnection(connection, self.mode)
         return self._begun

@@ -63,6 +63,12 @@ def _was_dropped(connection: Connection) -> bool:
     return False
 
 
+async def close_if_read_only(connection: Connection, error: BaseException | None) -> None:
+    """After a failover, only a new connection reaches the new primary."""
+    if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+        await done(connection.close())
+
+
 class Lender:
     """Lends a pool's connections, but none that the server has dropped."""
 
@@ -92,6 +98,9 @@ class Lender:
             if transactional:
                 await done(connection.set_autocommit(True))
             return await execute(connection, self.mode, sql, values)
+        except Exception as error:
+            await close_if_read_only(connection, error)
+            raise
         finally:
             if transactional and is_idle(connection):
                 await done(connection.set_autocommit(False))

@@ -8,6 +8,7 @@ from typing import Any
 from turnlog._operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog._operations.sdks import from_sdk
 from turnlog._operations.statement import Statement, many, one, write
+from turnlog._operations.traces import current_traceparent
 from turnlog._shared.codec import decoder
 from turnlog.models import Attachment, Format, Hit, Receipt, Subtask, Version
 
@@ -148,7 +149,7 @@ class Chat(Base):
             wait=wait,
             attempt=attempt,
             timeout=timeout,
-            traceparent=traceparent,
+            traceparent=traceparent or current_traceparent(),
         )
 
     @operation

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from turnlog._operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog._operations.sdks import from_sdk
 from turnlog._operations.statement import Json, Statement, many, query
+from turnlog._operations.traces import current_traceparent
 from turnlog._shared.codec import decoder
 from turnlog.models import (
     Claim,
@@ -42,7 +43,7 @@ class Delivery(Base):
             meta=meta,
             expected_seq=expected_seq,
             if_busy=if_busy,
-            traceparent=traceparent,
+            traceparent=traceparent or current_traceparent(),
         )
 
     @operation

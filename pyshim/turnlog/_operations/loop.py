@@ -8,6 +8,7 @@ from typing import Any
 
 from turnlog._operations.base import Base, Duration, operation
 from turnlog._operations.statement import Statement, query
+from turnlog._operations.traces import current_traceparent
 from turnlog._shared.codec import decoder
 from turnlog.models import Action, Claim, Context, Format, Next, OpenCall, Receipt
 
@@ -139,7 +140,7 @@ class Loop(Base):
             turn_id=turn_id,
             queued=queued,
             meta=meta,
-            traceparent=traceparent,
+            traceparent=traceparent or current_traceparent(),
         )
 
     @operation

@@ -16,6 +16,7 @@ from tests.bench.sections import (
     shapes,
     steps,
     upgrade,
+    worker,
 )
 
 SECTIONS = {
@@ -34,6 +35,7 @@ SECTIONS = {
     "pydantic-ai": frameworks.pydantic_ai,
     "openai-agents": frameworks.openai_agents,
     "clients": clients.run,
+    "statements": worker.statements,
     "scaling": scaling.run,
     "search": chat.search,
     "tasks": chat.task_list,
