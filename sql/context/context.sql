@@ -8,7 +8,7 @@ RETURN concat('{', '"' || preamble_key || '":' || preamble || ',', '"' || tools_
 
 -- All that an answer has beside its items, as JSON.
 CREATE FUNCTION turnlog._trailer(
-    rules turnlog.format_traits, now turnlog.cursor, tail turnlog.context_tail, replaces int
+    rules turnlog.format_traits, now turnlog.cursor, tail turnlog.context_tail, replaces int, is_exact boolean
 ) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -18,6 +18,7 @@ BEGIN
         '{"key":"', rules.list_key, '","seq":', now.seq, ',"awaits_reply":', (tail.awaits_reply IS NOT FALSE)::text,
         ',"system":' || tail.preamble || ',"system_key":"' || rules.preamble_key || '"', ',"replaces":' || replaces,
         ',"tools":' || tail.tools || ',"tools_key":"' || rules.tools_key || '"',
+        ',"tokens":' || now.tokens, CASE WHEN NOT is_exact THEN ',"exact":false' END,
         CASE WHEN now.task IS NOT NULL THEN ',"cursor":' || to_json(json_strip_nulls(to_json(now))::text)::text END,
         '}');
 END
@@ -28,22 +29,23 @@ $$;
 CREATE FUNCTION turnlog.context_rows(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
     step int DEFAULT NULL, cursor text DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
-    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL,
+    limits json DEFAULT NULL
 ) RETURNS TABLE (turn_no int, messages text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET work_mem = '32MB' AS $$
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog._read_head(task_id, tenant);
-    f turnlog.frame := turnlog._frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
+    f turnlog.frame := turnlog._frame_of(
+        head, format, ROW(last_turns, max_bytes, step, max_tokens, bytes_per_token, NULL), at_seq, seen_by);
     task text := f.task_id;
-    fingerprint bigint := turnlog._fingerprint_of(f, head.rebuilt_at, max_tokens, bytes_per_token);
+    fingerprint bigint := turnlog._fingerprint_of(f, head.rebuilt_at, limits);
     held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog._still_held(f, cursor, fingerprint) END;
     whole int8multirange; -- what the request shows, with what the caller holds
     now turnlog.cursor;
 BEGIN
-    IF max_tokens IS NOT NULL THEN
-        f := turnlog._within_tokens(f, max_tokens, bytes_per_token,
-            CASE WHEN (held.plan).anchor < held.resume THEN held.plan END);
+    IF f.has_media OR max_tokens IS NOT NULL OR limits IS NOT NULL THEN
+        f := turnlog._fitted(f, limits, held);
     END IF;
     now := turnlog._cursor_of(f, fingerprint);
     whole := f.shown;
@@ -56,7 +58,7 @@ BEGIN
     -- A lateral join is a nested loop, so the rows come in the order of the pieces, and within one in the index's.
     RETURN QUERY
     SELECT turnlog._turn_of(coalesce(m.step, p.step)),
-           coalesce(m.text, p.messages, turnlog._trailer(f.rules, now, p.tail, held.items))
+           coalesce(m.text, p.messages, turnlog._trailer(f.rules, now, p.tail, held.items, f.is_exact))
     FROM turnlog._pieces(f, whole) p
     LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog._stored_messages s
                        WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until
@@ -71,8 +73,9 @@ COMMENT ON FUNCTION turnlog.context_rows IS
 CREATE FUNCTION turnlog.context_since(
     task_id text, cursor text DEFAULT NULL, format text DEFAULT NULL, last_turns int DEFAULT NULL,
     max_bytes int DEFAULT NULL, step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
-    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL,
-    OUT context json, OUT replaces int, OUT next_cursor text, OUT seq int, OUT awaits_reply boolean
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL, limits json DEFAULT NULL,
+    OUT context json, OUT replaces int, OUT next_cursor text, OUT seq int, OUT awaits_reply boolean,
+    OUT tokens int, OUT exact boolean
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     list text;
@@ -81,13 +84,16 @@ BEGIN
     SELECT string_agg(r.messages, ',') FILTER (WHERE r.turn_no IS NOT NULL),
            min(r.messages) FILTER (WHERE r.turn_no IS NULL)
     INTO list, trailer FROM turnlog.context_rows(
-        task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq, max_tokens, bytes_per_token, seen_by) r;
+        task_id, format, last_turns, max_bytes, step, cursor, tenant, at_seq, max_tokens, bytes_per_token, seen_by,
+        limits) r;
     context := turnlog._fragment(trailer ->> 'key', trailer ->> 'system_key', (trailer -> 'system')::text,
                                  trailer ->> 'tools_key', (trailer -> 'tools')::text, list);
     replaces := trailer ->> 'replaces';
     next_cursor := trailer ->> 'cursor';
     seq := trailer ->> 'seq';
     awaits_reply := trailer ->> 'awaits_reply';
+    tokens := trailer ->> 'tokens';
+    exact := trailer -> 'exact' IS NULL;
 END
 $$;
 
@@ -98,11 +104,12 @@ COMMENT ON FUNCTION turnlog.context_since IS
 CREATE FUNCTION turnlog.context(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
     step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL,
-    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL
+    max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL, limits json DEFAULT NULL
 ) RETURNS json
 LANGUAGE sql STABLE
 RETURN (turnlog.context_since(
-    task_id, NULL, format, last_turns, max_bytes, step, tenant, at_seq, max_tokens, bytes_per_token)).context;
+    task_id, NULL, format, last_turns, max_bytes, step, tenant, at_seq, max_tokens, bytes_per_token, NULL, limits
+)).context;
 
 COMMENT ON FUNCTION turnlog.context IS
     'What the model gets: {"messages": ...}, {"input": ...} or {"system": ..., "messages": ...}. '
@@ -113,4 +120,5 @@ LANGUAGE sql STABLE
 RETURN (turnlog.context_since(task_id, tenant => tenant, seen_by => coalesce(seq, 0))).context;
 
 COMMENT ON FUNCTION turnlog.seen IS
-    'The request that a reply was made from, through today''s gate and without what has since been redacted.';
+    'The request that a reply was made from, through today''s gate and without what has since been redacted. '
+    'It is a reconstruction if the reply named none: explain_reply says which.';

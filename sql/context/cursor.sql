@@ -7,6 +7,9 @@ CREATE TYPE turnlog.cursor AS (
     cut         turnlog.cut,
     holds_from  bigint, -- NULL with no cut
     media_cost  int,
+    asked       turnlog.asked,
+    tokens      int,
+    mix         turnlog.mix, -- see rates.sql
 
     -- What a later read needs to send only what is new.
     nonce       int,
@@ -17,19 +20,19 @@ CREATE TYPE turnlog.cursor AS (
     items       int     -- and how many of the context's items came from there on
 );
 
--- A hash of the arguments, and of all else outside the turns that a context depends on. f has no budget's cut yet.
-CREATE FUNCTION turnlog._fingerprint_of(f turnlog.frame, rebuilt_at timestamptz, max_tokens int, bytes_per_token real)
-RETURNS bigint
+-- A hash of the arguments, and of all else outside the turns that a context depends on. f has only a window's cut.
+CREATE FUNCTION turnlog._fingerprint_of(f turnlog.frame, rebuilt_at timestamptz, limits json) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN hashtextextended(ROW(
     (f).format, (f).gates, (f).cut, (f).changed_seq, (f).marks, extract(epoch FROM rebuilt_at),
-    max_tokens, bytes_per_token
+    ((f).asked).max_tokens, ((f).asked).bytes_per_token, limits
 )::text, 0);
 
 -- All but resume and items, which are known only once the context has been written.
 CREATE FUNCTION turnlog._cursor_of(f turnlog.frame, fingerprint bigint) RETURNS turnlog.cursor
 LANGUAGE sql IMMUTABLE
 RETURN ROW((f).seq, (f).format, (f).gates[cardinality((f).gates)], (f).cut, nullif((f).holds_from, 0), (f).media_cost,
+           (f).asked, (f).tokens, CASE WHEN ((f).rates).words IS NOT NULL THEN ((f).estimate).mix END,
            (f).nonce, hashtext((f).task_id), fingerprint, (f).plan, NULL, NULL)::turnlog.cursor;
 
 CREATE FUNCTION turnlog._parsed_cursor(cursor json) RETURNS turnlog.cursor

@@ -1,13 +1,12 @@
--- Why a row of the transcript is not in a frame; NULL if it is. windowed is what it showed before any budget.
-CREATE FUNCTION turnlog._left_out_because(seq int, step bigint, f turnlog.frame, windowed int8multirange)
-RETURNS text
+-- Why an event's step is not in a frame; NULL if it is.
+CREATE FUNCTION turnlog._left_out_because(seq int, step bigint, f turnlog.frame) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN seq > (f).seq THEN 'later'
     WHEN step <@ (f).shown THEN NULL
     WHEN step <@ (f).summarised THEN 'summarised'
     WHEN NOT step <@ (f).standing THEN CASE WHEN step >= upper((f).standing) THEN 'queued' ELSE 'other_version' END
-    WHEN NOT step <@ windowed THEN 'window'
+    WHEN step < ((f).asked).window_start OR ((f).cut).question IS NULL THEN 'window' -- only a budget's has a question
     ELSE 'max_tokens' END;
 
 CREATE FUNCTION turnlog._explanation(reason text) RETURNS text
@@ -22,7 +21,23 @@ RETURN CASE reason
     WHEN 'gated' THEN 'The model gets the same placeholder as the user.'
     WHEN 'failure' THEN 'The model gets the step and the reason in place of this notice.'
     WHEN 'media_left_out' THEN 'Its images and files gave way to fit max_tokens.'
+    WHEN 'media_over_limit' THEN 'Its images and files gave way, since the provider takes only so many.'
     WHEN 'media_not_carried' THEN 'It has an attachment that this format cannot carry. The model gets the rest.'
+    -- Only explain_request gives these.
+    WHEN 'not_carried' THEN 'This format cannot carry it.'
+    WHEN 'no_result' THEN 'The call has no result, so the model is told that its outcome is unknown.'
+    WHEN 'no_result_yet' THEN 'The call has no result, and the model is told why.'
+    WHEN 'result_left_out' THEN 'Its result gave way to fit max_tokens.'
+    WHEN 'result_clipped' THEN 'The middle of its result gave way to fit max_tokens.'
+    WHEN 'arguments_clipped' THEN 'The middle of its arguments gave way to fit max_tokens.'
+    WHEN 'renamed' THEN 'The call has another id or name here, since this format would refuse its own.'
+    WHEN 'stale_reasoning' THEN 'This reasoning was signed over another request, so the provider would refuse it.'
+    WHEN 'rewritten' THEN 'It is written anew, since the provider might refuse it as it was stored.'
+    WHEN 'instructions' THEN 'Only the model gets instructions.'
+    WHEN 'tools' THEN 'Only the model gets the tools'' definitions.'
+    WHEN 'summary' THEN 'It stands for the messages that are summarised.'
+    WHEN 'model_only' THEN 'This message is for the model alone.'
+    WHEN 'filler' THEN 'The format needs a message here, so turnlog has added one.'
 END;
 
 -- Whether a message has an attachment of which the format writes no more than of one that has no source.
@@ -49,28 +64,26 @@ $$;
 CREATE FUNCTION turnlog.explain(
     task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
     step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL, max_tokens int DEFAULT NULL,
-    bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL
+    bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL, limits json DEFAULT NULL
 ) RETURNS TABLE ("position" bigint, seq int, turn_id text, role text, sent boolean, reason text, explanation text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     head turnlog.task_heads := turnlog._read_head(task_id, tenant);
-    f turnlog.frame := turnlog._frame_of(head, format, last_turns, max_bytes, step, at_seq, seen_by);
+    f turnlog.frame := turnlog._fitted(turnlog._frame_of(head, format,
+        ROW(last_turns, max_bytes, step, max_tokens, bytes_per_token, NULL), at_seq, seen_by), limits, NULL);
     task text := f.task_id;
     wanted text := f.format;
-    -- With seen_by, the frame has its reply's cut already. A cut with a question is a budget's.
-    windowed int8multirange := CASE WHEN (f.cut).question IS NULL THEN f.shown ELSE f.standing END;
 BEGIN
-    IF max_tokens IS NOT NULL THEN
-        f := turnlog._within_tokens(f, max_tokens, bytes_per_token, NULL);
-    END IF;
     RETURN QUERY
     SELECT r.position, r.seq, r.turn_id, r.role, r.because IS NULL, coalesce(r.because, r.difference),
            turnlog._explanation(coalesce(r.because, r.difference))
     FROM (SELECT t.position, t.seq, t.turn_id::text COLLATE "default" AS turn_id, t.role,
-                 turnlog._left_out_because(t.seq, e.step, f, windowed) AS because,
+                 turnlog._left_out_because(t.seq, e.step, f) AS because,
                  CASE WHEN t.gated THEN 'gated' WHEN t.status = 'notice' THEN 'failure'
                       WHEN e.media > 0 AND e.step <@ f.cleared THEN 'media_left_out'
+                      WHEN e.media > 0 AND e.step < (f.cut).media_until + ((f.cut).media_dropped IS NOT NULL)::int
+                          THEN 'media_over_limit'
                       WHEN e.media IS NULL OR e.format = wanted THEN NULL
                       WHEN turnlog._loses_media(e.format, e.data, wanted) THEN 'media_not_carried' END AS difference
           FROM turnlog._gated_transcript t, LATERAL (

@@ -27,17 +27,12 @@ RETURN CASE
     WHEN next_taken_as IN ('text', 'text and calls') THEN taken_as = 'nothing' AND is_first
     ELSE next_taken_as IN ('exchange', 'nothing') END;
 
--- What a frame's messages in other formats need:
---   own              steps to render, which may then end in another role, or come to nothing
---   need_neighbours  the instructions and the steps of turn 0 among those
---   also             steps to render whose roles are certain, so that they need no neighbours for that reason:
---                    a user's message, and two steps that must be written as one message
---   translated       a range that holds all the rest
-CREATE FUNCTION turnlog._foreign_steps(
-    f turnlog.frame, OUT own int8multirange, OUT need_neighbours int8multirange, OUT also int8multirange,
-    OUT translated int8multirange
-) LANGUAGE plpgsql STABLE AS $$
+-- The survey's rule for messages in other formats. Only rendered, and not mended, are the steps whose roles are certain:
+-- a user's message, and two steps that must be written as one message.
+CREATE FUNCTION turnlog._foreign_steps(f turnlog.frame) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    needs turnlog.survey;
     task text := f.task_id;
     wanted text := f.format;
     rules turnlog.format_traits := f.rules;
@@ -46,20 +41,21 @@ DECLARE
     alternates boolean := rules.alternates;
     up_to int := f.seq;
 BEGIN
-    SELECT coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need IN ('own', 'need_neighbours')), '{}'),
-           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'need_neighbours'), '{}'),
-           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'also'), '{}')
+    SELECT coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need IN ('mended', 'exposed')), '{}'),
+           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'exposed'), '{}'),
+           coalesce(range_agg(turnlog._only_step(step)) FILTER (WHERE need = 'rendered'), '{}')
                + coalesce(range_agg(int8range(step, next_step, '[]')) FILTER (WHERE joins_next), '{}') * f.shown,
            turnlog._positions(coalesce(min(step) FILTER (WHERE need IS NULL), 0),
                               coalesce(max(step) FILTER (WHERE need IS NULL) + 1, 0)) * f.shown
-    INTO own, need_neighbours, also, translated
+    INTO needs.mended, needs.exposed, needs.rendered, needs.translated
     FROM (
         SELECT step, next_step, is_foreign, CASE
-                   WHEN is_foreign AND (role = 'system' OR step < turnlog._position_of(1)) THEN 'need_neighbours'
-                   WHEN taken_as = 'parsed' THEN CASE WHEN role = 'user' THEN 'also' ELSE 'own' END
+                   WHEN is_foreign AND (role = 'system' OR step < turnlog._position_of(1)) THEN 'exposed'
+                   WHEN taken_as = 'parsed' THEN CASE WHEN role = 'user' THEN 'rendered' ELSE 'mended' END
                    WHEN next_step = step THEN CASE
-                       WHEN NOT turnlog._go_together(taken_as, turnlog._slot_of(step) = seq, next_taken_as) THEN 'own' END
-                   WHEN taken_as = 'nothing' THEN 'own' END AS need,
+                       WHEN NOT turnlog._go_together(taken_as, turnlog._slot_of(step) = seq, next_taken_as)
+                       THEN 'mended' END
+                   WHEN taken_as = 'nothing' THEN 'mended' END AS need,
                joins_replies AND next_step > step AND (is_foreign OR next_taken_as <> 'stored')
                    AND CASE WHEN alternates THEN turnlog._runs_on(role, next_role, rules)
                             ELSE role = 'assistant' AND next_role = 'assistant' END AS joins_next
@@ -76,5 +72,6 @@ BEGIN
                 ORDER BY l.step, l.seq) e) AS messages
         OFFSET 0) AS judged
     WHERE is_foreign OR need IS NOT NULL OR joins_next;
+    RETURN needs;
 END
 $$;

@@ -16,18 +16,29 @@ CREATE TYPE turnlog.frame AS (
     cut          turnlog.cut,    -- NULL if nothing has been cut
     cleared      int8multirange, -- the positions whose results and media give way
     holds_from   bigint,         -- every read since this step was the last has had the same cut. 0 with no cut
-    media_cost   int,            -- under a budget: the bytes that an image or a file counts as
-    plan         turnlog.plan,   -- under a budget: what the next read may start from
+    asked        turnlog.asked,
+    is_exact     boolean,        -- false if it is a guess at what a reply was made from
+    is_fitted    boolean,        -- its cut is one that a reply has kept, so no limit or budget may add to it
+    media_cost   int,            -- in a request of revision 0002: the bytes that an image or a file counted as
+    keeps_parts  boolean,        -- every step is rendered, and each piece has its parts; see explain_request.sql
     summary_seq  int,            -- the event whose summary is sent
     configured_seq int,          -- the event whose instructions and tools are sent
     changed_seq  int,            -- the event that last changed what comes before the turns
     marks        jsonb,          -- by seq, the lifetimes of the cache marks that a message keeps
     gates        bigint[],       -- see gate_states
     is_mixed     boolean,        -- the task has messages that this format cannot take as stored
+    has_media    boolean,        -- the task has images or files, or may have
     has_signed   boolean,        -- the task has signed reasoning or a digest; see signed_reasoning.sql
     outdated     turnlog.outdated_digest[], -- see digests.sql
     at_start     boolean,        -- nothing comes before shown: not in what the caller holds, nor in what is measured
-    at_end       boolean         -- nothing comes after it
+    at_end       boolean,        -- nothing comes after it
+
+    -- Under a budget.
+    bytes_per_token real,        -- see sizes.sql
+    rates        turnlog.rates,  -- NULL if the caller has fixed bytes_per_token
+    plan         turnlog.plan,   -- what the next read may start from
+    estimate     turnlog.measure, -- of all that the request shows,
+    tokens       int             -- and the same in tokens
 );
 
 -- The summary stands between turn 0 and turn 1.
@@ -98,19 +109,26 @@ BEGIN
     f.gates := turnlog._gate_states(coalesce(head.message_types, '{}'));
     f.is_mixed := NOT head.formats <@ ARRAY[f.format, CASE WHEN (f.rules).takes_plain THEN 'plain' END];
     f.has_signed := head.has_signed;
+    f.has_media := head.has_media IS NOT FALSE;
+    f.is_exact := true;
     f.at_start := true;
     f.at_end := true;
     RETURN f;
 END
 $$;
 
--- Applies a cut. A budget's cut comes on top of a window's, so it never begins earlier than that.
+-- Applies a cut on top of the frame's own: first a window's, then that of the limits, then a budget's.
 CREATE FUNCTION turnlog._with_cut(f turnlog.frame, cut turnlog.cut) RETURNS turnlog.frame
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     question int8multirange := turnlog._question_steps(cut.question);
 BEGIN
     cut.first_step := greatest(cut.first_step, (f.cut).first_step);
+    IF cut.media_until IS NULL THEN
+        cut.media_until := (f.cut).media_until;
+        cut.media_dropped := (f.cut).media_dropped;
+        cut.media_since := (f.cut).media_since;
+    END IF;
     f.shown := f.shown - (turnlog._positions(turnlog._position_of(1), coalesce(cut.first_step, 0)) - question);
     f.cleared := turnlog._positions(turnlog._position_of(1), coalesce(cut.cleared_until, 0)) - question;
     f.cut := cut;

@@ -1,39 +1,30 @@
 -- What a cut does to the parts of a step.
 
-CREATE FUNCTION turnlog._result_left_out() RETURNS json
-LANGUAGE sql IMMUTABLE
-RETURN '"[This result was left out to save space.]"'::json;
-
--- Replaces each result that has more bytes than max_result and, if asked, each image or file, by a line that says so.
--- A result that is no longer than that line stays.
-CREATE FUNCTION turnlog._given_way(parts turnlog.part[], max_result int, media_too boolean, media_cost int)
-RETURNS turnlog.part[]
+-- A part that no longer says what was stored, and why; see explain_request.sql.
+CREATE FUNCTION turnlog._repaired(part turnlog.part, repair text) RETURNS turnlog.part
 LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    part turnlog.part;
-    sent turnlog.part[] := '{}';
 BEGIN
-    max_result := greatest(max_result, octet_length(turnlog._result_left_out()::text));
-    FOREACH part IN ARRAY parts LOOP
-        IF part.kind = 'result' AND turnlog._result_bytes(part, media_cost) > max_result THEN
-            part.output := turnlog._result_left_out();
-        ELSIF part.kind = 'media' AND media_too THEN
-            part.kind := 'text';
-            part.text := '[An image or file was left out to save space.]';
-        ELSE
-            sent := sent || part;
-            CONTINUE;
-        END IF;
-        part.media := NULL;
+    part.repair := repair;
+    part.changed := true;
+    IF part.kind <> 'call' THEN -- a call's block may hold a signature
         part.raw := NULL;
-        part.changed := true;
-        sent := sent || part;
-    END LOOP;
-    RETURN sent;
+    END IF;
+    RETURN part;
 END
 $$;
 
--- What a result takes of a budget: its text, and its media or the blocks that are not text.
+-- The head and the tail of a text, so many characters in all, and its size.
+CREATE FUNCTION turnlog._clipped(words text, chars int) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat(left(words, chars - chars / 2), E'\n[', length(words) - chars, ' of ', length(words),
+              E' characters were left out here to save space.]\n', right(words, chars / 2));
+
+-- Whether clipping would save more than its own line takes.
+CREATE FUNCTION turnlog._is_too_long(words text, chars int) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (length(words) > chars + 100) IS TRUE;
+
+-- A result's text, and its media or the blocks that are not text.
 CREATE FUNCTION turnlog._result_bytes(result turnlog.part, media_cost int) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -42,23 +33,103 @@ BEGIN
     IF result.media IS NULL THEN
         RETURN greatest(octet_length(result.output::text), octet_length(result.raw::text) - envelope);
     END IF;
-    RETURN coalesce(octet_length(result.output::text), 0)
-        + (SELECT sum(media_cost + coalesce(octet_length(m.text), 0)) FROM unnest(result.media) m);
+    RETURN coalesce(octet_length(result.output::text), 0) + (
+        SELECT sum(coalesce(media_cost, 3 * turnlog._media_tokens(m)) + coalesce(octet_length(m.text), 0))
+        FROM unnest(result.media) m);
 END
 $$;
 
--- What the images and files in rendered messages add to their bytes, counted at a fixed cost and not as base64.
-CREATE FUNCTION turnlog._media_bytes(parts turnlog.part[], messages text, media_cost int) RETURNS bigint
+-- A line in place of a result that has more bytes than max_result, and than that line.
+CREATE FUNCTION turnlog._without_result(result turnlog.part, max_result int, media_cost int) RETURNS turnlog.part
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
+    line CONSTANT text := '"[This result was left out to save space.]"';
+BEGIN
+    IF turnlog._result_bytes(result, media_cost) > greatest(max_result, octet_length(line)) THEN
+        result.output := line;
+        result.media := NULL;
+        RETURN turnlog._repaired(result, 'result_left_out');
+    END IF;
+    RETURN result;
+END
+$$;
+
+-- A line in place of an image or a file, or of the first so many that a result has.
+CREATE FUNCTION turnlog._without_media(part turnlog.part, count int, repair text) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    line CONSTANT text := '[An image or file was left out to save space.]';
+BEGIN
+    IF part.kind = 'result' THEN
+        part.output := to_json(concat_ws(E'\n', nullif(part.output #>> '{}', ''), line));
+    ELSE
+        part.kind := 'text';
+        part.text := line;
+    END IF;
+    part.media := CASE WHEN count < cardinality(part.media) THEN part.media[count + 1:] END;
+    RETURN turnlog._repaired(part, repair);
+END
+$$;
+
+-- What is not text stays only if it is small enough too.
+CREATE FUNCTION turnlog._with_result_clipped(result turnlog.part, chars int) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    words text := result.output #>> '{}';
+    beside_text bigint := turnlog._result_bytes(result, NULL) - coalesce(octet_length(result.output::text), 0);
+BEGIN
+    IF turnlog._is_too_long(words, chars) THEN
+        result.output := to_json(turnlog._clipped(words, chars));
+        result := turnlog._repaired(result, 'result_clipped');
+    END IF;
+    IF beside_text > chars AND (result.media IS NOT NULL OR result.raw IS NOT NULL) THEN
+        RETURN turnlog._without_media(result, NULL, coalesce(result.repair, 'media_left_out'));
+    END IF;
+    RETURN result;
+END
+$$;
+
+-- A function's arguments stay an object. Those of a tool that the provider has defined have a shape that it checks.
+CREATE FUNCTION turnlog._with_arguments_clipped(call turnlog.part, chars int) RETURNS turnlog.part
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF coalesce(call.variant, 'custom') = 'custom' AND turnlog._is_too_long(call.text, chars) THEN
+        call.text := turnlog._clipped(call.text, chars);
+        call.text := CASE WHEN call.variant IS NULL THEN format('{"input":%s}', to_json(call.text)) ELSE call.text END;
+        RETURN turnlog._repaired(call, 'arguments_clipped');
+    END IF;
+    RETURN call;
+END
+$$;
+
+CREATE FUNCTION turnlog._given_way(f turnlog.frame, step bigint, parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    cut turnlog.cut := f.cut;
+    is_cleared boolean := step <@ f.cleared;
+    chars int := CASE step WHEN cut.large_step THEN cut.large_chars WHEN cut.edge_step THEN cut.edge_chars END;
+    surplus int := CASE WHEN step = cut.media_until THEN cut.media_dropped END; -- images and files that must still go
+    media int;
     part turnlog.part;
-    bytes bigint := 0;
+    sent turnlog.part[] := '{}';
 BEGIN
     FOREACH part IN ARRAY parts LOOP
-        IF part.media IS NOT NULL AND part.kind <> 'void' THEN
-            bytes := bytes + cardinality(part.media) * media_cost - turnlog._inline_bytes(part.media, messages);
+        media := CASE WHEN part.kind IN ('media', 'result') THEN cardinality(part.media) END;
+        IF part.kind = 'media' AND is_cleared THEN
+            part := turnlog._without_media(part, NULL, 'media_left_out');
+        ELSIF media > 0 AND (step < cut.media_until OR surplus > 0) THEN
+            part := turnlog._without_media(part, surplus, 'media_over_limit');
+            surplus := surplus - media;
         END IF;
+        IF part.kind = 'call' THEN
+            part := turnlog._with_arguments_clipped(part, CASE WHEN is_cleared THEN cut.max_arguments ELSE chars END);
+        ELSIF part.kind = 'result' AND (is_cleared OR step = cut.large_step AND cut.max_result IS NOT NULL) THEN
+            part := turnlog._without_result(part, CASE WHEN is_cleared THEN 0 ELSE cut.max_result END, f.media_cost);
+        ELSIF part.kind = 'result' AND chars IS NOT NULL THEN
+            part := turnlog._with_result_clipped(part, chars);
+        END IF;
+        sent := sent || part;
     END LOOP;
-    RETURN bytes;
+    RETURN sent;
 END
 $$;

@@ -49,6 +49,7 @@ DECLARE
         call.output, '"No result was recorded for this tool call. Its outcome is unknown, and it may have run."'));
 BEGIN
     result.ref := call.ref;
+    result.repair := CASE WHEN call.output IS NULL THEN 'no_result' ELSE 'no_result_yet' END;
     RETURN turnlog._answering(call, result);
 END
 $$;

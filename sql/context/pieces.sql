@@ -28,6 +28,20 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog._if_any_media(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    part turnlog.part;
+BEGIN
+    FOREACH part IN ARRAY parts LOOP
+        IF part.media IS NOT NULL THEN
+            RETURN parts;
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
 -- A frame in order, as rows of three kinds:
 --   stored     from step on, all is sent as stored or translated
 --   rendered   one step, as parts with their calls paired. parts is NULL if nothing is left of it
@@ -39,14 +53,14 @@ DECLARE
     task text := f.task_id;
     rules turnlog.format_traits := f.rules;
     summary int8multirange := turnlog._summary_span(f);
-    stored int8multirange := f.shown - survey.steps - summary;
-    rendered int8multirange := survey.steps - summary;
-    own int8multirange := survey.own;
+    stored int8multirange := f.shown - survey.rendered - summary;
+    rendered int8multirange := survey.rendered - summary;
+    mended int8multirange := survey.mended;
     up_to int := f.seq;
 BEGIN
     -- The survey is copied for each step that is read, and these can be large.
-    survey.steps := NULL;
-    survey.own := NULL;
+    survey.rendered := NULL;
+    survey.mended := NULL;
     survey.translated := NULL;
     RETURN QUERY
     SELECT spans.kind, coalesce(steps.step, lower(spans.span)), CASE
@@ -61,7 +75,7 @@ BEGIN
             SELECT s.step, s.event FROM turnlog._step_events s
             WHERE spans.kind = 'rendered' AND s.task_id = task
               AND s.step >= lower(spans.span) AND s.step < upper(spans.span) AND turnlog._was_there(s.seq, up_to)
-              AND (s.is_message OR s.step <@ own) -- in a mere neighbour, only the messages count
+              AND (s.is_message OR s.step <@ mended) -- in a mere neighbour, only the messages count
             ORDER BY s.step, s.seq) e
         GROUP BY e.step ORDER BY e.step) steps ON true;
 END
@@ -98,13 +112,16 @@ BEGIN
         -- First, write what is waiting, unless this row belongs outside the list or runs on from it.
         IF next.step < turnlog._summary_step() AND turnlog._is_preamble(next.parts[1], f.rules) THEN
             preamble := array_remove(preamble || turnlog._write_parts(f.format, f.rules, next.parts), NULL);
+            IF f.keeps_parts THEN
+                RETURN NEXT ROW(next.step, NULL, NULL, next.parts, NULL)::turnlog.piece;
+            END IF;
             CONTINUE;
         ELSIF waiting IS NOT NULL AND (next.parts IS NULL OR NOT turnlog._runs_on(last_role, next_role, f.rules)) THEN
             waiting := turnlog._arrange(f.format, waiting, f.at_start, next.kind = 'end' AND f.at_end);
             piece.messages := turnlog._write_parts(f.format, f.rules, waiting);
             IF piece.messages IS NOT NULL THEN
-                piece.media_bytes := CASE WHEN f.media_cost IS NOT NULL
-                                          THEN turnlog._media_bytes(waiting, piece.messages, f.media_cost) END;
+                piece.parts := CASE WHEN f.keeps_parts THEN waiting
+                    WHEN f.has_media AND f.bytes_per_token IS NOT NULL THEN turnlog._if_any_media(waiting) END;
                 RETURN NEXT piece;
                 f.at_start := false;
                 IF (piece.step > tail.resume) IS NOT FALSE THEN
@@ -144,28 +161,29 @@ CREATE FUNCTION turnlog._pieces(f turnlog.frame, whole int8multirange DEFAULT NU
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     survey turnlog.survey := turnlog._survey(f, whole);
-    tail turnlog.context_tail := turnlog._last_stored(f.task_id, f.shown - survey.steps);
+    tail turnlog.context_tail := turnlog._last_stored(f.task_id, f.shown - survey.rendered);
 BEGIN
-    IF isempty(survey.steps + survey.translated)
+    IF isempty(survey.rendered + survey.translated)
        AND (coalesce(f.summary_seq, f.configured_seq) IS NULL OR NOT f.at_start) THEN
         RETURN QUERY -- nothing to render
-        SELECT lower(span), upper(span), NULL, NULL::bigint, NULL::turnlog.context_tail FROM unnest(f.shown) AS span
+        SELECT lower(span), upper(span), NULL, NULL::turnlog.part[], NULL::turnlog.context_tail
+        FROM unnest(f.shown) AS span
         UNION ALL SELECT NULL, NULL, NULL, NULL, tail;
         RETURN;
     END IF;
     IF tail.resume <@ survey.translated AND NOT tail.awaits_reply
        AND turnlog._reply_ends_in_whitespace(f.task_id, tail.resume) THEN
-        survey.steps := survey.steps + int8multirange(turnlog._only_step(tail.resume));
-        tail := turnlog._last_stored(f.task_id, f.shown - survey.steps);
+        survey.rendered := survey.rendered + int8multirange(turnlog._only_step(tail.resume));
+        tail := turnlog._last_stored(f.task_id, f.shown - survey.rendered);
     END IF;
     -- All that follows the last unrendered step is rendered or empty. As one range, it shows which piece is the last.
-    survey.steps := survey.steps + (f.shown - turnlog._positions(0, coalesce(tail.resume + 1, 0)));
-    survey.translated := survey.translated - survey.steps;
+    survey.rendered := survey.rendered + (f.shown - turnlog._positions(0, coalesce(tail.resume + 1, 0)));
+    survey.translated := survey.translated - survey.rendered;
     RETURN QUERY
     SELECT * FROM turnlog._written_pieces(f, survey, tail)
     UNION ALL SELECT * FROM turnlog._translate(f, survey.translated) WHERE NOT isempty(survey.translated)
     UNION ALL SELECT lower(span), upper(span), NULL, NULL, NULL
-              FROM unnest(f.shown - survey.steps - survey.translated - turnlog._summary_span(f)) AS span
+              FROM unnest(f.shown - survey.rendered - survey.translated - turnlog._summary_span(f)) AS span
     ORDER BY step, stored_until NULLS FIRST;
 END
 $$;

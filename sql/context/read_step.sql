@@ -138,6 +138,7 @@ BEGIN
         call.id := id;
         call.name := name;
         call.changed := true;
+        call.repair := 'renamed';
     END IF;
     RETURN call;
 END
@@ -221,6 +222,7 @@ BEGIN
                 part := turnlog._without_item_id(part);
             ELSIF part.signed AND is_stale THEN
                 part.kind := 'void';
+                part.repair := 'stale_reasoning';
             END IF;
         ELSIF turnlog._is_portable(part) THEN
             part.raw := NULL;
@@ -290,9 +292,8 @@ BEGIN
     IF step <@ survey.hosts THEN
         parts := parts || turnlog._guest_results(f, step, survey.hidden);
     END IF;
-    RETURN CASE WHEN step <@ f.cleared THEN turnlog._given_way(parts, 0, true, f.media_cost)
-                WHEN step = (f.cut).large_step THEN turnlog._given_way(parts, (f.cut).max_result, false, f.media_cost)
-                ELSE parts END;
+    RETURN CASE WHEN step <@ f.cleared OR step <= (f.cut).media_until OR step IN ((f.cut).large_step, (f.cut).edge_step)
+                THEN turnlog._given_way(f, step, parts) ELSE parts END;
 END
 $$;
 

@@ -19,8 +19,8 @@ BEGIN
     END IF;
     -- Only what the model saw is kept. The other fields serve held reads.
     RETURN json_strip_nulls(to_json(ROW(
-        seen.seq, seen.format, seen.gate, seen.cut, seen.holds_from, seen.media_cost, NULL, NULL, NULL, NULL, NULL, NULL
-    )::turnlog.cursor));
+        seen.seq, seen.format, seen.gate, seen.cut, seen.holds_from, seen.media_cost, seen.asked, seen.tokens, seen.mix,
+        NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.cursor));
 END
 $$;
 
@@ -38,14 +38,26 @@ BEGIN
 END
 $$;
 
--- What a stored reply was made from. at_seq may name it by its message or by any of its deltas.
-CREATE FUNCTION turnlog._made_from(head turnlog.task_heads, at_seq int) RETURNS turnlog.cursor
+-- The request that a stream last named.
+CREATE FUNCTION turnlog._seen_by_stream(task text, stream_seq int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT d.seen FROM turnlog.trace_events d
+            WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.seen IS NOT NULL
+            ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1);
+END
+$$;
+
+-- What a stored reply was made from. at_seq may name it by its message or by any of its deltas. If neither the message
+-- nor the stream named a request, it is a guess, and is not exact.
+CREATE FUNCTION turnlog._made_from(
+    head turnlog.task_heads, at_seq int, OUT seen turnlog.cursor, OUT is_exact boolean
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := CASE WHEN NOT head.erased THEN head.task_id END;
     reply turnlog.trace_events := turnlog._event_at(task, at_seq);
+    stream_seq int := coalesce(turnlog._slot_of(reply.row_position), reply.target_seq);
     line turnlog._lines;
-    seen turnlog.cursor;
 BEGIN
     IF reply.event_type = 'delta' THEN
         line := turnlog._line_of(reply);
@@ -53,11 +65,14 @@ BEGIN
     ELSIF reply.role IS DISTINCT FROM 'assistant' THEN
         PERFORM turnlog._refuse('not_found', format('there is no reply at seq %s of this task', at_seq));
     END IF;
+    IF reply.role IS NULL OR reply.seen ->> 'format' IS NULL THEN
+        reply.seen := coalesce(turnlog._seen_by_stream(task, stream_seq), reply.seen);
+    END IF;
     seen := json_populate_record(NULL::turnlog.cursor, coalesce(reply.seen, '{}'));
-    IF seen.format IS NULL THEN -- it named no cursor
+    is_exact := seen.format IS NOT NULL;
+    IF NOT is_exact THEN
         seen.format := CASE WHEN (turnlog._traits(reply.format)).list_key IS NOT NULL THEN reply.format END;
         seen.seq := greatest(turnlog._last_input_before(task, reply), reply.attempt, 0);
     END IF;
-    RETURN seen;
 END
 $$;

@@ -87,3 +87,20 @@ BEGIN
             ORDER BY e.step) AS stale);
 END
 $$;
+
+-- The survey's rule, and the one way in to this file. mended has every step with two replies.
+CREATE FUNCTION turnlog._stale_reasoning(f turnlog.frame, whole int8multirange, mended int8multirange)
+RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    across_steps record := turnlog._stale_replies(f, whole);
+    needs turnlog.survey;
+BEGIN
+    needs.mended := across_steps.steps;
+    needs.stale := coalesce(across_steps.seqs, '{}');
+    IF NOT isempty(mended) THEN
+        needs.stale := needs.stale + coalesce(turnlog._stale_within(f, mended), '{}');
+    END IF;
+    RETURN needs;
+END
+$$;

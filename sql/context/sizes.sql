@@ -1,39 +1,71 @@
--- How many bytes of JSON a frame would make, for windows and budgets.
+-- The one place where a frame is measured. A size is in bytes of JSON. Under a budget, a token counts as the frame's
+-- bytes_per_token, and what is estimated in tokens is turned into bytes by that: media always, and all else unless the
+-- caller has fixed bytes_per_token.
 
--- A row for each stored message and each rendered piece, so a step may have several. Each counts with its comma, and
--- what stands outside the list counts at step 0. Given a media_cost, an image or a file counts as that and not as its
--- base64.
-CREATE FUNCTION turnlog._step_sizes(f turnlog.frame) RETURNS TABLE (step bigint, bytes bigint)
+CREATE FUNCTION turnlog._measure_of(
+    step bigint, items text, bulk turnlog.bulk, rates turnlog.rates, bytes_per_token real
+) RETURNS turnlog.measure
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    task text := f.task_id;
-    media_cost int := f.media_cost;
+    mix turnlog.mix := bulk.mix;
 BEGIN
-    f.has_signed := false; -- so all signed reasoning counts: what stays of it depends on the cut that is being chosen
-    RETURN QUERY
-    SELECT * FROM (
-        SELECT coalesce(m.step, p.step, 0), CASE
-                   WHEN p.step IS NULL THEN CASE WHEN f.at_start THEN turnlog._bytes_outside(f, p.tail) END
-                   WHEN p.messages IS NOT NULL THEN octet_length(p.messages) + 1 + coalesce(p.media_bytes, 0)
-                   WHEN m.media IS NULL OR media_cost IS NOT NULL
-                       THEN m.bytes + 1 + coalesce(m.media::bigint * media_cost, 0)
-                   ELSE octet_length(m.text) + 1 END::bigint AS size
-        FROM turnlog._pieces(f) p
-        LEFT JOIN LATERAL (
-            SELECT s.step, s.bytes, s.media,
-                   CASE WHEN s.media IS NOT NULL AND media_cost IS NULL THEN s.text END AS text
-            FROM turnlog._stored_messages s
-            WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until ORDER BY s.step) m ON true) AS sizes
-    WHERE size IS NOT NULL;
+    IF mix.words IS NULL THEN
+        IF rates.words IS NULL THEN
+            RETURN ROW(step, octet_length(items) + 1::bigint, NULL::turnlog.mix); -- with its comma
+        END IF;
+        mix := turnlog._mix_of(items);
+    END IF;
+    RETURN ROW(step, ceil(bytes_per_token * turnlog._tokens_at(mix, coalesce(rates, '(1,1,1,1,1)')))::bigint, mix);
 END
 $$;
 
--- Less one, because each item is counted with a comma.
-CREATE FUNCTION turnlog._bytes_outside(f turnlog.frame, tail turnlog.context_tail) RETURNS int
+-- The stored messages of a range of steps. Bytes alone need no payload.
+CREATE FUNCTION turnlog._stored_sizes(
+    task text, first bigint, past_last bigint, rates turnlog.rates, bytes_per_token real
+) RETURNS TABLE (seq int, bytes int, measure turnlog.measure)
+LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined
+    SELECT e.seq, e.bytes, CASE
+        WHEN e.media IS NULL AND (rates).words IS NULL OR e.scrubbed
+            THEN ROW(e.step, coalesce(e.bytes + 1, 0), NULL)::turnlog.measure
+        WHEN e.media IS NOT NULL AND bytes_per_token IS NOT NULL
+            THEN turnlog._measure_of(e.step, NULL, turnlog._stored_bulk(e.bulk, e.format, e.data), rates, bytes_per_token)
+        ELSE turnlog._measure_of(e.step, coalesce(e.wire, e.data::text), NULL, rates, bytes_per_token) END
+    FROM turnlog.trace_events e
+    WHERE e.task_id = task AND e.step >= first AND e.step < past_last AND e.role IS NOT NULL
+    ORDER BY e.step OFFSET 0
+$$;
+
+-- A row for each stored message and each rendered piece, so a step may have several. What stands outside the list
+-- counts at step 0, less the comma that the last item does not have.
+CREATE FUNCTION turnlog._step_sizes(f turnlog.frame) RETURNS SETOF turnlog.measure
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    rates turnlog.rates := f.rates;
+    bytes_per_token real := f.bytes_per_token;
+BEGIN
+    f.has_signed := false; -- so all signed reasoning counts: what stays of it depends on the cut that is being chosen
+    RETURN QUERY
+    SELECT (sizes.measure).* FROM (
+        SELECT CASE
+            WHEN p.stored_until IS NOT NULL THEN m.measure
+            WHEN p.step IS NOT NULL THEN turnlog._measure_of(
+                p.step, p.messages, CASE WHEN p.parts IS NOT NULL THEN turnlog._bulk_of(p.parts) END,
+                rates, bytes_per_token)
+            WHEN f.at_start THEN turnlog._measure_of(0, left(turnlog._outside_list(f, p.tail), -2), NULL,
+                                                     rates, bytes_per_token) END AS measure
+        FROM turnlog._pieces(f) p
+        LEFT JOIN LATERAL turnlog._stored_sizes(task, p.step, p.stored_until, rates, bytes_per_token) m ON true
+        OFFSET 0) AS sizes
+    WHERE (sizes.measure).size IS NOT NULL;
+END
+$$;
+
+CREATE FUNCTION turnlog._outside_list(f turnlog.frame, tail turnlog.context_tail) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN octet_length(turnlog._fragment(
-        (f.rules).list_key, (f.rules).preamble_key, tail.preamble, (f.rules).tools_key, tail.tools, '')) - 1;
+    RETURN turnlog._fragment(
+        (f.rules).list_key, (f.rules).preamble_key, tail.preamble, (f.rules).tools_key, tail.tools, '');
 END
 $$;
 
@@ -48,18 +80,37 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog._size_of(f turnlog.frame, span int8multirange) RETURNS bigint
+CREATE FUNCTION turnlog._sizes(f turnlog.frame, span int8multirange) RETURNS turnlog.measure[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN f.shown && span
-        THEN (SELECT coalesce(sum(s.bytes), 0) FROM turnlog._step_sizes(turnlog._narrowed(f, span)) s) ELSE 0 END;
+    RETURN CASE WHEN f.shown && span THEN ARRAY(SELECT s FROM turnlog._step_sizes(turnlog._narrowed(f, span)) s)
+                ELSE '{}' END;
 END
 $$;
 
--- The step_sizes of a span's last steps: all of them, or as many as have more than enough bytes. It measures backwards
--- in batches, so that the cost follows the budget and not the length of the task.
-CREATE FUNCTION turnlog._last_sizes(f turnlog.frame, span int8multirange, enough bigint)
-RETURNS TABLE (step bigint, bytes bigint)
+-- The sum of those from one position up to another.
+CREATE FUNCTION turnlog._total(sizes turnlog.measure[], first bigint DEFAULT 0, past_last bigint DEFAULT NULL)
+RETURNS turnlog.measure
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT ROW(first, coalesce(sum(s.size), 0), ROW(
+                       coalesce(sum((s.mix).words), 0), coalesce(sum((s.mix).digits), 0),
+                       coalesce(sum((s.mix).wide), 0), coalesce(sum((s.mix).opaque), 0),
+                       coalesce(sum((s.mix).markup), 0)))::turnlog.measure
+            FROM unnest(sizes) s WHERE s.step >= first AND (s.step >= past_last) IS NOT TRUE);
+END
+$$;
+
+CREATE FUNCTION turnlog._size_of(f turnlog.frame, span int8multirange) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (turnlog._total(turnlog._sizes(f, span))).size;
+END
+$$;
+
+-- The sizes of a span's last steps: all of them, or as many as take more than enough. It measures backwards in
+-- batches, so that the cost follows the budget and not the length of the task.
+CREATE FUNCTION turnlog._last_sizes(f turnlog.frame, span int8multirange, enough bigint) RETURNS turnlog.measure[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
@@ -67,6 +118,7 @@ DECLARE
     start bigint;
     measured bigint := 0;
     counted int := 0;
+    sizes turnlog.measure[] := '{}';
 BEGIN
     span := span * f.shown;
     WHILE NOT isempty(span) AND measured <= enough LOOP
@@ -74,15 +126,13 @@ BEGIN
         WHERE m.task_id = task AND m.step >= lower(span) AND m.step < upper(span)
         ORDER BY m.step DESC OFFSET batch LIMIT 1;
         start := coalesce(start, lower(span));
-        FOR step, bytes IN SELECT * FROM turnlog._step_sizes(turnlog._narrowed(f, span - turnlog._positions(0, start)))
-        LOOP
-            measured := measured + bytes;
-            RETURN NEXT;
-        END LOOP;
+        sizes := turnlog._sizes(f, span - turnlog._positions(0, start)) || sizes;
+        measured := (turnlog._total(sizes)).size;
         span := span * turnlog._positions(0, start);
         counted := counted + batch;
         -- A few more than should make up the rest at the average size so far.
         batch := least(8 + counted * greatest(enough - measured, 0) / greatest(measured, 1), 4 * counted);
     END LOOP;
+    RETURN sizes;
 END
 $$;

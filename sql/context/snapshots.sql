@@ -47,7 +47,8 @@ COMMENT ON FUNCTION turnlog.load_snapshot IS 'A snapshot by name, or the latest,
 -- The context is stored as a JSON string, so that it can be taken out again whatever escapes it holds.
 CREATE FUNCTION turnlog.snapshot(
     task_id text, name text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, tenant text DEFAULT NULL, max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL
+    step int DEFAULT NULL, tenant text DEFAULT NULL, max_tokens int DEFAULT NULL, bytes_per_token real DEFAULT NULL,
+    limits json DEFAULT NULL
 ) RETURNS turnlog.snapshot
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -56,12 +57,13 @@ BEGIN
     format := coalesce(format, turnlog._usual_format(turnlog._read_head(task_id, tenant)));
     IF (SELECT sum(octet_length(r.messages)) > turnlog._max_payload()
         FROM turnlog.context_rows(
-            task_id, format, last_turns, max_bytes, step, NULL, tenant, NULL, max_tokens, bytes_per_token) r) THEN
+            task_id, format, last_turns, max_bytes, step, NULL, tenant, NULL, max_tokens, bytes_per_token, NULL,
+            limits) r) THEN
         PERFORM turnlog._refuse('too_large', 'a snapshot''s context is larger than 64 MiB: give it a window');
     END IF;
     PERFORM turnlog.append_event(task_id, 'snapshot',
         json_build_object('name', name, 'format', format, 'context', turnlog.context(
-            task_id, format, last_turns, max_bytes, step, tenant, NULL, max_tokens, bytes_per_token)::text),
+            task_id, format, last_turns, max_bytes, step, tenant, NULL, max_tokens, bytes_per_token, limits)::text),
         tenant => tenant);
     RETURN turnlog.load_snapshot(task_id, name, tenant);
 END

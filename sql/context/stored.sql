@@ -1,7 +1,7 @@
 -- The messages of the log in their request form, the first and last steps that have one, and a read's row types.
 
 CREATE VIEW turnlog._stored_messages AS
-SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.media, coalesce(e.wire, e.data::text) AS text
+SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, coalesce(e.wire, e.data::text) AS text
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
 
 -- How a context ends, and what it has outside its list.
@@ -13,12 +13,23 @@ CREATE TYPE turnlog.context_tail AS (
     tools        text
 );
 
+-- What a frame's steps need; see survey.sql. Those that it does not name are sent as stored.
+CREATE TYPE turnlog.survey AS (
+    rendered   int8multirange, -- are read into parts and written anew
+    mended     int8multirange, -- those of them that may then end in another role, or come to nothing
+    exposed    int8multirange, -- those of these whose neighbours may have to change with them
+    translated int8multirange, -- the others in this range go through translate
+    hidden     int4multirange, -- seqs of the messages, streams and failures that are hidden
+    stale      int4multirange, -- seqs of replies whose signed reasoning no longer holds
+    hosts      int8multirange  -- steps that have a guest
+);
+
 -- A piece of a context (pieces.sql) is one of three things. The fields of the other two are NULL.
 CREATE TYPE turnlog.piece AS (
     step         bigint, -- where it begins
     stored_until bigint, -- stored: the position after its last
     messages     text,   -- translated or rendered: its items, joined by commas,
-    media_bytes  bigint, -- and what a budget adds to their length for media
+    parts        turnlog.part[], -- and what they were written from, for a budget to price media, or to explain them
     tail         turnlog.context_tail -- the last piece has only this
 );
 

@@ -1,12 +1,5 @@
--- Which steps of a frame must be rendered, and what that needs to know. The others are translated, or sent as stored.
-CREATE TYPE turnlog.survey AS (
-    steps      int8multirange, -- all that are rendered
-    own        int8multirange, -- those of them that need it themselves, and not just as another's neighbours
-    translated int8multirange, -- the others in this range go through translate
-    hidden     int4multirange, -- seqs of the messages, streams and failures that are hidden
-    stale      int4multirange, -- seqs of replies whose signed reasoning no longer holds
-    hosts      int8multirange  -- steps that have a guest
-);
+-- Which steps of a frame must be rendered, and what that needs to know. Each reason is a rule that returns a survey of
+-- its own, and _survey, at the end, lists them.
 
 -- Whether a repair counts in a read up to some event. What was redacted is hidden in a read of the past too.
 -- A later guest has closed a call that was open then, so its host must be rendered.
@@ -30,47 +23,89 @@ SELECT task_id, step, seq, since, reason FROM turnlog.repairs
 UNION ALL
 (SELECT task_id, step, seq, seq, 'open call' FROM turnlog.calls WHERE result_seq IS NULL ORDER BY task_id, step);
 
--- The steps that this frame cannot send as stored, though another could: they have gained a message since the
--- time being read, or have something that gives way. Instructions and turn 0 need their neighbours.
-CREATE FUNCTION turnlog._steps_to_adapt(
-    f turnlog.frame, OUT steps int8multirange, OUT need_neighbours int8multirange
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    task text := f.task_id;
-    up_to int := f.seq;
-    cleared int8multirange := f.cleared;
-BEGIN
-    -- A range reaches to the next step, so that steps in a row make one. A later message that completed a stream
-    -- brings that stream's step back.
-    SELECT range_agg(int8range(step, greatest(next_step, step + 1)))
-               + coalesce(range_agg(turnlog._only_step(row_position)) FILTER (WHERE seq > up_to), '{}') * f.shown,
-           range_agg(turnlog._only_step(step)) FILTER (WHERE role = 'system' OR step < turnlog._position_of(1))
-    INTO steps, need_neighbours
-    FROM unnest(f.shown) AS span, LATERAL (
-        SELECT l.step, l.seq, l.role, l.event_type, coalesce(l.row_position, l.step) AS row_position,
-               lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step,
-               l.seq > up_to OR (l.role = 'tool' OR l.media > 0) AND l.step <@ cleared AS must_adapt
-        FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
-    -- A later retraction has removed the line and the calls that translating would read.
-    WHERE must_adapt AND (role IS NOT NULL OR event_type = 'retracted');
-END
-$$;
-
--- The steps with a message that the gate replaces by a placeholder.
-CREATE FUNCTION turnlog._gated_steps(f turnlog.frame) RETURNS int8multirange
+-- Rule: a step has a row in repairs, or an open call.
+CREATE FUNCTION turnlog._steps_in_repair(f turnlog.frame) RETURNS turnlog.survey
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
+    shown int8multirange := f.shown;
+    needs turnlog.survey := ROW('{}', '{}', '{}', '{}', NULL, NULL, NULL);
 BEGIN
-    RETURN (
-        SELECT range_agg(turnlog._only_step(gated.step)) FROM unnest(f.shown) AS span, LATERAL (
-            SELECT e.step FROM turnlog.trace_events e
-            WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span)
-              AND e.message_type IS NOT NULL AND e.role IS NOT NULL
-              AND (SELECT t.gated FROM turnlog._gated_transcript t
-                   WHERE t.task_id = task
-                     AND t.position = turnlog._own_position(e.role, e.turn_no, e.seq, e.row_position))
-            ORDER BY e.step) AS gated);
+    SELECT coalesce(range_agg(turnlog._only_step(r.step)), '{}'),
+           range_agg(int4range(r.seq, r.seq + 1)) FILTER (WHERE turnlog._hides(r.reason)),
+           range_agg(turnlog._only_step(r.step)) FILTER (WHERE r.reason = 'guest'),
+           coalesce(range_agg(turnlog._only_step(r.step)) FILTER (
+               WHERE r.reason IN ('instruction', 'retracted', 'redacted') OR r.step < turnlog._position_of(1)), '{}')
+    INTO needs.mended, needs.hidden, needs.hosts, needs.exposed
+    FROM turnlog._recorded_repairs r
+    WHERE r.task_id = task AND r.step >= lower(shown) AND r.step < upper(shown) AND r.step <@ shown
+      AND turnlog._repair_applies(r.reason, r.since, f.seq) AND (r.reason <> 'marks' OR f.marks ? r.seq::text);
+    RETURN needs;
+END
+$$;
+
+-- Rule: in a read of the past, a step has gained a message since. A later message that completed a stream brings that
+-- stream's step back, and a later retraction has removed the line and the calls that translating would read.
+CREATE FUNCTION turnlog._steps_changed_since(f turnlog.frame) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    up_to int := f.seq;
+    needs turnlog.survey;
+BEGIN
+    -- A range reaches to the next step, so that steps in a row make one.
+    SELECT range_agg(int8range(step, greatest(next_step, step + 1)))
+               + range_agg(turnlog._only_step(row_position)) * f.shown,
+           range_agg(turnlog._only_step(step)) FILTER (WHERE role = 'system' OR step < turnlog._position_of(1))
+    INTO needs.mended, needs.exposed
+    FROM unnest(f.shown) AS span, LATERAL (
+        SELECT l.step, l.seq, l.role, l.event_type, coalesce(l.row_position, l.step) AS row_position,
+               lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step
+        FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
+    WHERE seq > up_to AND (role IS NOT NULL OR event_type = 'retracted');
+    RETURN needs;
+END
+$$;
+
+-- Rule: a step has a result, a call or media that the cut may shorten.
+CREATE FUNCTION turnlog._steps_giving_way(f turnlog.frame) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    cut turnlog.cut := f.cut;
+    of_all int8multirange := coalesce(f.cleared, '{}') + coalesce((
+        SELECT range_agg(turnlog._only_step(step)) FROM unnest(ARRAY[cut.large_step, cut.edge_step]) AS step
+        WHERE step IS NOT NULL), '{}');
+    of_media int8multirange :=
+        turnlog._positions(0, coalesce(cut.media_until + (cut.media_dropped IS NOT NULL)::int, 0));
+    needs turnlog.survey;
+BEGIN
+    SELECT range_agg(int8range(step, greatest(next_step, step + 1))),
+           range_agg(turnlog._only_step(step)) FILTER (WHERE role = 'system' OR step < turnlog._position_of(1))
+    INTO needs.mended, needs.exposed
+    FROM unnest(f.shown * (of_all + of_media)) AS span, LATERAL (
+        SELECT l.step, l.role, l.media, lead(l.step) OVER (ORDER BY l.step, l.seq) AS next_step
+        FROM turnlog.trace_events l WHERE l.task_id = task AND l.step >= lower(span) AND l.step < upper(span)) e
+    WHERE media > 0 OR role = 'tool' AND step <@ of_all;
+    RETURN needs;
+END
+$$;
+
+-- Rule: a step has a message that the gate replaces by a placeholder.
+CREATE FUNCTION turnlog._gated_steps(f turnlog.frame) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    needs turnlog.survey;
+BEGIN
+    SELECT range_agg(turnlog._only_step(gated.step)) INTO needs.mended FROM unnest(f.shown) AS span, LATERAL (
+        SELECT e.step FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.step >= lower(span) AND e.step < upper(span)
+          AND e.message_type IS NOT NULL AND e.role IS NOT NULL
+          AND (SELECT t.gated FROM turnlog._gated_transcript t
+               WHERE t.task_id = task AND t.position = turnlog._own_position(e.role, e.turn_no, e.seq, e.row_position))
+        ORDER BY e.step) AS gated;
+    RETURN needs;
 END
 $$;
 
@@ -98,64 +133,64 @@ BEGIN
 END
 $$;
 
+-- Rule: a step is next to one that is mended, and the format has rules that look across the two.
+CREATE FUNCTION turnlog._neighbouring_steps(f turnlog.frame, so_far turnlog.survey) RETURNS turnlog.survey
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    exposed int8multirange := so_far.exposed;
+    needs turnlog.survey;
+BEGIN
+    needs.rendered := '{}';
+    IF (f.rules).alternates THEN -- any of them may have to join a message of the same side next to it
+        exposed := so_far.mended + turnlog._summary_span(f);
+    ELSIF (f.rules).joins_replies AND NOT isempty(so_far.mended) THEN
+        needs.rendered := f.shown * turnlog._with_neighbours(f.task_id, so_far.mended, f.shown, only_replies => true);
+    END IF;
+    IF NOT isempty(exposed) THEN
+        -- A mended step may come to nothing, so it is no neighbour, unless it gets neighbours of its own.
+        needs.rendered := needs.rendered + f.shown * turnlog._with_neighbours(
+            f.task_id, exposed, f.shown - (so_far.mended - exposed), only_replies => false);
+    END IF;
+    RETURN needs;
+END
+$$;
+
+-- A survey with what one more rule has so_far.
+CREATE FUNCTION turnlog._and_also(needs turnlog.survey, more turnlog.survey) RETURNS turnlog.survey
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ROW(needs.rendered + coalesce(more.rendered, '{}'), needs.mended + coalesce(more.mended, '{}'),
+               needs.exposed + coalesce(more.exposed, '{}'), coalesce(more.translated, needs.translated),
+               needs.hidden, coalesce(more.stale, needs.stale), needs.hosts);
+END
+$$;
+
 -- whole is what the request shows, of which the caller may hold all before f.shown.
+-- The test before a rule only spares a frame that it cannot apply to.
 CREATE FUNCTION turnlog._survey(f turnlog.frame, whole int8multirange) RETURNS turnlog.survey
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    task text := f.task_id;
-    shown int8multirange := f.shown;
-    needs turnlog.survey;
-    need_neighbours int8multirange;
-    more record;
+    needs turnlog.survey := turnlog._steps_in_repair(f);
 BEGIN
-    SELECT coalesce(range_agg(turnlog._only_step(r.step)), '{}'),
-           range_agg(int4range(r.seq, r.seq + 1)) FILTER (WHERE turnlog._hides(r.reason)),
-           range_agg(turnlog._only_step(r.step)) FILTER (WHERE r.reason = 'guest'),
-           coalesce(range_agg(turnlog._only_step(r.step)) FILTER (
-               WHERE r.reason IN ('instruction', 'retracted', 'redacted') OR r.step < turnlog._position_of(1)), '{}')
-    INTO needs.own, needs.hidden, needs.hosts, need_neighbours
-    FROM turnlog._recorded_repairs r
-    WHERE r.task_id = task AND r.step >= lower(shown) AND r.step < upper(shown) AND r.step <@ shown
-      AND turnlog._repair_applies(r.reason, r.since, f.seq) AND (r.reason <> 'marks' OR f.marks ? r.seq::text);
-    IF f.is_past OR f.cleared && shown THEN
-        more := turnlog._steps_to_adapt(f);
-        needs.own := needs.own + coalesce(more.steps, '{}');
-        need_neighbours := need_neighbours + coalesce(more.need_neighbours, '{}');
+    IF f.is_past THEN
+        needs := turnlog._and_also(needs, turnlog._steps_changed_since(f));
     END IF;
-    IF (f.cut).large_step <@ shown THEN
-        needs.own := needs.own + int8multirange(turnlog._only_step((f.cut).large_step));
+    IF coalesce((f.cut).cleared_until, (f.cut).large_step, (f.cut).media_until) IS NOT NULL THEN
+        needs := turnlog._and_also(needs, turnlog._steps_giving_way(f));
     END IF;
     IF cardinality(f.gates) > 1 THEN -- the task has messages with a type
-        needs.own := needs.own + coalesce(turnlog._gated_steps(f), '{}');
+        needs := turnlog._and_also(needs, turnlog._gated_steps(f));
     END IF;
     IF f.has_signed THEN
-        more := turnlog._stale_replies(f, whole);
-        needs.stale := coalesce(more.seqs, '{}');
-        IF NOT isempty(needs.own) THEN -- every step with two replies is among these
-            needs.stale := needs.stale + coalesce(turnlog._stale_within(f, needs.own), '{}');
-        END IF;
-        needs.own := needs.own + coalesce(more.steps, '{}');
+        needs := turnlog._and_also(needs, turnlog._stale_reasoning(f, whole, needs.mended));
     END IF;
-    needs.translated := '{}';
-    needs.steps := '{}';
     IF f.is_mixed THEN
-        more := turnlog._foreign_steps(f);
-        needs.own := needs.own + more.own;
-        need_neighbours := need_neighbours + more.need_neighbours;
-        needs.steps := more.also;
-        needs.translated := more.translated;
+        needs := turnlog._and_also(needs, turnlog._foreign_steps(f));
     END IF;
-    needs.steps := needs.steps + needs.own;
-    IF (f.rules).alternates THEN -- any of them may have to join a message of the same side next to it
-        need_neighbours := needs.own + turnlog._summary_span(f);
-    ELSIF (f.rules).joins_replies AND NOT isempty(needs.own) THEN
-        needs.steps := needs.steps + shown * turnlog._with_neighbours(task, needs.own, shown, only_replies => true);
+    IF NOT isempty(needs.mended) OR (f.rules).alternates THEN
+        needs := turnlog._and_also(needs, turnlog._neighbouring_steps(f, needs));
     END IF;
-    IF NOT isempty(need_neighbours) THEN
-        -- A rendered step may come to nothing, so it is no neighbour, unless it gets neighbours of its own.
-        needs.steps := needs.steps + shown * turnlog._with_neighbours(
-            task, need_neighbours, shown - (needs.own - need_neighbours), only_replies => false);
-    END IF;
+    needs.rendered := CASE WHEN f.keeps_parts THEN f.shown ELSE needs.rendered + needs.mended END;
     RETURN needs;
 END
 $$;

@@ -74,7 +74,7 @@ BEGIN
                 string_agg(turnlog._spell_call(wanted, x.id, x.name, x.arguments), ',' ORDER BY x.seq, x.nth),
                 string_agg(turnlog._spell_result(wanted, x.id, x.name, x.output, x.is_error), ',' ORDER BY x.place))
             FROM exchanges x) END,
-        NULL::bigint, NULL::turnlog.context_tail
+        NULL::turnlog.part[], NULL::turnlog.context_tail
     FROM worded s;
 END
 $$;

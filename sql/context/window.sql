@@ -50,9 +50,11 @@ $$;
 -- Leaves out the turns between turn 0 and this one.
 CREATE FUNCTION turnlog._cut_at(f turnlog.frame, first_turn int) RETURNS turnlog.frame
 LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    cut turnlog.cut;
 BEGIN
-    RETURN CASE WHEN f.shown && turnlog._whole_turns(1, first_turn - 1)
-        THEN turnlog._with_cut(f, ROW(turnlog._position_of(first_turn), NULL, NULL, NULL, NULL)::turnlog.cut) ELSE f END;
+    cut.first_step := turnlog._position_of(first_turn);
+    RETURN CASE WHEN f.shown && turnlog._whole_turns(1, first_turn - 1) THEN turnlog._with_cut(f, cut) ELSE f END;
 END
 $$;
 
@@ -72,12 +74,12 @@ END
 $$;
 
 -- The size of a frame, and how many of its latest turns would fit a budget beside what every window keeps.
-CREATE FUNCTION turnlog._measure(f turnlog.frame, budget int, OUT size bigint, OUT fitting int)
+CREATE FUNCTION turnlog._measure_turns(f turnlog.frame, budget int, OUT size bigint, OUT fitting int)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT max(running), count(*) FILTER (WHERE running <= budget AND turn_no > 0) INTO size, fitting
     FROM (SELECT turn_no, sum(sum(bytes)) OVER (ORDER BY turn_no > 0, turn_no DESC) AS running
-          FROM (SELECT turnlog._turn_of(s.step) AS turn_no, s.bytes FROM turnlog._step_sizes(f) s) AS sizes
+          FROM (SELECT turnlog._turn_of(s.step) AS turn_no, s.size AS bytes FROM turnlog._step_sizes(f) s) AS sizes
           GROUP BY turn_no) AS turns;
 END
 $$;
@@ -90,7 +92,7 @@ DECLARE
     measured record;
 BEGIN
     LOOP
-        measured := turnlog._measure(turnlog._with_last_turns(f, last_turn, turns, 1), budget);
+        measured := turnlog._measure_turns(turnlog._with_last_turns(f, last_turn, turns, 1), budget);
         EXIT WHEN measured.size > budget;
         IF turns = most THEN
             RETURN most;
@@ -101,7 +103,7 @@ BEGIN
     -- So the choice is measured again, from one turn more.
     LOOP
         turns := greatest(least(measured.fitting + 1, turns - 1), 1);
-        measured := turnlog._measure(turnlog._with_last_turns(f, last_turn, turns, stride), budget);
+        measured := turnlog._measure_turns(turnlog._with_last_turns(f, last_turn, turns, stride), budget);
         EXIT WHEN turns = 1 OR measured.size <= budget;
     END LOOP;
     RETURN turns;
@@ -121,7 +123,7 @@ BEGIN
     previous := greatest(previous, turnlog._turn_of(lower(whole.shown * turnlog._whole_turns(1, first_turn - 1))));
     IF max_bytes IS NOT NULL THEN
         SELECT min(sizes.step) INTO outgrown FROM (
-            SELECT s.step, sum(s.bytes) OVER (ORDER BY s.step) AS running
+            SELECT s.step, sum(s.size) OVER (ORDER BY s.step) AS running
             FROM turnlog._step_sizes(turnlog._cut_at(whole, previous)) s) AS sizes
         WHERE running > max_bytes;
     END IF;

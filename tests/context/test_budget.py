@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 
+from tests.context.texts import KINDS
 from tests.support.checks import every_format, valid_context
 from tests.support.talk import FORMATS, assistant, calls, items, result, said, story, system, user
 from turnlog import InvalidInput
@@ -34,14 +35,14 @@ def size(store, format, **window):
 
 @every_format
 @pytest.mark.parametrize("target", FORMATS)
-def test_the_oldest_results_give_way_first_and_each_whole(store, format, target):
+def test_the_oldest_results_give_way_first(store, format, target):
     long_turn(store, format, 30, 3000)
-    context = valid_context(store, target, max_tokens=12_000)
+    context = valid_context(store, target, max_tokens=12_000, bytes_per_token=3)
     kept = [text for text in results(context) if text != LEFT_OUT]
     assert 3 <= len(kept) < 12
     assert results(context) == [LEFT_OUT] * (30 - len(kept)) + kept
-    assert kept == results(store.context("t", target))[-len(kept) :]
-    assert size(store, target, max_tokens=12_000) <= 36_000
+    assert kept[1:] == results(store.context("t", target))[1 - len(kept) :]
+    assert size(store, target, max_tokens=12_000, bytes_per_token=3) <= 36_000
 
 
 @every_format
@@ -60,13 +61,13 @@ def test_then_old_turns_go_and_then_old_steps_of_this_one(store, format):
     work = [m for n in range(20) for m in step(format, n)]
     store.append("t", [user("question", format), *work], format)
 
-    context = valid_context(store, format, max_tokens=3500)
+    context = valid_context(store, format, max_tokens=3500, bytes_per_token=3)
     assert len(results(context)) == 20
     assert said(context) == said(store.context("t", format))[-len(said(context)) :]
     assert 1 < len(said(context)) < 41
     assert said(context)[0][0] == "user"
 
-    context = valid_context(store, format, max_tokens=1000)
+    context = valid_context(store, format, max_tokens=1000, bytes_per_token=3)
     assert said(context) == [("user", "question")]
     assert 1 <= len(results(context)) < 20
     assert results(context)[-1].startswith("r19")
@@ -74,10 +75,27 @@ def test_then_old_turns_go_and_then_old_steps_of_this_one(store, format):
 
 
 @every_format
-def test_a_result_that_alone_is_too_large_gives_way_and_its_small_sibling_stays(store, format):
-    answers = [result(format, "big", "x" * 100_000), result(format, "small", "42")]
+def test_a_result_that_alone_is_too_large_keeps_its_head_its_tail_and_its_size(store, format):
+    big = "HEAD " + "word " * 20_000 + "TAIL"
+    answers = [result(format, "big", big), result(format, "small", "42")]
     store.append("t", [user("q", format), *calls(format, "big", "small"), *answers], format)
-    assert results(valid_context(store, format, max_tokens=1000)) == [LEFT_OUT, "42"]
+    context = valid_context(store, format, max_tokens=1000)
+    clipped, small = results(context)
+    assert clipped.startswith("HEAD word") and clipped.endswith("word TAIL")
+    assert f" of {len(big)} characters were left out" in clipped
+    assert small == "42" and 600 < context.tokens <= 1000
+
+
+@every_format
+@pytest.mark.parametrize("target", FORMATS)
+def test_arguments_that_pass_the_budget_give_way(store, format, target):
+    arguments = json.dumps({"path": "a.txt", "content": KINDS["prose"](random.Random(0), 50_000)})
+    store.append("t", [user("q", format), *calls(format, "c", arguments=arguments)], format)
+    for more in ([], [result(format, "c", "saved")], step(format, 1, 9), step(format, 2, 9)):
+        for message in more:
+            store.append("t", message, format)
+        text = json.dumps(valid_context(store, target, max_tokens=1000))
+        assert "a.txt" in text and "characters were left out" in text and len(text) < 6000
 
 
 @every_format
@@ -101,7 +119,7 @@ def picture(n):
 def test_an_image_has_a_fixed_cost_and_the_oldest_give_way(store, format):
     for n in range(6):
         store.append("t", [picture(n), assistant(f"a{n}")])
-    assert store.context("t", format, max_tokens=6 * 1600 + 700) == store.context("t", format)
+    assert store.context("t", format, max_tokens=6 * 1900) == store.context("t", format)
     context = valid_context(store, format, max_tokens=6000)
     has_image = ["iVBOR" in json.dumps(item) for item in items(context)[::2]]
     assert len(has_image) == 6
@@ -111,15 +129,15 @@ def test_an_image_has_a_fixed_cost_and_the_oldest_give_way(store, format):
 
 @pytest.mark.sweep(sample=1)
 @every_format
-def test_the_cut_moves_about_once_in_each_quarter_of_the_budget(store, format):
+def test_the_cut_moves_about_once_in_each_fifth_of_the_budget(store, format):
     store.append("t", user("question", format), format)
     contexts = []
     for n in range(150):
         store.append("t", step(format, n), format)
-        contexts.append(items(store.context("t", format, max_tokens=10_000)))
+        contexts.append(items(store.context("t", format, max_tokens=10_000, bytes_per_token=3)))
     moves = sum(later[: len(earlier)] != earlier for earlier, later in pairwise(contexts))
-    quarters = (size(store, format) - 30_000) / 7500
-    assert 1 <= moves <= quarters + 2
+    fifths = (size(store, format) - 30_000) / 6000
+    assert 1 <= moves <= 1.2 * fifths + 2
 
 
 @pytest.mark.seeded
@@ -141,7 +159,7 @@ def test_a_growing_conversation_always_fits_and_a_held_read_equals_a_cold_one(
             store.append("t", message, format)
             context = store.context("t", target, max_tokens=budget, held=context)
             assert context == valid_context(store, target, max_tokens=budget)
-            assert size(store, target, max_tokens=budget) <= 3 * budget
+            assert context.tokens == store.context("t", target, max_tokens=budget).tokens <= budget
 
 
 @pytest.mark.parametrize("after", ["failure", "stream"])
@@ -159,14 +177,14 @@ def test_a_read_held_since_a_failure_or_a_stream_is_cut_like_a_cold_one(store, a
 
 
 def test_a_budget_too_small_for_what_must_stay_is_refused(store):
-    store.append("t", [system("rules" * 100), user("question" * 100)])
+    store.append("t", [system("1234 " * 100), user("5678 " * 100)])
     with pytest.raises(InvalidInput, match="max_tokens is too small"):
         store.context("t", max_tokens=400)
     assert store.context("t", max_tokens=400, bytes_per_token=4) == store.context("t")
 
 
 def test_instructions_alone_can_be_too_large(store):
-    store.append("t", system("rules" * 100))
+    store.append("t", system("rules " * 200))
     with pytest.raises(InvalidInput, match="max_tokens is too small"):
         store.context("t", max_tokens=100)
 
@@ -194,7 +212,7 @@ def test_thinking_is_sent_only_after_the_prefix_that_it_was_signed_over(store, n
     store.append("t", user("question"), "anthropic")
     signed_over, sent_under_a_cut = {}, 0
     for n in range(40):
-        context = store.context("t", "anthropic", max_tokens=5000)
+        context = store.context("t", "anthropic", max_tokens=5000, bytes_per_token=3)
         for place, message in enumerate(context["messages"]):
             if isinstance(block := message["content"][0], dict) and "signature" in block:
                 assert context["messages"][:place] == signed_over[block["signature"]]

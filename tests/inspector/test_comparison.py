@@ -69,7 +69,7 @@ def test_native_calls_are_each_beside_their_own_result(format, store):
     defined, _, said, folded = compare(store, "t", View())
     assert (defined.reason, said.pieces[0].text) == ("tools", "Looking")
     for step, id in zip(folded.steps, "ab", strict=True):
-        assert (step.call.name, step.pieces[0].call_id) == ("look_up", id)
+        assert (step.call.name, step.pieces[0].label) == ("look_up", "look_up")
         assert f"found {id}" in step.pieces[1].text
 
 
@@ -87,7 +87,7 @@ def test_a_call_that_the_provider_ran_is_not_taken_for_one_of_ours(store):
         "t", [user("Go"), *calls("anthropic", "c"), result("anthropic", "c", "r")], "anthropic"
     )
     store.append("t", assistant([hosted, found]), "anthropic")
-    assert outline(store)[1:] == [("look_up", 2, None), (None, 2, "unlisted_call")]
+    assert outline(store)[1:] == [("look_up", 2, None), (None, 1, None), (None, 1, None)]
 
 
 def test_a_summary_stands_after_what_it_replaces(store):
@@ -115,7 +115,7 @@ def test_steps_that_gave_way_or_came_later_say_so(store):
     _, *steps = outline(store, max_tokens=1500, at_seq=last.seq - 2)
     assert [name for name, *_ in steps] == [f"f{n}" for n in range(40)]
     reasons = list(dict.fromkeys(step[1:] for step in steps))
-    assert reasons == [(0, "call_left_out"), (2, "result_left_out"), (2, None), (0, "later")]
+    assert reasons == [(0, "max_tokens"), (2, "result_left_out"), (2, None), (0, "later")]
 
 
 def test_show_explains_the_past_and_a_replys_request(store, dsn):
@@ -125,6 +125,8 @@ def test_show_explains_the_past_and_a_replys_request(store, dsn):
     assert "[later] It was said after this point." in past
     seen = show("show", "trip", "--seen-by", seq).stdout
     assert "2 earlier messages" in seen and "[window] It is before the window." in seen
+    assert "last_turns 2" in seen and "reconstruction" not in seen
+    assert "reconstruction" in show("show", "trip", "--seen-by", 4).stdout
     assert "[reply]" in seen and "by the way" not in seen
     assert "no reply at seq 3" in show("show", "trip", "--seen-by", 3, exit_code=2).stderr
     assert "--seen-by" in show("show", "trip", "--seen-by", seq, "--at", 4, exit_code=2).stderr

@@ -12,6 +12,9 @@ from turnlog.models import (
     Context,
     Explanation,
     Format,
+    Limits,
+    RequestFacts,
+    RequestPart,
     Snapshot,
 )
 
@@ -27,6 +30,8 @@ class _ContextTrailer:
     tools_key: str = "tools"
     replaces: int | None = None
     cursor: str | None = None
+    tokens: int | None = None
+    exact: bool = True
 
 
 _decode_list = decoder(list[Any])
@@ -48,10 +53,20 @@ def _context(rows: list[bytes], held: Context | None) -> Context:
     context.received = {**fragment, trailer.key: list(messages)}
     context.seq, context.cursor = trailer.seq, trailer.cursor
     context.awaits_reply = trailer.awaits_reply
+    context.tokens, context.exact = trailer.tokens, trailer.exact
     return context
 
 
-_WINDOW = ("task_id", "format", "last_turns", "max_bytes", "step", "max_tokens", "bytes_per_token")
+_WINDOW = (
+    "task_id",
+    "format",
+    "last_turns",
+    "max_bytes",
+    "step",
+    "max_tokens",
+    "bytes_per_token",
+    "limits",
+)
 
 
 class Contexts(Base):
@@ -73,12 +88,13 @@ class Contexts(Base):
         step: int | None = None,
         max_tokens: int | None = None,
         bytes_per_token: float | None = None,
+        limits: Limits | None = None,
         held: Context | None = None,
         at_seq: int | None = None,
     ) -> Statement[Context]:
         """Return the request fragment. Given the one you hold, only what changed is sent."""
         arguments = self._window(
-            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token, limits
         )
         arguments.update(cursor=None if held is None else held.cursor, at_seq=at_seq)
         return self._read(arguments, held)
@@ -94,11 +110,12 @@ class Contexts(Base):
         step: int | None = None,
         max_tokens: int | None = None,
         bytes_per_token: float | None = None,
+        limits: Limits | None = None,
         at_seq: int | None = None,
     ) -> Statement[str]:
         """Return the request fragment as JSON text, each stored message byte for byte."""
         arguments = self._window(
-            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token, limits
         )
         return query("context", {**arguments, "at_seq": at_seq}, lambda rows: rows[0].decode())
 
@@ -118,6 +135,7 @@ class Contexts(Base):
         step: int | None = None,
         max_tokens: int | None = None,
         bytes_per_token: float | None = None,
+        limits: Limits | None = None,
         at_seq: int | None = None,
         seen_by: int | None = None,
     ) -> Statement[list[Explanation]]:
@@ -126,9 +144,35 @@ class Contexts(Base):
         The arguments are `context`'s, or `seen_by` is a reply's `seq`.
         """
         arguments = self._window(
-            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token, limits
         )
         return many(Explanation, "explain", **arguments, at_seq=at_seq, seen_by=seen_by)
+
+    @operation
+    def explain_request(
+        self,
+        task_id: str,
+        format: Format | None = None,
+        last_turns: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        step: int | None = None,
+        max_tokens: int | None = None,
+        bytes_per_token: float | None = None,
+        limits: Limits | None = None,
+        at_seq: int | None = None,
+        seen_by: int | None = None,
+    ) -> Statement[list[RequestPart]]:
+        """List a request's parts with their events and repairs, then the calls left out of it."""
+        arguments = self._window(
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token, limits
+        )
+        return many(RequestPart, "explain_request", **arguments, at_seq=at_seq, seen_by=seen_by)
+
+    @operation
+    def explain_reply(self, task_id: str, seq: int) -> Statement[RequestFacts]:
+        """Say how a reply's request was made, and how much of it the one before it shared."""
+        return one(RequestFacts, "explain_reply", task_id=task_id, seq=seq, tenant=self.tenant)
 
     @operation
     def snapshot(
@@ -142,10 +186,11 @@ class Contexts(Base):
         step: int | None = None,
         max_tokens: int | None = None,
         bytes_per_token: float | None = None,
+        limits: Limits | None = None,
     ) -> Statement[Snapshot]:
         """Keep the context as it is now, under a name that can never hold another."""
         arguments = self._window(
-            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token
+            task_id, format, last_turns, max_bytes, step, max_tokens, bytes_per_token, limits
         )
         return write(Snapshot, "snapshot", {"name": name, **arguments})
 

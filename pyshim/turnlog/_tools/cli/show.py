@@ -7,7 +7,7 @@ import click
 from turnlog import Store
 from turnlog._tools.cli import database, options
 from turnlog._tools.cli.tasks import require_own
-from turnlog._tools.cli.views import print_views
+from turnlog._tools.cli.views import print_facts, print_views
 from turnlog._tools.comparison import View, compare
 
 
@@ -36,5 +36,8 @@ def show(task: str, full: bool, **chosen: Any) -> None:
     store = Store(connection := database.snapshot(), database.tenant())
     require_own(store, task)
     rows = compare(store, task, view)
+    facts = store.explain_reply(task, view.seen_by) if view.seen_by else None
     connection.rollback()  # A pager may keep the command waiting for hours.
+    if facts:
+        print_facts(facts)
     print_views(rows, full=full)

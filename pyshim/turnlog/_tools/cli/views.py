@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from turnlog import Message
+from turnlog import Message, RequestFacts
 from turnlog._tools.cli.terminal import counted, inert
 from turnlog._tools.comparison import Piece, Row, as_json
 
@@ -66,6 +66,17 @@ def _cells(rows: list[Row], full: bool) -> Iterator[tuple[_Lines, _Lines]]:
             yield iter([[(count, "dim")]]), _model_lines(run[0], full)
         else:
             yield from ((_user_lines(row, full), _model_lines(row, full)) for row in run)
+
+
+def print_facts(facts: RequestFacts) -> None:
+    """Print how a reply's request was made, and what it shared with the one before."""
+    if not facts.exact:
+        print("This is a reconstruction: the reply was stored without `seen`.")
+    names = ("format", "last_turns", "max_bytes", "step", "max_tokens", "tokens")
+    print(", ".join(f"{name} {value}" for name in names if (value := getattr(facts, name))))
+    if facts.previous_reply:
+        broken = f"; the prefix was broken by: {facts.broken_by}" if facts.broken_by else ""
+        print(f"{facts.shared_items} of {facts.items} items were in the request before{broken}")
 
 
 def print_views(rows: list[Row], *, full: bool = False) -> None:

@@ -1,6 +1,5 @@
 """What the user sees beside what the model gets, as rows for `turnlog show` and the inspector."""
 
-from turnlog._tools.comparison.pieces import Piece, as_json
-from turnlog._tools.comparison.rows import Row, View, compare
+from turnlog._tools.comparison.rows import Piece, Row, View, as_json, compare
 
 __all__ = ["Piece", "Row", "View", "as_json", "compare"]

@@ -1,0 +1,111 @@
+-- What a task's own replies say of its model's tokenizer. A reply that was made under a budget keeps its request's
+-- estimate, by kind, in seen, and reports the true count. The rates are fitted to a few such pairs.
+
+CREATE TYPE turnlog.lesson AS (model text, estimated turnlog.mix, reported bigint);
+
+-- Before any report. The surplus is a margin for the difference between one text and another of its kind.
+CREATE FUNCTION turnlog._first_rates() RETURNS turnlog.rates
+LANGUAGE sql IMMUTABLE
+RETURN ROW(1.06, 1.06, 1.06, 1.06, 1.06)::turnlog.rates;
+
+-- NULL if the reply reports no input, or so much that it must count more than its request: a provider's own searches.
+CREATE FUNCTION turnlog._lesson_of(format text, data json, meta json, seen json) RETURNS turnlog.lesson
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    report turnlog.usage_report := turnlog._report_of(format, data, meta);
+    estimated turnlog.mix := json_populate_record(NULL::turnlog.mix, seen -> 'mix');
+    reported bigint := CASE WHEN report.usage IS NOT NULL THEN
+        (turnlog._counts_of(report.usage, format, turnlog._mentions_usage(meta) IS TRUE)).input_tokens END;
+BEGIN
+    RETURN CASE WHEN reported BETWEEN 1 AND turnlog._tokens_at(estimated, ROW(3, 3, 3, 20, 3)::turnlog.rates)
+                THEN ROW(coalesce(report.model, ''), estimated, reported)::turnlog.lesson END;
+END
+$$;
+
+-- The replies that may have a lesson, among the last so many events before a position. nth counts from the newest.
+CREATE FUNCTION turnlog._reporting_replies(task text, before bigint, up_to int, wanted text, events int)
+RETURNS TABLE (nth bigint, step bigint, format text, data json, meta json, seen json)
+LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined and reads no more rows than its caller takes
+    SELECT row_number() OVER (), e.step, e.format, e.data, e.meta, e.seen FROM (
+        SELECT l.step, l.role, l.format, l.data, l.meta, l.seen FROM turnlog.trace_events l
+        WHERE l.task_id = task AND l.step >= 0 AND l.step < before AND turnlog._was_there(l.seq, up_to)
+        ORDER BY l.step DESC, l.seq DESC LIMIT events) e
+    WHERE CASE WHEN e.role = 'assistant' AND e.seen ->> 'format' = wanted AND e.seen -> 'mix' IS NOT NULL
+               THEN turnlog._mentions_usage(e.data) OR turnlog._mentions_usage(e.meta) END
+$$;
+
+-- The model that last reported a count, and so is taken to read next. '' if it has no name, NULL if there is none.
+CREATE FUNCTION turnlog._reporting_model(f turnlog.frame) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+BEGIN
+    RETURN (SELECT l.model FROM turnlog._reporting_replies(task, upper(f.standing), f.seq, f.format, 512) r,
+                                turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+            WHERE l.model IS NOT NULL LIMIT 1);
+END
+$$;
+
+-- A model's lessons for an anchor, oldest first: the last before it, the 2nd last, the 4th, the 8th and so on, whose
+-- mixes differ enough to tell the kinds apart. Later ones would move the cut, so only a model's very first counts.
+CREATE FUNCTION turnlog._lessons(f turnlog.frame, anchor bigint, of_model text) RETURNS turnlog.lesson[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    lessons turnlog.lesson[];
+BEGIN
+    SELECT array_agg(l ORDER BY r.nth DESC) INTO lessons
+    FROM turnlog._reporting_replies(task, anchor + 1, f.seq, f.format, 512) r,
+         turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+    WHERE r.nth & (r.nth - 1) = 0 AND l.model = of_model;
+    RETURN coalesce(lessons, ARRAY(
+        SELECT l FROM (SELECT * FROM turnlog._reporting_replies(task, upper(f.standing), f.seq, f.format, NULL) a
+                       WHERE a.step > anchor ORDER BY a.nth DESC OFFSET 0) r,
+                      turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+        WHERE l.model = of_model LIMIT 1));
+END
+$$;
+
+-- A Kalman filter over the five kinds. A report's surprise goes to the kinds that its request had much of and that are
+-- still in doubt, so one about prose says nothing of Chinese.
+CREATE FUNCTION turnlog._fitted_rates(lessons turnlog.lesson[]) RETURNS turnlog.rates
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    doubt CONSTANT float8[] := '{0.02, 0.09, 0.25, 0.5, 0.2}'; -- the variance of each rate among models
+    lowest CONSTANT float8[] := '{0.7, 0.3, 0.15, 0.2, 0.1}';
+    rate float8[] := '{1, 1, 1, 1, 1}';
+    covariance float8[] := array_fill(0, '{5, 5}');
+    lesson turnlog.lesson;
+    amount float8[];
+    gain float8[];
+    surprise float8;
+    variance float8;
+BEGIN
+    FOR i IN 1..5 LOOP
+        covariance[i][i] := doubt[i];
+    END LOOP;
+    FOREACH lesson IN ARRAY lessons LOOP
+        amount := ARRAY[(lesson.estimated).words, (lesson.estimated).digits, (lesson.estimated).wide,
+                        (lesson.estimated).opaque, (lesson.estimated).markup];
+        surprise := lesson.reported;
+        variance := (50 + 0.02 * lesson.reported) ^ 2; -- a chat template, and chance
+        FOR i IN 1..5 LOOP
+            covariance[i][i] := covariance[i][i] + doubt[i] / 100; -- the text changes, so old lessons fade
+            gain[i] := covariance[i][1] * amount[1] + covariance[i][2] * amount[2] + covariance[i][3] * amount[3]
+                     + covariance[i][4] * amount[4] + covariance[i][5] * amount[5];
+            surprise := surprise - rate[i] * amount[i];
+            variance := variance + gain[i] * amount[i];
+        END LOOP;
+        FOR i IN 1..5 LOOP
+            rate[i] := rate[i] + gain[i] * surprise / variance;
+            FOR j IN 1..5 LOOP
+                covariance[i][j] := covariance[i][j] - gain[i] * gain[j] / variance;
+            END LOOP;
+        END LOOP;
+    END LOOP;
+    FOR i IN 1..5 LOOP
+        rate[i] := round(100 * (turnlog._first_rates()).words * greatest(rate[i], lowest[i])) / 100;
+    END LOOP;
+    RETURN ROW(rate[1], rate[2], rate[3], rate[4], rate[5])::turnlog.rates;
+END
+$$;
