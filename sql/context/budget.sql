@@ -236,7 +236,8 @@ BEGIN
         plan := turnlog._plan_at_anchor(f, plan, budget, is_last => true);
         f.estimate := plan.under_cut;
     ELSIF (plan.whole).size <= budget THEN
-        SELECT min(step) INTO outgrown FROM (SELECT step, sum(size) OVER (ORDER BY step) AS running FROM unnest(later)) s
+        SELECT min(step) INTO outgrown
+        FROM (SELECT step, sum(size) OVER (ORDER BY step) AS running FROM unnest(later)) s
         WHERE (plan.whole).size + running > budget;
     END IF;
     IF (f.estimate).size > budget OR plan.cut IS NULL THEN

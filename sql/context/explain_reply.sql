@@ -41,7 +41,8 @@ RETURN CASE
     WHEN (((earlier).cut).media_until, ((earlier).cut).media_dropped)
          IS DISTINCT FROM (((f).cut).media_until, ((f).cut).media_dropped) THEN 'limits'
     WHEN to_jsonb((earlier).cut) IS DISTINCT FROM to_jsonb((f).cut)
-        THEN CASE WHEN coalesce(((earlier).cut).question, ((f).cut).question) IS NULL THEN 'window' ELSE 'max_tokens' END
+        THEN CASE WHEN coalesce(((earlier).cut).question, ((f).cut).question) IS NULL
+                  THEN 'window' ELSE 'max_tokens' END
     WHEN NOT (earlier).standing <@ (f).standing THEN 'version'
     WHEN (earlier).marks IS DISTINCT FROM (f).marks THEN 'cache_marks'
     ELSE 'edit' END;
@@ -62,14 +63,16 @@ BEGIN
     SELECT f.is_exact, f.seq, f.format, (f.asked).last_turns, (f.asked).max_bytes, (f.asked).step, (f.asked).max_tokens,
            (f.asked).bytes_per_token, f.tokens, count(*) - 1, sum(octet_length(unit)),
            (SELECT e.seq FROM turnlog.trace_events e
-            WHERE e.task_id = task AND e.seq <= f.seq AND (e.role = 'assistant' OR e.seen IS NOT NULL AND e.role IS NULL)
+            WHERE e.task_id = task AND e.seq <= f.seq
+              AND (e.role = 'assistant' OR e.seen IS NOT NULL AND e.role IS NULL)
             ORDER BY e.seq DESC LIMIT 1), NULL, NULL, NULL, NULL
     INTO facts FROM unnest(units) AS unit;
     IF facts.previous_reply IS NULL THEN
         RETURN facts;
     END IF;
     earlier := turnlog._fitted(turnlog._frame_of(head, NULL, NULL, NULL, facts.previous_reply), NULL, NULL);
-    earlier_units := turnlog._cached_units(turnlog.seen(task_id, facts.previous_reply, tenant), (earlier.rules).list_key);
+    earlier_units := turnlog._cached_units(
+        turnlog.seen(task_id, facts.previous_reply, tenant), (earlier.rules).list_key);
     SELECT coalesce(min(u.n) - 1, cardinality(units)) INTO shared
     FROM unnest(units, earlier_units) WITH ORDINALITY AS u (now, before, n)
     WHERE u.now IS DISTINCT FROM u.before OR earlier.format <> f.format;

@@ -106,8 +106,9 @@ BEGIN
     SELECT c.item, true, f.configured_seq, NULL::bigint, NULL::text, 'system', c.kind, NULL::text, c.words, NULL::json,
            c.kind, NULL::text
     FROM (VALUES (NULL, 'tools', (turnlog._written_configuration(f)).tools),
-                 (CASE WHEN (f.rules).preamble_key IS NULL THEN 0 END, 'instructions', CASE WHEN given.prompt IS NOT NULL
-                  THEN turnlog._joined_text(turnlog._read(given.format, given.prompt)) END)) AS c (item, kind, words)
+                 (CASE WHEN (f.rules).preamble_key IS NULL THEN 0 END, 'instructions',
+                  CASE WHEN given.prompt IS NOT NULL
+                       THEN turnlog._joined_text(turnlog._read(given.format, given.prompt)) END)) AS c (item, kind, words)
     WHERE c.words IS NOT NULL;
 END
 $$;

@@ -27,7 +27,7 @@ RETURN CASE
     WHEN next_taken_as IN ('text', 'text and calls') THEN taken_as = 'nothing' AND is_first
     ELSE next_taken_as IN ('exchange', 'nothing') END;
 
--- The survey's rule for messages in other formats. Only rendered, and not mended, are the steps whose roles are certain:
+-- The survey's rule for messages in other formats. Steps whose roles are certain are rendered but not mended:
 -- a user's message, and two steps that must be written as one message.
 CREATE FUNCTION turnlog._foreign_steps(f turnlog.frame) RETURNS turnlog.survey
 LANGUAGE plpgsql STABLE AS $$

@@ -46,7 +46,8 @@ CREATE FUNCTION turnlog._surplus_media(f turnlog.frame, of_step bigint, limits t
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT count(*) FROM (
-        SELECT ROW(count(*) FILTER (WHERE m.type = 'image') OVER later, count(*) FILTER (WHERE m.type = 'file') OVER later,
+        SELECT ROW(count(*) FILTER (WHERE m.type = 'image') OVER later,
+                   count(*) FILTER (WHERE m.type = 'file') OVER later,
                    sum(coalesce(octet_length(coalesce(m.url, m.text)), 0)) OVER later)::turnlog.limits AS amount
         FROM turnlog._media_messages(f, of_step) s, turnlog._event_at(f.task_id, s.seq) e,
              unnest((turnlog._read_message(e.format, e.data, NULL)).parts) WITH ORDINALITY p,
@@ -97,6 +98,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     cut turnlog.cut;
 BEGIN
+    IF (held.cut).media_since >= held.resume THEN -- the step that made the caller's cut may have grown since
+        held := NULL;
+    END IF;
     cut.media_until := (held.cut).media_until;
     cut.media_dropped := (held.cut).media_dropped;
     cut.media_since := (held.cut).media_since;

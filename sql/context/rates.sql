@@ -40,6 +40,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
 BEGIN
+    IF NOT EXISTS (SELECT FROM turnlog.usage_reports u WHERE u.task_id = task) THEN
+        RETURN NULL;
+    END IF;
     RETURN (SELECT l.model FROM turnlog._reporting_replies(task, upper(f.standing), f.seq, f.format, 512) r,
                                 turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
             WHERE l.model IS NOT NULL LIMIT 1);

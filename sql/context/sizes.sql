@@ -28,7 +28,8 @@ LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined
         WHEN e.media IS NULL AND (rates).words IS NULL OR e.scrubbed
             THEN ROW(e.step, coalesce(e.bytes + 1, 0), NULL)::turnlog.measure
         WHEN e.media IS NOT NULL AND bytes_per_token IS NOT NULL
-            THEN turnlog._measure_of(e.step, NULL, turnlog._stored_bulk(e.bulk, e.format, e.data), rates, bytes_per_token)
+            THEN turnlog._measure_of(
+                e.step, NULL, turnlog._stored_bulk(e.bulk, e.format, e.data), rates, bytes_per_token)
         ELSE turnlog._measure_of(e.step, coalesce(e.wire, e.data::text), NULL, rates, bytes_per_token) END
     FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.step >= first AND e.step < past_last AND e.role IS NOT NULL

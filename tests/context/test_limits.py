@@ -131,3 +131,13 @@ def test_what_was_stored_with_no_bulk_is_read_alike_and_rebuild_fills_it(store, 
 def test_limits_that_mean_nothing_are_refused(store, limits):
     with pytest.raises(InvalidInput, match="limits must be"):
         store.context("t", limits=limits)
+
+
+def test_a_held_read_is_cut_like_a_cold_one_while_a_step_gains_images(store):
+    store.append("t", [user([image(n)]) for n in range(8)])
+    store.append("t", calls("anthropic", "c8", "c9"), "anthropic")
+    context = None
+    for n in (8, 9):
+        store.append("t", screenshot(n)[1], "anthropic")
+        context = store.context("t", "anthropic", limits={"images": 8}, held=context)
+        assert context == store.context("t", "anthropic", limits={"images": 8})

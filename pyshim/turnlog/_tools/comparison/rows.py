@@ -129,6 +129,7 @@ def compare(store: Store, task_id: str, view: View) -> list[Row]:
         if row.seq == view.seen_by:
             row.reason, row.explanation = "reply", "The model made this from the request above."
     rows: list[Row] = []
-    for are_steps, run in groupby(lined_up, _is_step):
-        rows += [Row(steps=list(run))] if are_steps else run
+    for are_steps, group in groupby(lined_up, _is_step):
+        run = list(group)
+        rows += [Row(steps=run)] if are_steps else run
     return rows
