@@ -47,7 +47,8 @@ RETURN CASE
     WHEN (earlier).marks IS DISTINCT FROM (f).marks THEN 'cache_marks'
     ELSE 'edit' END;
 
-CREATE FUNCTION turnlog.explain_reply(task_id text, seq int, tenant text DEFAULT NULL) RETURNS turnlog.request_facts
+CREATE FUNCTION turnlog.explain_reply(task_id text, seq int, tenant text DEFAULT NULL)
+RETURNS SETOF turnlog.request_facts
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -68,7 +69,8 @@ BEGIN
             ORDER BY e.seq DESC LIMIT 1), NULL, NULL, NULL, NULL
     INTO facts FROM unnest(units) AS unit;
     IF facts.previous_reply IS NULL THEN
-        RETURN facts;
+        RETURN NEXT facts;
+        RETURN;
     END IF;
     earlier := turnlog._fitted(turnlog._frame_of(head, NULL, NULL, NULL, facts.previous_reply), NULL, NULL);
     earlier_units := turnlog._cached_units(
@@ -80,7 +82,7 @@ BEGIN
     facts.shared_items := greatest(shared - 1, 0);
     facts.shared_bytes := (SELECT coalesce(sum(octet_length(unit)), 0) FROM unnest(units[:shared]) AS unit);
     facts.broken_by := CASE WHEN shared < cardinality(earlier_units) THEN turnlog._what_broke(earlier, f) END;
-    RETURN facts;
+    RETURN NEXT facts;
 END
 $$;
 

@@ -9,29 +9,38 @@ LANGUAGE sql IMMUTABLE
 RETURN ROW(1.06, 1.06, 1.06, 1.06, 1.06)::turnlog.rates;
 
 -- NULL if the reply reports no input, or so much that it must count more than its request: a provider's own searches.
-CREATE FUNCTION turnlog._lesson_of(format text, data json, meta json, seen json) RETURNS turnlog.lesson
+CREATE FUNCTION turnlog._lesson_of(task text, seq int) RETURNS turnlog.lesson
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    report turnlog.usage_report := turnlog._report_of(format, data, meta);
-    estimated turnlog.mix := json_populate_record(NULL::turnlog.mix, seen -> 'mix');
+    e turnlog.trace_events := turnlog._event_at(task, seq);
+    report turnlog.usage_report := turnlog._report_of(e.format, e.data, e.meta);
+    estimated turnlog.mix := json_populate_record(NULL::turnlog.mix, e.seen -> 'mix');
     reported bigint := CASE WHEN report.usage IS NOT NULL THEN
-        (turnlog._counts_of(report.usage, format, turnlog._mentions_usage(meta) IS TRUE)).input_tokens END;
+        (turnlog._counts_of(report.usage, e.format, turnlog._mentions_usage(e.meta) IS TRUE)).input_tokens END;
 BEGIN
     RETURN CASE WHEN reported BETWEEN 1 AND turnlog._tokens_at(estimated, ROW(3, 3, 3, 20, 3)::turnlog.rates)
                 THEN ROW(coalesce(report.model, ''), estimated, reported)::turnlog.lesson END;
 END
 $$;
 
--- The replies that may have a lesson, among the last so many events before a position. nth counts from the newest.
-CREATE FUNCTION turnlog._reporting_replies(task text, before bigint, up_to int, wanted text, events int)
-RETURNS TABLE (nth bigint, step bigint, format text, data json, meta json, seen json)
-LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined and reads no more rows than its caller takes
-    SELECT row_number() OVER (), e.step, e.format, e.data, e.meta, e.seen FROM (
-        SELECT l.step, l.role, l.format, l.data, l.meta, l.seen FROM turnlog.trace_events l
-        WHERE l.task_id = task AND l.step >= 0 AND l.step < before AND turnlog._was_there(l.seq, up_to)
-        ORDER BY l.step DESC, l.seq DESC LIMIT events) e
+-- The last so many replies that may have a lesson, among the last 512 events of a span. nth counts from the newest.
+CREATE FUNCTION turnlog._reporting_replies(f turnlog.frame, first bigint, past_last bigint, most int)
+RETURNS TABLE (nth bigint, seq int)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := f.task_id;
+    up_to int := f.seq;
+    wanted text := f.format;
+BEGIN
+    RETURN QUERY
+    SELECT row_number() OVER (), e.seq FROM (
+        SELECT l.seq, l.role, l.data, l.meta, l.seen FROM turnlog.trace_events l
+        WHERE l.task_id = task AND l.step >= first AND l.step < past_last AND turnlog._was_there(l.seq, up_to)
+        ORDER BY l.step DESC, l.seq DESC LIMIT 512) e
     WHERE CASE WHEN e.role = 'assistant' AND e.seen ->> 'format' = wanted AND e.seen -> 'mix' IS NOT NULL
                THEN turnlog._mentions_usage(e.data) OR turnlog._mentions_usage(e.meta) END
+    LIMIT most;
+END
 $$;
 
 -- The model that last reported a count, and so is taken to read next. '' if it has no name, NULL if there is none.
@@ -43,8 +52,7 @@ BEGIN
     IF NOT EXISTS (SELECT FROM turnlog.usage_reports u WHERE u.task_id = task) THEN
         RETURN NULL;
     END IF;
-    RETURN (SELECT l.model FROM turnlog._reporting_replies(task, upper(f.standing), f.seq, f.format, 512) r,
-                                turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+    RETURN (SELECT l.model FROM turnlog._reporting_replies(f, 0, upper(f.standing), 4) r, turnlog._lesson_of(task, r.seq) l
             WHERE l.model IS NOT NULL LIMIT 1);
 END
 $$;
@@ -58,13 +66,11 @@ DECLARE
     lessons turnlog.lesson[];
 BEGIN
     SELECT array_agg(l ORDER BY r.nth DESC) INTO lessons
-    FROM turnlog._reporting_replies(task, anchor + 1, f.seq, f.format, 512) r,
-         turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+    FROM turnlog._reporting_replies(f, 0, anchor + 1, NULL) r, turnlog._lesson_of(task, r.seq) l
     WHERE r.nth & (r.nth - 1) = 0 AND l.model = of_model;
     RETURN coalesce(lessons, ARRAY(
-        SELECT l FROM (SELECT * FROM turnlog._reporting_replies(task, upper(f.standing), f.seq, f.format, NULL) a
-                       WHERE a.step > anchor ORDER BY a.nth DESC OFFSET 0) r,
-                      turnlog._lesson_of(r.format, r.data, r.meta, r.seen) l
+        SELECT l FROM (SELECT * FROM turnlog._reporting_replies(f, anchor + 1, upper(f.standing), NULL) a
+                       ORDER BY a.nth DESC OFFSET 0) r, turnlog._lesson_of(task, r.seq) l
         WHERE l.model = of_model LIMIT 1));
 END
 $$;

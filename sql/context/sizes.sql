@@ -23,7 +23,12 @@ $$;
 CREATE FUNCTION turnlog._stored_sizes(
     task text, first bigint, past_last bigint, rates turnlog.rates, bytes_per_token real
 ) RETURNS TABLE (seq int, bytes int, measure turnlog.measure)
-LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined
+LANGUAGE plpgsql STABLE AS $$ -- not SQL: Citus would not see the table in a function that is inlined
+BEGIN
+    IF past_last IS NULL THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
     SELECT e.seq, e.bytes, CASE
         WHEN e.media IS NULL AND (rates).words IS NULL OR e.scrubbed
             THEN ROW(e.step, coalesce(e.bytes + 1, 0), NULL)::turnlog.measure
@@ -33,7 +38,8 @@ LANGUAGE sql STABLE AS $$ -- a string, so that it is inlined
         ELSE turnlog._measure_of(e.step, coalesce(e.wire, e.data::text), NULL, rates, bytes_per_token) END
     FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.step >= first AND e.step < past_last AND e.role IS NOT NULL
-    ORDER BY e.step OFFSET 0
+    ORDER BY e.step;
+END
 $$;
 
 -- A row for each stored message and each rendered piece, so a step may have several. What stands outside the list
@@ -115,7 +121,7 @@ CREATE FUNCTION turnlog._last_sizes(f turnlog.frame, span int8multirange, enough
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
-    batch int := 32; -- messages
+    batch int := least(32, 8 + greatest(enough, 0) / 256); -- messages
     start bigint;
     measured bigint := 0;
     counted int := 0;
