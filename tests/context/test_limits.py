@@ -141,3 +141,9 @@ def test_a_held_read_is_cut_like_a_cold_one_while_a_step_gains_images(store):
         store.append("t", screenshot(n)[1], "anthropic")
         context = store.context("t", "anthropic", limits={"images": 8}, held=context)
         assert context == store.context("t", "anthropic", limits={"images": 8})
+
+
+def test_a_task_knows_whether_a_read_need_look_for_media(store, db):
+    for message, expected in ((user("words"), False), (user([image(0)]), True)):
+        store.append("t", message)
+        assert db.execute("SELECT has_media FROM turnlog.task_heads").fetchall() == [(expected,)]
