@@ -110,6 +110,8 @@ DECLARE
         'turnlog.changes',
         'turnlog.context_rows',
         'turnlog.explain',
+        'turnlog.explain_reply',
+        'turnlog.explain_request',
         'turnlog.full_feed'];
     name text;
     reader pg_proc;

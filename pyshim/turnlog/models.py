@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Format = Literal["openai_chat", "openai_responses", "anthropic", "gemini", "bedrock"]
 StoredFormat = Literal[Format, "pydantic_ai", "langchain"]
@@ -340,6 +340,54 @@ class Explanation:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestPart:
+    """A part of a request, and where it came from; or a call that is not `sent`, and why."""
+
+    item: int | None
+    sent: bool
+    seq: int | None
+    position: int | None
+    call: str | None
+    role: str
+    kind: str
+    name: str | None
+    text: str | None
+    media: list[dict[str, Any]] | None
+    reason: str | None
+    explanation: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFacts:
+    """How a reply's request was made, and how much of it the request before it shared."""
+
+    exact: bool
+    seq: int
+    format: str
+    last_turns: int | None
+    max_bytes: int | None
+    step: int | None
+    max_tokens: int | None
+    bytes_per_token: float | None
+    tokens: int | None
+    items: int
+    bytes: int
+    previous_reply: int | None
+    previous_exact: bool | None
+    shared_items: int | None
+    shared_bytes: int | None
+    broken_by: str | None
+
+
+class Limits(TypedDict, total=False):
+    """How much media a request may have, in place of its format's limits. None lifts one."""
+
+    images: int | None
+    documents: int | None
+    bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Difference:
     """A place where a projection is not what the log says."""
 
@@ -372,12 +420,16 @@ class Status:
 class Context(dict[str, Any]):
     """A request fragment, for `**context`. Pass it back as `held` to be sent only what changed."""
 
-    __slots__ = ("awaits_reply", "cursor", "received", "seq")
+    __slots__ = ("awaits_reply", "cursor", "exact", "received", "seq", "tokens")
 
     seq: int
     """The last event that it reflects."""
     awaits_reply: bool
     """False if it ends in a finished reply, so that the model has nothing to answer."""
+    tokens: int | None
+    """The estimate of its size, if it was read with `max_tokens`."""
+    exact: bool
+    """False if it is `seen` of a reply that named no request, and so a reconstruction."""
     cursor: str | None
     received: dict[str, Any]
     """The fragment with a list of its own, so that a caller may add to or cut the other."""

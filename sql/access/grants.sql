@@ -28,6 +28,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.complete, turnlog.fail, turnlog.cancel, turnlog.fail_json, turnlog.compact_json,
     turnlog.open_calls, turnlog.answer, turnlog.answer_json, turnlog.request_approval, turnlog.decide, turnlog.advance,
     turnlog.configure, turnlog.configured, turnlog.seen, turnlog.explain, turnlog.pop, turnlog.clear, turnlog.export,
+    turnlog.explain_request, turnlog.explain_reply,
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.delete_owner, turnlog.record_usage,

@@ -81,12 +81,12 @@ BEGIN
             task_id, seq, turn_id, event_type, format, data, meta, created_at, tenant, turn_no, nonce, role,
             message_type, answers, reused, row_position, row_status, ending, target_seq, text_range, last_turn,
             copied, scrubbed, step, continues, reused_items, covers, seen, wire, plain, signed, bytes, media,
-            gist, no_answer, placement)
+            gist, bulk, no_answer, placement)
         VALUES (
             e.task_id, e.seq, e.turn_id, e.event_type, e.format, e.data, e.meta, e.created_at, e.tenant, e.turn_no,
             e.nonce, e.role, e.message_type, e.answers, e.reused, e.row_position, e.row_status, e.ending, e.target_seq,
             e.text_range, e.last_turn, true, e.scrubbed, e.step, e.continues, e.reused_items, e.covers, e.seen,
-            e.wire, e.plain, e.signed, e.bytes, e.media, e.gist, e.no_answer, e.placement);
+            e.wire, e.plain, e.signed, e.bytes, e.media, e.gist, e.bulk, e.no_answer, e.placement);
     END LOOP;
 END
 $$;

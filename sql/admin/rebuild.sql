@@ -79,8 +79,8 @@ BEGIN
     FOR outdated IN SELECT * FROM turnlog._outdated_readings(task) LOOP
         kept := outdated.current;
         UPDATE turnlog.trace_events e
-        SET (wire, plain, signed, bytes, media, gist) =
-            (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media, kept.gist)
+        SET (wire, plain, signed, bytes, media, gist, bulk) =
+            (kept.wire, kept.plain, kept.signed, kept.bytes, kept.media, kept.gist, kept.bulk)
         WHERE e.task_id = task AND e.seq = outdated.seq;
     END LOOP;
     PERFORM turnlog._add_turn(t) FROM turnlog._replayed_turns(task) t;

@@ -17,6 +17,7 @@ BEGIN
     e.wire := NULL;
     e.bytes := NULL;
     e.gist := NULL;
+    e.bulk := NULL;
     e.scrubbed := true;
     RETURN e;
 END
@@ -36,8 +37,8 @@ BEGIN
         removed := removed + (e.scrubbed IS NULL)::int;
         e := turnlog._scrubbed(e, keep_checksum);
         UPDATE turnlog.trace_events l
-        SET (data, meta, wire, bytes, gist, checksum, row_position, scrubbed) =
-            (e.data, e.meta, e.wire, e.bytes, e.gist, e.checksum, e.row_position, true)
+        SET (data, meta, wire, bytes, gist, bulk, checksum, row_position, scrubbed) =
+            (e.data, e.meta, e.wire, e.bytes, e.gist, e.bulk, e.checksum, e.row_position, true)
         WHERE l.task_id = task AND l.seq = e.seq;
         IF e.meta IS NOT NULL THEN -- its report is now read from there
             PERFORM turnlog._project_usage(e);

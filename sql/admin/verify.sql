@@ -11,7 +11,9 @@ END
 $$;
 
 -- The columns of the log that a message's reader fills.
-CREATE TYPE turnlog.kept_reading AS (wire text, plain boolean, signed boolean, bytes int, media int, gist text);
+CREATE TYPE turnlog.kept_reading AS (
+    wire text, plain boolean, signed boolean, bytes int, media int, gist text, bulk jsonb
+);
 
 -- Those columns as the log has them and as they would be now, where the two differ.
 CREATE FUNCTION turnlog._outdated_readings(task text)
@@ -25,9 +27,9 @@ BEGIN
     LOOP
         said := turnlog._reading_of(e);
         seq := e.seq;
-        stored := ROW(e.wire, e.plain, e.signed, e.bytes, e.media, e.gist);
+        stored := ROW(e.wire, e.plain, e.signed, e.bytes, e.media, e.gist, e.bulk);
         current := ROW(said.wire, said.plain, said.signed, turnlog._message_bytes(e.data, said.wire, said.inline_bytes),
-                       said.media, said.gist);
+                       said.media, said.gist, CASE WHEN said.media IS NOT NULL THEN turnlog._kept_bulk(said.parts) END);
         IF stored IS DISTINCT FROM current THEN
             RETURN NEXT;
         END IF;
@@ -92,6 +94,9 @@ BEGIN
     SELECT h.* INTO head FROM turnlog.task_heads h WHERE h.task_id = task;
     SELECT head.locked_by, head.locked_at, head.rebuilt_at
     INTO expected.locked_by, expected.locked_at, expected.rebuilt_at;
+    IF head.has_media IS NULL THEN -- a read then looks for them, so it is not worth a rebuild
+        expected.has_media := NULL;
+    END IF;
     -- Before revision 0003, any event put a deleted task back on the list.
     IF num_nonnulls(expected.active, expected.deleted_seq) > 0
        AND turnlog._is_span_for(head.active, turnlog._updated_at(task)) THEN

@@ -17,7 +17,9 @@ BEGIN
         PERFORM turnlog._refuse_delivery();
     END IF;
     e.format := NULL;
-    e.seen := NULL;
+    IF e.seen IS NOT NULL THEN
+        e.seen := CASE WHEN e.event_type = 'delta' THEN turnlog._what_was_seen(e, head, NULL) END;
+    END IF;
     CASE
         WHEN e.event_type = 'delta' THEN
             RETURN turnlog._admit_delta(e, turnlog._replied_turn(e.task_id, e.turn_id, e.attempt, head), head.hidden);

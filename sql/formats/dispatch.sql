@@ -11,6 +11,8 @@ BEGIN
         SELECT * FROM (VALUES
             -- See traits.sql.
             ('traits', '', 'turnlog.format_traits', 'IMMUTABLE', 'NULL'),
+            -- See limits.sql.
+            ('limits', '', 'turnlog.limits', 'IMMUTABLE', 'NULL'),
             -- Whether this message or block is plainly the format's, to tell a caller who named another.
             ('recognises', 'source json', 'boolean', 'STABLE', 'false'),
             -- What append stores: one response for the chunks of a stream, and nothing of the HTTP exchange.

@@ -28,6 +28,7 @@ CREATE TYPE turnlog.part AS (
     ref      bigint,  -- a call_ref: of a call, and of the results that answer it
     original json,    -- on the first part of a native message: that message as stored,
     siblings int,     -- and how many parts it has
+    repair   text,    -- why it does not say what was stored; see context/explain_request.sql
     joins    boolean  -- whether it is of one message with the part before it, where arrange has decided that
 );
 
@@ -40,7 +41,7 @@ CREATE FUNCTION turnlog._new_part(
 ) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE
 RETURN ROW(role, kind, raw, words, output, id, name, variant, media, is_error, item_id, caller, pending, signed,
-           doubtful, changed, problem, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
+           doubtful, changed, problem, NULL, message, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::turnlog.part;
 
 CREATE FUNCTION turnlog._void_part(role text) RETURNS turnlog.part
 LANGUAGE sql IMMUTABLE

@@ -76,16 +76,12 @@ BEGIN
 END
 $$;
 
--- The length of the base64 in these media. Given a text, only of those that it holds, in either alphabet.
-CREATE FUNCTION turnlog._inline_bytes(media turnlog.media[], within text) RETURNS int
+-- The length of the base64 in these media.
+CREATE FUNCTION turnlog._inline_bytes(media turnlog.media[]) RETURNS int
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN (SELECT coalesce(sum(octet_length(m.url) - comma), 0)
-            FROM unnest(media) m, strpos(left(m.url, 200), ',') AS comma,
-                 substr(m.url, comma + 1, 60) AS beginning -- less than a line
-            WHERE starts_with(m.url, 'data:')
-              AND (within IS NULL OR strpos(within, beginning) > 0
-                   OR strpos(within, turnlog._standard_base64(beginning)) > 0));
+    RETURN (SELECT coalesce(sum(octet_length(m.url) - strpos(left(m.url, 200), ',')), 0)
+            FROM unnest(media) m WHERE starts_with(m.url, 'data:'));
 END
 $$;
 
@@ -124,7 +120,7 @@ BEGIN
         END IF;
         IF part.media IS NOT NULL THEN
             said.media := coalesce(said.media, 0) + cardinality(part.media);
-            said.inline_bytes := coalesce(said.inline_bytes, 0) + turnlog._inline_bytes(part.media, NULL);
+            said.inline_bytes := coalesce(said.inline_bytes, 0) + turnlog._inline_bytes(part.media);
         END IF;
         IF part.kind = 'result' THEN
             said.has_results := true;

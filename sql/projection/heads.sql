@@ -5,9 +5,9 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     head turnlog.task_heads;
 BEGIN
-    SELECT task, tenant, erased, '{}', '{}', '{}', false, false
+    SELECT task, tenant, erased, '{}', '{}', '{}', false, false, false
     INTO head.task_id, head.tenant, head.erased, head.hidden, head.formats, head.message_types,
-         head.has_streams, head.has_signed;
+         head.has_streams, head.has_signed, head.has_media;
     RETURN head;
 END
 $$;
@@ -92,6 +92,7 @@ BEGIN
         head.formats := turnlog._with_new(head.formats, turnlog._counted_format(e.format, e.plain));
         head.reply_format := CASE WHEN e.role = 'assistant' THEN e.format ELSE head.reply_format END;
         head.has_signed := head.has_signed OR e.signed IS TRUE;
+        head.has_media := head.has_media OR e.media IS NOT NULL;
     ELSIF e.event_type = 'delta' THEN
         head.has_streams := head.has_streams OR e.row_position IS NOT NULL; -- prune may delete any other
     ELSIF e.event_type = 'erased' THEN
@@ -158,12 +159,12 @@ LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE turnlog.task_heads h
     SET (tenant, erased, live_turn, ready_at, summaries_seq, owner, title, details, rebuilt_at, hidden, summaries,
-         reply_format, formats, message_types, has_streams, has_signed,
+         reply_format, formats, message_types, has_streams, has_signed, has_media,
          configured_seq, switched_seq, deleted_seq, deleted_turns, active, annotated_seq,
          parent_task, parent_call, root_task, steered_turn, parent_waits) =
         (head.tenant, head.erased, head.live_turn, head.ready_at, head.summaries_seq, head.owner, head.title,
          head.details, head.rebuilt_at, head.hidden, head.summaries,
-         head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed,
+         head.reply_format, head.formats, head.message_types, head.has_streams, head.has_signed, head.has_media,
          head.configured_seq, head.switched_seq, head.deleted_seq, head.deleted_turns, head.active, head.annotated_seq,
          head.parent_task, head.parent_call, head.root_task, head.steered_turn, head.parent_waits)
     WHERE h.task_id = head.task_id;

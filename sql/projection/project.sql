@@ -27,7 +27,10 @@ BEGIN
         e.plain := true;
     ELSE
         e.signed := said.signed;
-        e.media := said.media;
+        IF said.media IS NOT NULL THEN
+            e.media := said.media;
+            e.bulk := turnlog._kept_bulk(said.parts);
+        END IF;
         e.gist := said.gist;
         done := e.row_status IS DISTINCT FROM 'retracted' AND turnlog._project_calls(e, said);
     END IF;
@@ -47,7 +50,7 @@ BEGIN
        OR turnlog._may_be_misplaced(e.step, e.seq, e.answers, said.has_results) THEN
         done := turnlog._project_repairs(e, said);
     END IF;
-    IF num_nonnulls(e.delivery, e.message_type, e.signed, head.summaries) > 0
+    IF num_nonnulls(e.delivery, e.message_type, e.signed, e.media, head.summaries) > 0
        OR turnlog._counted_format(e.format, e.plain) <> ALL (head.formats) OR NOT e.created_at <@ head.active
        OR e.format IS DISTINCT FROM head.reply_format AND e.role = 'assistant' THEN
         done := turnlog._project_head(e, head);

@@ -41,8 +41,9 @@ CREATE TABLE turnlog.task_heads (
     parent_call   text,
     root_task     text COLLATE "C",
 
-    steered_turn  int,    -- the last turn that was made a steering message
-    parent_waits  boolean -- the parent's call is handed off to this task; see agent/errands.sql
+    steered_turn  int,     -- the last turn that was made a steering message
+    parent_waits  boolean, -- the parent's call is handed off to this task; see agent/errands.sql
+    has_media     boolean DEFAULT false -- it has ever held an image or a file. NULL if that is not known
 ) WITH (fillfactor = 70);
 
 CREATE INDEX heads_ready ON turnlog.task_heads (ready_at, task_id) WHERE ready_at IS NOT NULL;

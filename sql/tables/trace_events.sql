@@ -38,7 +38,7 @@ CREATE TABLE turnlog.trace_events (
     continues    boolean,      -- result: the next reply still belongs to this step
     reused_items int[],        -- message: the nth item ids that an earlier item has
     covers       int8multirange, -- the positions that a rewind or switch hides or shows, or that a summary stands for
-    seen         json,         -- reply: what it was made from; see context/seen.sql
+    seen         json,         -- reply, delta: what it was made from; see context/seen.sql
 
     -- What a message's reader made of it, kept here so that a read needs no join. rebuild renews it.
     plain        boolean,      -- only a role and a string, which several formats take as it is
@@ -58,6 +58,7 @@ CREATE TABLE turnlog.trace_events (
 
     timer_at     timestamptz,  -- when claim has something to do because of it; see delivery/timers.sql
     traceparent  text,         -- opener: the W3C trace that its worker goes on with. No part of a retry's content
+    bulk         jsonb,        -- message with images or files: see context/tokens.sql. rebuild renews it
     PRIMARY KEY (task_id, seq)
 );
 

@@ -34,8 +34,9 @@ SERVICE_CALLS = UI_CALLS | {
     *("append_events", "records", "beat"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
-    *("seen", "explain", "nudge"),
+    *("nudge",),
     *("proceed", "postpone", "retry", "wake", "hand_off"),
+    *("seen", "explain", "explain_request", "explain_reply"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),
     *(

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _SQL_TYPES = {
     name: sql_type
     for sql_type, names in {
-        "json": "messages message tools response details data meta events seqs",
+        "json": "limits messages message tools response details data meta events seqs",
         "int": "attempt expected_seq seq last_turns max_bytes step first last max_rows"
         " max_attempts through_seq at_seq max_tokens seen_by max_keys max_steps max_tries",
         "real": "bytes_per_token",

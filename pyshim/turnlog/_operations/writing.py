@@ -91,8 +91,9 @@ class Writing(Base):
         event_id: str | None = None,
         attempt: int | None = None,
         meta: Any = None,
+        seen: Context | str | None = None,
     ) -> Statement[Receipt]:
-        """Stream a piece of the reply. `offset=0` starts it over."""
+        """Stream a piece of the reply. `offset=0` starts it over. The first should have `seen`."""
         data = {
             key: value
             for key, value in (("text", text), ("offset", offset), ("kind", kind))
@@ -107,6 +108,7 @@ class Writing(Base):
             event_id=event_id,
             attempt=attempt,
             meta=meta,
+            seen=seen.cursor if isinstance(seen, Context) else seen,
         )
 
     @operation
