@@ -62,5 +62,9 @@ BEGIN
         formats);
     EXECUTE format('CREATE FUNCTION turnlog._default_format() RETURNS text LANGUAGE sql IMMUTABLE RETURN %L',
         (SELECT name FROM unnest(formats) AS name WHERE (turnlog._traits(name)).is_default));
+    -- The format that a message given under this name is stored in. NULL if the name is no format's.
+    EXECUTE format('CREATE FUNCTION turnlog._stored_format(format text) RETURNS text LANGUAGE sql IMMUTABLE '
+                   'RETURN %L::jsonb ->> format',
+        (SELECT jsonb_object_agg(name, coalesce((turnlog._traits(name)).stored_as, name)) FROM unnest(formats) AS name));
 END
 $$;

@@ -162,3 +162,12 @@ RETURN media_type IN ('image/jpeg', 'image/png', 'image/gif', 'image/webp');
 CREATE FUNCTION turnlog._is_showable(m turnlog.media) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (m).type = 'image' AND turnlog._is_common_image(turnlog._media_type((m).url)) IS NOT FALSE;
+
+-- For the formats that require a type even of what is only a URL or an id.
+CREATE FUNCTION turnlog._likely_type(m turnlog.media) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(
+    turnlog._media_type((m).url), turnlog._type_by_name((m).name),
+    turnlog._type_by_name(split_part(coalesce((m).url, (m).file_id), '?', 1)),
+    CASE (m).type WHEN 'image' THEN 'image/jpeg' WHEN 'audio' THEN 'audio/mpeg' WHEN 'video' THEN 'video/mp4'
+                  ELSE 'application/pdf' END);

@@ -2,6 +2,7 @@ CREATE TYPE turnlog.format_traits AS (
     list_key          text,
     preamble_key      text,
     tools_key         text,
+    stored_as         text,
     is_default        boolean,
     takes_plain       boolean,
     replies_are_items boolean,
@@ -22,8 +23,10 @@ CREATE TYPE turnlog.format_traits AS (
 -- What the rest of the schema knows of a format. Its folder's NAME_traits function returns one of these.
 CREATE FUNCTION turnlog._define_format(
     list_key text DEFAULT NULL,              -- what a request calls its list. NULL if the format is only read
-    preamble_key text DEFAULT NULL,          -- where turn 0's instructions go, if not in the list
+    preamble_key text DEFAULT NULL,          -- where turn 0's instructions go, if they do not stay where they are.
+                                             -- If that is the list, they are its first message
     tools_key text DEFAULT 'tools',          -- where the tools' definitions go
+    stored_as text DEFAULT NULL,             -- if it is only written: the format that its host's replies are in
     is_default boolean DEFAULT false,        -- for a message that names no format
     takes_plain boolean DEFAULT false,       -- accepts {"role": "user" or "assistant", "content": "text"}
     replies_are_items boolean DEFAULT false, -- one reply is several items, and each call is one of them
@@ -41,8 +44,8 @@ CREATE FUNCTION turnlog._define_format(
     max_cache_marks int DEFAULT NULL
 ) RETURNS turnlog.format_traits
 LANGUAGE sql IMMUTABLE
-RETURN ROW(list_key, preamble_key, tools_key, is_default, takes_plain, replies_are_items, results_may_wait,
-           results_together, alternates, joins_replies OR alternates, reuses_ids, id_forbids,
+RETURN ROW(list_key, preamble_key, tools_key, stored_as, is_default, takes_plain, replies_are_items,
+           results_may_wait, results_together, alternates, joins_replies OR alternates, reuses_ids, id_forbids,
            coalesce(foreign_id_forbids, id_forbids), max_id, coalesce(max_foreign_id, max_id), name_forbids,
            max_name, max_cache_marks)::turnlog.format_traits;
 

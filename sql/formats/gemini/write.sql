@@ -12,10 +12,8 @@ BEGIN
             THEN format('{"inlineData":{"mimeType":%s,"data":', to_json(media_type))
                 || to_json(turnlog._bare_base64(m.url))::text || '}}'
         WHEN m.url ~ '^https?:' OR m.provider = 'gemini' AND m.file_id IS NOT NULL
-            THEN format('{"fileData":{"mimeType":%s,"fileUri":%s}}', to_json(coalesce(
-                turnlog._type_by_name(m.name), turnlog._type_by_name(split_part(coalesce(m.url, m.file_id), '?', 1)),
-                CASE m.type WHEN 'image' THEN 'image/jpeg' WHEN 'audio' THEN 'audio/mpeg' WHEN 'video' THEN 'video/mp4'
-                            ELSE 'application/pdf' END)), to_json(coalesce(m.url, m.file_id)))
+            THEN format('{"fileData":{"mimeType":%s,"fileUri":%s}}', to_json(turnlog._likely_type(m)),
+                to_json(coalesce(m.url, m.file_id)))
     END;
 END
 $$;
