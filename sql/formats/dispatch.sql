@@ -34,6 +34,8 @@ BEGIN
             ('spell_call', 'id text, name text, arguments text', 'text', 'STABLE', 'NULL'),
             ('spell_result', 'id text, name text, output text, is_error boolean', 'text', 'STABLE', 'NULL'),
             ('spell_step', 'role text, words text, calls text, results text', 'text', 'STABLE', 'NULL'),
+            -- Another format's plain reply, from its text as stored, if this one takes plain messages.
+            ('spell_plain_reply', 'message text', 'text', 'IMMUTABLE', 'message'),
             -- The value under preamble_key, from the system messages that write has made.
             ('write_preamble', 'messages json[]', 'text', 'STABLE', 'NULL'),
             -- What a whole response says of its cost, and the counts in that report's usage. See usage.sql.

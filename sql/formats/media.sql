@@ -45,7 +45,7 @@ RETURN '{"pdf": "application/pdf", "png": "image/png", "jpg": "image/jpeg", "jpe
          "doc": "application/msword", "xls": "application/vnd.ms-excel",
          "docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
          "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"}'::jsonb
-       ->> lower(split_part(name, '.', -1));
+       ->> lower(split_part(name, '.', -1) COLLATE "C");
 
 CREATE FUNCTION turnlog._is_text_type(media_type text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
@@ -96,7 +96,7 @@ CREATE FUNCTION turnlog._identified(m turnlog.media) RETURNS turnlog.media
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     label text := turnlog._media_type(m.url);
-    claimed text := nullif(replace(lower(label), 'image/jpg', 'image/jpeg'), 'application/octet-stream');
+    claimed text := nullif(replace(lower(label COLLATE "C"), 'image/jpg', 'image/jpeg'), 'application/octet-stream');
     named text := turnlog._type_by_name(m.name);
     actual text := turnlog._type_by_bytes(turnlog._inline_base64(left(m.url, 250)));
     type text;
@@ -136,8 +136,8 @@ $$;
 -- Audio as several formats have it: {"data": base64, "format": "wav"}.
 CREATE FUNCTION turnlog._new_audio(audio json) RETURNS turnlog.media[]
 LANGUAGE sql STABLE
-RETURN turnlog._new_media('audio', 'data:audio/' || substring(lower(audio ->> 'format') FROM '^\w{1,20}$') || ';base64,'
-                                   || (audio ->> 'data'), NULL, NULL);
+RETURN turnlog._new_media('audio', 'data:audio/' || substring(lower((audio ->> 'format') COLLATE "C") FROM '^\w{1,20}$')
+                                   || ';base64,' || (audio ->> 'data'), NULL, NULL);
 
 -- image, pdf, text or other.
 CREATE FUNCTION turnlog._media_kind(m turnlog.media) RETURNS text

@@ -10,6 +10,29 @@ BEGIN
 END
 $$;
 
+-- But a change to the tools on offer counts only in a system message of the list. Its reader gives it the variant
+-- "in place", and this gives that to the rest of its message.
+CREATE FUNCTION turnlog._kept_in_place(parts turnlog.part[]) RETURNS turnlog.part[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    part turnlog.part;
+    kept turnlog.part[];
+BEGIN
+    IF NOT EXISTS (SELECT FROM unnest(parts) p WHERE p.variant = 'in place') THEN
+        RETURN parts;
+    END IF;
+    FOREACH part IN ARRAY parts LOOP
+        part.variant := 'in place';
+        kept := kept || part;
+    END LOOP;
+    RETURN kept;
+END
+$$;
+
+CREATE FUNCTION turnlog._stays_in_place(instruction turnlog.part) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN ((instruction).native AND (instruction).variant = 'in place') IS TRUE;
+
 -- Whether two parts are pieces of one text, which another format's reply had split for its citations.
 CREATE FUNCTION turnlog._continues_text(previous turnlog.part, part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE

@@ -5,7 +5,8 @@ CREATE TYPE turnlog.tool AS (
     schema      json,    -- JSON Schema of its arguments
     strict      boolean, -- as OpenAI means it
     variant     text,    -- custom: it takes free text
-    raw         json     -- as given, if the format being written can send that
+    raw         json,    -- as given, if the format being written can send that
+    namespace   text     -- the group that its own format sends it in, as one tool with no name
 );
 
 CREATE FUNCTION turnlog._refuse_tools(format text, expected text) RETURNS void
@@ -38,13 +39,13 @@ BEGIN
         WHEN variant = 'custom' THEN '{"type":"object","properties":{"input":{"type":"string"}},"required":["input"]}'
         WHEN schema ->> 'type' IS NOT NULL THEN schema
         WHEN json_typeof(schema) = 'object' THEN turnlog._with_keys('{"type":"object"}', schema::text)::json
-        ELSE '{"type":"object","properties":{}}' END, strict, variant, raw);
+        ELSE '{"type":"object","properties":{}}' END, strict, variant, raw, NULL::text);
 END
 $$;
 
 CREATE FUNCTION turnlog._unportable_tool(raw json) RETURNS turnlog.tool
 LANGUAGE sql IMMUTABLE
-RETURN ROW(NULL, NULL, NULL, NULL, NULL, raw)::turnlog.tool;
+RETURN ROW(NULL, NULL, NULL, NULL, NULL, raw, NULL)::turnlog.tool;
 
 -- The members that every format's definition begins with.
 CREATE FUNCTION turnlog._name_and_description(tool turnlog.tool) RETURNS text

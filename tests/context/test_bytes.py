@@ -25,6 +25,7 @@ from tests.support.talk import (
     spelled,
     story,
     system,
+    untyped,
     user,
 )
 from turnlog import InvalidInput
@@ -152,7 +153,7 @@ def test_reasoning_is_untouched_in_its_own_format_and_left_out_of_others(store, 
     assert items(store.context("t", format)) == sent
     for target in set(FORMATS) - {format}:
         plain = [user("q"), assistant("a"), user("next")]
-        assert items(store.context("t", target)) == spelled(target, plain)
+        assert items(untyped(store.context("t", target))) == spelled(target, plain)
     assert_both_views(store, [("user", "q"), ("assistant", "a"), ("user", "next")])
 
 
@@ -379,7 +380,7 @@ def test_an_unknown_block_passes_through_its_own_format_only(store, format):
     store.append("t", message, format)
     assert items(store.context("t", format)) == [message]
     for target in set(FORMATS) - {format}:
-        assert items(store.context("t", target)) == [user("q", target)]
+        assert items(untyped(store.context("t", target))) == [user("q", target)]
 
 
 def test_a_spoken_reply_is_a_row_with_its_transcript(store):

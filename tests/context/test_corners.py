@@ -189,7 +189,9 @@ def test_a_misconfigured_worker_is_refused_before_there_is_work(store, terms):
 def test_an_image_that_is_not_base64_is_not_sent_as_if_it_were(store):
     image = {"type": "image_url", "image_url": {"url": "data:image/png,%89PNG"}}
     store.append("t", user([{"type": "text", "text": "look"}, image]))
-    assert store.context("t", "anthropic") == {"messages": [user("look")]}
+    line = "[An image was left out, because it cannot be sent to this model]"
+    blocks = [{"type": "text", "text": text} for text in ("look", line)]
+    assert store.context("t", "anthropic") == {"messages": [user(blocks)]}
 
 
 def test_an_instruction_looks_past_a_step_that_sends_nothing(store):

@@ -20,6 +20,7 @@ from tests.support.talk import (
     spelled,
     system,
     text_block,
+    untyped,
     user,
 )
 
@@ -66,7 +67,7 @@ def with_tools(format):
 @every_format
 def test_instructions_text_and_tools_take_each_format_s_own_form(store, format):
     store.append("t", [system("Be brief."), *with_tools(format)], format)
-    assert {target: valid_context(store, target) for target in FORMATS} == {
+    assert {target: untyped(valid_context(store, target)) for target in FORMATS} == {
         "openai_chat": {"messages": [system("Be brief."), *with_tools("openai_chat")]},
         "openai_responses": {"input": [system("Be brief."), *with_tools("openai_responses")]},
         "anthropic": {"system": "Be brief.", "messages": with_tools("anthropic")},
@@ -120,7 +121,7 @@ def test_images_and_files_are_translated_in_place(store, format, kind):
 
     store.append("t", message(format), format)
     for target in MEDIA[kind]:
-        assert items(valid_context(store, target)) == [message(target)]
+        assert items(untyped(valid_context(store, target))) == [message(target)]
 
 
 @every_medium
@@ -132,7 +133,7 @@ def test_a_message_of_media_alone_is_a_row_with_an_attachment_and_no_base64(
     assert (row.content, [a["type"] for a in row.attachments]) == ("", [kind.split()[-1]])
     assert BASE64 not in db.execute("SELECT t::text FROM turnlog.transcript t").fetchone()[0]
     for target in MEDIA[kind]:
-        assert items(valid_context(store, target)) == [user([MEDIA[kind][target]], target)]
+        assert items(untyped(valid_context(store, target))) == [user([MEDIA[kind][target]], target)]
 
 
 @pytest.mark.parametrize("format", ["openai_responses", "anthropic"])
@@ -142,7 +143,7 @@ def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
 
     store.append("t", [user("q"), *calls(format, "a"), answer(format)], format)
     for target in ("openai_responses", "anthropic"):
-        assert items(valid_context(store, target))[2:] == [answer(target)]
+        assert items(untyped(valid_context(store, target)))[2:] == [answer(target)]
     assert valid_context(store, "openai_chat")["messages"][2:] == [
         result("openai_chat", "a", "r"),
         user([IMAGE["openai_chat"]]),
@@ -165,20 +166,22 @@ def test_an_image_in_a_result_stays_in_it_or_follows_it(store, format):
         ),
     ],
 )
-def test_what_only_one_provider_understands_is_left_out_and_the_text_stays(
+def test_what_only_one_provider_understands_is_left_out_with_a_line_that_says_so(
     store, format, block, target
 ):
     store.append(
         "t", [user([block, text_block(format, "q")]), assistant("a"), user([block])], format
     )
-    assert items(valid_context(store, target)) == [user("q"), assistant("a"), user("(no text)")]
+    first, reply, (_, line) = said(valid_context(store, target))
+    assert line.endswith(" was left out, because it cannot be sent to this model]")
+    assert (first[1].replace("\n", ""), reply) == (f"{line}q", ("assistant", "a"))
     lost = "media_not_carried"
     assert [row.reason for row in store.explain("t", target)] == [lost, None, lost]
 
 
 def test_an_uploaded_file_is_shared_by_both_openai_formats(store):
     store.append("t", user([{"type": "file", "file": {"file_id": "file-1"}}]))
-    assert store.context("t", "openai_responses")["input"] == [
+    assert untyped(store.context("t", "openai_responses"))["input"] == [
         user([{"type": "input_file", "file_id": "file-1"}])
     ]
 
@@ -197,7 +200,7 @@ def test_a_call_in_one_format_takes_a_result_in_another(store, asked, answered):
     store.append("t", result(answered, "a", "r"), answered)
     for target in FORMATS:
         expected = [user("q", target), *calls(target, "a"), result(target, "a", "r")]
-        assert items(valid_context(store, target)) == expected
+        assert items(untyped(valid_context(store, target))) == expected
 
 
 @pytest.mark.parametrize("order", [FORMATS[n:] + FORMATS[:n] for n in range(5)], ids="-".join)
@@ -213,7 +216,9 @@ def test_a_conversation_that_changes_provider_reads_as_one(store, order):
     for n, format in enumerate(order):
         store.append("t", turn(format, n), format)
     for target in FORMATS:
-        assert items(valid_context(store, target)) == [m for n in range(5) for m in turn(target, n)]
+        assert items(untyped(valid_context(store, target))) == [
+            m for n in range(5) for m in turn(target, n)
+        ]
 
 
 def test_a_plain_text_file_reaches_anthropic_as_a_document(store):
@@ -240,7 +245,7 @@ def test_explain_marks_exactly_the_messages_whose_attachment_does_not_cross(stor
     store.append("t", user([MEDIA[kind][format], text_block(format, "q")], format), format)
     for target in FORMATS:
         context = store.context_json("t", target)
-        crosses = BASE64 in context or URL in context
+        crosses = BASE64 in context or f'"{URL}"' in context
         assert crosses == ((kind, target) != ("linked image", "bedrock"))
         [row] = store.explain("t", target)
         assert (row.sent, row.reason) == (True, None if crosses else "media_not_carried")

@@ -64,7 +64,7 @@ class Chat(Dialect):
         }
 
     def told(self, item):
-        if item.get("role") == "tool":
+        if "tool_call_id" in item:
             return [("result", item["tool_call_id"], _text(item["content"]))]
         if item.get("tool_calls"):
             return self.spoken(item) + [("call", call["id"]) for call in item["tool_calls"]]
@@ -315,6 +315,19 @@ def response(format, text, id="1", fresh=7, cached=0, output=2):
 def items(context):
     """The list of a request fragment, whatever the format calls it."""
     return next(context[d.list_key] for d in DIALECTS.values() if d.list_key in context)
+
+
+def untyped(context):
+    """Without the "type" that Responses gives the messages which it has not got as stored."""
+    if "input" not in context:
+        return context
+    typed = {"type", "role", "content"}
+    return context | {
+        "input": [
+            {"role": m["role"], "content": m["content"]} if m.keys() == typed else m
+            for m in context["input"]
+        ]
+    }
 
 
 def preamble(context):

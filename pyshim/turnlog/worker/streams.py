@@ -1,12 +1,13 @@
-"""Reads what a provider's client returns. The SDKs, or SQL, put a stream's pieces together."""
+"""Reads what a provider's client returns. The SDKs, SQL or `chunks` join a stream's pieces."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
 
 from turnlog import Context, Format
+from turnlog.worker.chunks import add_chunk, empty_completion, words_of
 from turnlog.worker.deltas import Kind
 from turnlog.worker.threads import in_thread, read_in_thread
 
@@ -39,7 +40,7 @@ class Reply:
             source = await self.ask(model, context, stack)
             if isinstance(source, AbstractAsyncContextManager):
                 source = await stack.enter_async_context(source)
-            elif isinstance(source, AsyncGenerator):
+            elif hasattr(source, "aclose"):
                 await stack.enter_async_context(aclosing(source))
             if isinstance(source, str):
                 self._texts.append(source)
@@ -77,35 +78,23 @@ class Reply:
 
 
 class _OpenAIChat(Reply):
-    _state: Any = None
+    def __init__(self, format: Format) -> None:
+        super().__init__("openai_chat")  # in which the replies to openai_compatible are too
 
-    async def _read_stream(self, stream: AsyncIterable[Any], show: Show) -> None:
-        """With a strict tool or a schema, `.stream()` raises at a reply that was cut short."""
-        try:
-            await super()._read_stream(stream, show)
-        except Exception as error:
-            stopped = ("LengthFinishReasonError", "ContentFilterFinishReasonError")
-            completion = getattr(error, "completion", None)
-            if type(error).__name__ not in stopped or completion is None:
-                raise
-            self.response, self.is_finished = completion, True
+    def events(self, stream: Any) -> Any:
+        """The chunks under `.stream()`, which raises at those of many hosts, and at a cut-off."""
+        return getattr(stream, "_raw_stream", stream)
 
     def take(self, event: Any, show: Show) -> None:
-        if hasattr(event, "choices"):  # from create(stream=True)
-            from openai.lib.streaming.chat import ChatCompletionStreamState
-
-            self._state = self._state or ChatCompletionStreamState()
-            self._state.handle_chunk(event)
-            chunk, self.response = event, self._state.current_completion_snapshot
-        elif event.type == "chunk":
-            chunk, self.response = event.chunk, event.snapshot
-        else:
+        if not isinstance(event, Mapping):
+            chunk = getattr(event, "chunk", event)
+            event = chunk.model_dump(mode="json", exclude_none=True, warnings=False)
+        if "choices" not in event and "usage" not in event:
             return
-        for choice in chunk.choices:
-            if choice.index == 0:
-                show("reasoning", getattr(choice.delta, "reasoning_content", None))
-                show("text", choice.delta.content or choice.delta.refusal)
-                self.is_finished |= choice.finish_reason is not None
+        self.response = self.response or empty_completion()
+        for kind, words in words_of(add_chunk(self.response, event)):
+            show(kind, words)
+        self.is_finished = bool(self.response["choices"][0]["finish_reason"])
 
 
 class _OpenAIResponses(Reply):
@@ -146,24 +135,53 @@ class _Anthropic(Reply):
 
 
 class _Gemini(Reply):
+    """Given Python functions, the SDK runs them and asks again, and notes that in a history."""
+
     def __init__(self, format: Format) -> None:
         super().__init__(format)
-        self._chunks: list[Any] = []
+        self._messages: list[Any] = []
+        self._calls: list[Any] = []
+        self._history_length = 0
+
+    async def read(self, model: Model, context: Context, show: Show) -> tuple[Any, Format]:
+        messages, format = await super().read(model, context, show)
+        if history := getattr(messages, "automatic_function_calling_history", None):
+            return [*_exchanges_after(context["contents"], history), messages], format
+        return messages, format
 
     def take(self, event: Any, show: Show) -> None:
-        self._chunks.append(event)
+        candidate = next((each for each in event.candidates or () if not each.index), None)
+        parts = (candidate and candidate.content and candidate.content.parts) or ()
+        self._note_results(event.automatic_function_calling_history or [], parts)
+        self._messages.append(event.model_copy(update={"automatic_function_calling_history": None}))
         if event.usage_metadata:
-            self.response = event
-        if event.prompt_feedback and event.prompt_feedback.block_reason:
-            self.is_finished = True
-        for candidate in event.candidates or ():
-            if not candidate.index:
-                for part in (candidate.content and candidate.content.parts) or ():
-                    show("reasoning" if part.thought else "text", part.text)
-                self.is_finished |= candidate.finish_reason is not None
+            self.response = self._messages[-1]
+        for part in parts:
+            show("reasoning" if part.thought else "text", part.text)
+        self._calls += [part.function_call for part in parts if part.function_call]
+        is_blocked = event.prompt_feedback and event.prompt_feedback.block_reason
+        self.is_finished |= bool(is_blocked or (candidate and candidate.finish_reason))
+
+    def _note_results(self, history: list[Any], parts: Iterable[Any]) -> None:
+        """With `ignore_call_history`, only a further reply shows that the calls have run."""
+        goes_on = self.is_finished and any(part.text or part.function_call for part in parts)
+        if len(history) > self._history_length or (self._calls and goes_on):
+            unkept = {"output": "This tool call has run, but its result was not kept."}
+            results = [{"id": c.id, "name": c.name, "response": unkept} for c in self._calls]
+            stand_in = {"role": "user", "parts": [{"functionResponse": r} for r in results]}
+            self._messages.append(history[-1] if history else stand_in)
+            self._calls, self._history_length, self.is_finished = [], len(history), False
 
     def messages(self) -> Any:
-        return self._chunks
+        return self._messages
+
+
+def _exchanges_after(sent: list[Any], history: list[Any]) -> list[Any]:
+    """The end of a history, from the first call whose result the context did not have."""
+    keys = {"functionResponse", "function_response"}
+    known = sum(any(keys & part.keys() for part in content["parts"]) for content in sent)
+    results = [n for n, c in enumerate(history) if any(p.function_response for p in c.parts or ())]
+    return history[results[min(known, len(results) - 1)] - 1 :] if results else []
 
 
 class _Bedrock(Reply):
@@ -201,6 +219,7 @@ class _Bedrock(Reply):
 
 _READERS: dict[str, type[Reply]] = {
     "openai_chat": _OpenAIChat,
+    "openai_compatible": _OpenAIChat,
     "openai_responses": _OpenAIResponses,
     "anthropic": _Anthropic,
     "gemini": _Gemini,

@@ -5,7 +5,7 @@ BEGIN
 END
 $$;
 
--- input_tokens leaves the cache out, and what compaction cost is only in "iterations".
+-- input_tokens leaves the cache out, and what compaction or an advisor cost is only in "iterations".
 CREATE FUNCTION turnlog._anthropic_tokens(usage json) RETURNS turnlog.token_counts
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -24,7 +24,7 @@ BEGIN
         INTO counts FROM (
             SELECT counts.* UNION ALL
             SELECT t.* FROM json_array_elements(usage -> 'iterations') i, turnlog._anthropic_tokens(i) t
-            WHERE i ->> 'type' = 'compaction') AS paid;
+            WHERE i ->> 'type' IN ('compaction', 'advisor_message')) AS paid;
     END IF;
     RETURN counts;
 END

@@ -10,11 +10,11 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'void';
-        IF part.role = 'system' THEN
+        IF part.role = 'system' AND NOT turnlog._stays_in_place(part) THEN
             part := turnlog._as_user_text(part);
             part.native := false;
         END IF;
-        IF (part.role = 'assistant') = (previous.role = 'assistant') THEN
+        IF (part.role = 'assistant') = (previous.role = 'assistant') AND 'system' NOT IN (part.role, previous.role) THEN
             part.joins := part.message = previous.message OR is_calling OR part.kind = 'result'
                 OR (part.native AND previous.native) IS NOT TRUE;
         END IF;

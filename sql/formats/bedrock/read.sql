@@ -129,8 +129,11 @@ BEGIN
             SELECT string_agg(c ->> 'text', '') FROM unnest(turnlog._elements(b."citationsContent" -> 'content')) c));
     ELSIF b."cachePoint" IS NOT NULL THEN
         RETURN turnlog._new_part(role, 'opaque', block, variant => 'cache point');
+    ELSIF role = 'system' AND coalesce(block -> 'toolAddition', block -> 'toolRemoval') IS NOT NULL THEN
+        RETURN turnlog._new_part(role, 'opaque', block, variant => 'in place');
     ELSIF role = 'system' AND block -> 'guardContent' IS NULL THEN
-        RETURN turnlog._problem_part(role, 'a system prompt holds only text, guardContent and cachePoint');
+        RETURN turnlog._problem_part(role,
+            'a system message holds only text, guardContent, cachePoint, toolAddition and toolRemoval');
     ELSIF block #>> '{guardContent,text,text}' IS NOT NULL THEN
         RETURN turnlog._new_part(role, 'text', block, block #>> '{guardContent,text,text}');
     END IF;
@@ -215,6 +218,7 @@ BEGIN
     END IF;
     IF m.role = 'system' THEN
         parts[1].doubtful := true;
+        RETURN turnlog._kept_in_place(parts);
     ELSIF turnlog._has_other_keys(message, m.role, m.content, length('{"role": "", "content": }')) THEN
         parts[1].changed := true;
         RETURN CASE WHEN turnlog._is_foreign('bedrock', message)

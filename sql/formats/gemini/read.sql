@@ -34,6 +34,18 @@ BEGIN
 END
 $$;
 
+-- Gemini takes a "$ref" key anywhere in a response for the name of one of its parts, and refuses it if there is none.
+CREATE FUNCTION turnlog._gemini_has_stray_ref(x turnlog.gemini_exchange) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM regexp_matches(x.response::text, '[{,]\s*"\$ref"\s*:\s*("(?:[^"\\]|\\.)*")?', 'g') AS ref
+        WHERE (ref[1]::json #>> '{}' IN (
+            SELECT (m.media[1]).name
+            FROM unnest(turnlog._elements(x.parts)) AS p, turnlog._gemini_read_media('tool', p) AS m)) IS NOT TRUE);
+END
+$$;
+
 -- A response that only wraps a text is that text in other formats. Any other is its JSON.
 CREATE FUNCTION turnlog._gemini_read_result(raw json, x turnlog.gemini_exchange) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
@@ -51,6 +63,9 @@ BEGIN
               ELSE turnlog._keys_of(x.response) = ARRAY[key] END) IS NOT TRUE THEN
         key := CASE WHEN x.response ->> 'error' NOT IN ('false', '') THEN 'error' END;
         output := to_json(x.response::text);
+        IF strpos(x.response::text, '"$ref"') > 0 AND turnlog._gemini_has_stray_ref(x) THEN
+            raw := NULL;
+        END IF;
     END IF;
     result := turnlog._new_part('tool', 'result', raw, output => output, id => nullif(x.id #>> '{}', ''),
         name => x.name #>> '{}', is_error => nullif(key = 'error', false),
@@ -129,7 +144,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     c turnlog.gemini_content := json_populate_record(NULL::turnlog.gemini_content, content);
     role text := CASE WHEN c.role = 'model' THEN 'assistant' WHEN c.role = 'system' THEN c.role
-                      WHEN c.role IS NULL OR c.role IN ('user', 'function', '') THEN 'user' END;
+                      WHEN c.role IS NULL OR c.role IN ('user', 'function', 'tool', '') THEN 'user' END;
     raw json;
     parts turnlog.part[];
 BEGIN
@@ -147,7 +162,7 @@ BEGIN
         RETURN ARRAY[turnlog._new_part(role, 'text', changed => true)];
     ELSIF role = 'system' THEN
         parts[1].doubtful := true;
-    ELSIF c.role IS NULL AND turnlog._keys_of(content) <> '{parts}'
+    ELSIF c.role = 'tool' OR c.role IS NULL AND turnlog._keys_of(content) <> '{parts}'
           OR turnlog._has_other_keys(content, c.role, c.parts, length('{"role": "", "parts": }')) THEN
         parts[1].changed := true;
         parts[1].problem := coalesce((parts[1]).problem,

@@ -47,27 +47,47 @@ BEGIN
 END
 $$;
 
--- A list is one stream if it has only responses, and they share an id or at most one of them is finished.
--- One finished response needs no joining.
+-- Responses in a row are one stream if they share an id, or at most one of them is finished. One finished response
+-- needs no joining, and nor does any one response that stands among other messages.
+CREATE FUNCTION turnlog._gemini_is_stream(chunks json[], is_alone boolean) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT (count(*) > 1 OR is_alone AND count(reason) = 0) AND bool_and(turnlog._gemini_is_response(c))
+               AND CASE count(DISTINCT turnlog._gemini_field(c, 'responseId', 'response_id')::text)
+                   WHEN 0 THEN count(reason) <= 1
+                   WHEN 1 THEN true END
+        FROM unnest(chunks) AS c,
+             turnlog._gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason') AS reason);
+END
+$$;
+
+-- A list has several streams, with results between them, if the SDK has run the functions that were called.
 CREATE FUNCTION turnlog._gemini_receive(payload json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    chunks json[];
+    messages text[];
+    is_one_stream boolean;
 BEGIN
     IF NOT turnlog._mentions(payload, ARRAY['%"candidates"%', '%"sdk%']) THEN
         RETURN payload;
     ELSIF json_typeof(payload) <> 'array' THEN
         RETURN turnlog._gemini_without_extras(payload);
     END IF;
-    chunks := ARRAY(SELECT json_array_elements(turnlog._readable(payload)));
-    IF (SELECT (count(*) > 1 OR count(reason) = 0) AND bool_and(turnlog._gemini_is_response(c)) AND CASE
-                   count(DISTINCT turnlog._gemini_field(c, 'responseId', 'response_id')::text)
-               WHEN 0 THEN count(reason) <= 1
-               WHEN 1 THEN true END
-        FROM unnest(chunks) AS c,
-             turnlog._gemini_field(c #> '{candidates,0}', 'finishReason', 'finish_reason') AS reason) THEN
-        RETURN turnlog._gemini_without_extras(turnlog._gemini_assembled(chunks));
-    END IF;
-    RETURN turnlog._as_list(ARRAY(SELECT turnlog._gemini_without_extras(m)::text FROM json_array_elements(payload) AS m));
+    WITH given AS (
+        SELECT m, n, readable, turnlog._gemini_is_response(readable) AS is_response
+        FROM json_array_elements(payload) WITH ORDINALITY AS listed (m, n), turnlog._readable(m) AS readable
+    ), runs AS (
+        SELECT min(n) AS first, array_agg(m ORDER BY n) AS members, array_agg(readable ORDER BY n) AS chunks,
+               count(*) OVER () = 1 AS is_alone
+        FROM (SELECT *, count(*) FILTER (WHERE NOT is_response) OVER (ORDER BY n) AS run FROM given) AS numbered
+        GROUP BY run, is_response
+    )
+    SELECT array_agg(turnlog._gemini_without_extras(message)::text ORDER BY first, nth), bool_and(is_alone AND is_stream)
+    INTO messages, is_one_stream
+    FROM runs, turnlog._gemini_is_stream(chunks, is_alone) AS is_stream,
+         unnest(CASE WHEN is_stream THEN ARRAY[turnlog._gemini_assembled(chunks)] ELSE members END)
+             WITH ORDINALITY AS received (message, nth);
+    RETURN CASE WHEN is_one_stream THEN messages[1] ELSE turnlog._as_list(messages) END;
 END
 $$;

@@ -1,14 +1,30 @@
+-- Gemini spells every member of an enum as a string, whatever its type.
+CREATE FUNCTION turnlog._gemini_enum(members json, type text, is_nullable boolean) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_json(ARRAY(
+        SELECT CASE WHEN type IN ('integer', 'number', 'boolean')
+                         AND member #>> '{}' ~ '^(true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?)$'
+                    THEN (member #>> '{}')::json ELSE member END
+        FROM unnest(turnlog._elements(members)) AS member) || CASE WHEN is_nullable THEN '{"null"}'::json[] END);
+END
+$$;
+
 -- Gemini's own Schema as JSON Schema. It has types in capitals, "nullable", counts as strings, and either case of key.
 CREATE FUNCTION turnlog._gemini_json_schema(schema json) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    type text := lower((schema ->> 'type') COLLATE "C"); -- a Turkish locale would make it "strıng"
+    is_nullable boolean := schema ->> 'nullable' = 'true';
 BEGIN
     IF json_typeof(schema) IS DISTINCT FROM 'object' THEN
         RETURN schema;
     END IF;
     RETURN (
         SELECT coalesce(json_object_agg(CASE WHEN name IN ('ref', 'defs') THEN '$' || name ELSE name END, CASE
-            WHEN name = 'type' AND json_typeof(value) = 'string' THEN CASE WHEN schema ->> 'nullable' = 'true'
-                THEN json_build_array(lower(value #>> '{}'), 'null') ELSE lower(value::text)::json END
+            WHEN name = 'type' AND json_typeof(value) = 'string'
+                THEN CASE WHEN is_nullable THEN json_build_array(type, 'null') ELSE to_json(type) END
+            WHEN name = 'enum' AND (type <> 'string' OR is_nullable) THEN turnlog._gemini_enum(value, type, is_nullable)
             WHEN name = 'ref' THEN replace(value::text, '#/defs/', '#/$defs/')::json
             WHEN name IN ('items', 'additionalProperties') THEN turnlog._gemini_json_schema(value)
             WHEN name = 'anyOf'
@@ -20,7 +36,8 @@ BEGIN
             ELSE value END), '{}')
         FROM json_each(schema) AS field,
              concat(split_part(key, '_', 1), initcap(split_part(key, '_', 2) COLLATE "C")) AS name
-        WHERE json_typeof(value) <> 'null' AND name NOT IN ('nullable', 'propertyOrdering'));
+        WHERE json_typeof(value) <> 'null' AND name NOT IN ('nullable', 'propertyOrdering')
+          AND (name, type) IS DISTINCT FROM ('type', 'type_unspecified'));
 END
 $$;
 

@@ -67,7 +67,7 @@ CREATE FUNCTION turnlog._openai_compatible_write_tools(tools turnlog.tool[], ori
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN turnlog._openai_chat_write_tools(ARRAY(
-        SELECT ROW(t.name, coalesce(t.description, ''), t.schema, t.strict, NULL, NULL)::turnlog.tool
+        SELECT ROW(t.name, t.description, t.schema, t.strict, NULL, NULL, NULL)::turnlog.tool
         FROM unnest(tools) t), NULL);
 END
 $$;

@@ -7,11 +7,15 @@ CREATE FUNCTION turnlog._openai_responses_spell_result(id text, name text, outpu
 LANGUAGE sql STABLE
 RETURN concat('{"type":"function_call_output","call_id":', to_json(id), ',"output":', output, '}');
 
--- NULL if it has no content.
+-- NULL if it has no content. OpenAI does without the type, but not every host of this API.
 CREATE FUNCTION turnlog._openai_responses_spell_message(role text, content text) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN '{"role":"' || role || '","content":' || content || '}';
+RETURN '{"type":"message","role":"' || role || '","content":' || content || '}';
 
 CREATE FUNCTION turnlog._openai_responses_spell_step(role text, words text, calls text, results text) RETURNS text
 LANGUAGE sql STABLE
 RETURN concat_ws(',', turnlog._openai_responses_spell_message(role, to_json(words)::text), calls, results);
+
+CREATE FUNCTION turnlog._openai_responses_spell_plain_reply(message text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN '{"type":"message",' || substr(message, strpos(message, '{') + 1);

@@ -19,7 +19,7 @@ CHECKS = {
 STRICT_ONLY = frozenset(
     {"first-role", "prefill", "id-over-40", "id-reused", "inline-system"}
     | {"name-over-64", "thinking-part", "tool-image", "file-source"}  # openai_chat
-    | {"reasoning-id", "reasoning-status", "reasoning-content"}  # openai_responses
+    | {"reasoning-id", "reasoning-status", "reasoning-content", "untyped"}  # openai_responses
     | {"name-charset", "fallback-thinking"}  # anthropic
     | {"unsigned", "blank-text"}  # gemini and bedrock
     | {"call-after-model", "old-role", "result-id", "result-mixed", "result-name"}  # gemini

@@ -53,6 +53,8 @@ def check(items: list[Obj], system: object = None) -> Iterator[Finding]:
                 yield at, "compaction", "a compaction_trigger must be the last item"
         elif kind == "message":
             role, content = item.get("role"), item.get("content")
+            if role == "assistant" and "type" not in item:
+                yield at, "untyped", "llama.cpp takes a reply only with its type"
             if role not in ("system", "developer", "user", "assistant"):
                 yield at, "role", f"unknown role {role!r}"
             if not isinstance(content, (str, list)):
