@@ -59,7 +59,7 @@ def test_every_recording_is_accepted_and_comes_back_as_it_was_written(store, sdk
     for task, messages in recorded(format):
         store.append(task, messages, format)
         context = store.context(task, "ai_sdk")
-        contexts.append((task, context))
+        contexts += [(task, context)] if context["messages"] else []
         told = iter(letters(said(context)))
         assert all(letter in told for letter in letters(shown(store, task))), task
         prompt = [system(context["system"])] if "system" in context else []
@@ -140,8 +140,9 @@ def test_ui_messages_become_what_the_sdk_makes_of_them(store, sdk):
         ("mcp", "error"),
     ]
     assert [(u.seq, u.model, u.input_tokens) for u in store.usage("t")] == [(2, "m", 9)]
+    store.append("t", user("Thanks"))
     for format in FORMATS:
-        assert_valid(format, store.context("t", format), strict=format != "bedrock")
+        assert_valid(format, store.context("t", format), strict=True)
 
 
 def test_a_browser_s_message_cannot_bring_a_reply_or_a_call(store):
@@ -151,6 +152,15 @@ def test_a_browser_s_message_cannot_bring_a_reply_or_a_call(store):
     part = {"type": "tool-look_up", "toolCallId": "a", "state": "output-available", "output": 1}
     with pytest.raises(InvalidInput, match="a part of the user message"):
         store.append("t", {"role": "user", "parts": [part]}, "ai_sdk")
+
+
+def test_options_that_the_sdk_would_refuse_do_not_spoil_the_chat(store, sdk):
+    file = {"type": "file", "mediaType": "image/png", "url": PNG, "filename": 7}
+    parts = [text("q") | {"providerMetadata": {"openai": 1}}, file]
+    store.append("t", {"role": "user", "parts": parts}, "ai_sdk")
+    store.append("t", assistant([CALL | {"providerOptions": None}]), "ai_sdk")
+    assert sdk("refusals", [("t", store.context("t"))]) == []
+    assert PNG in store.context_json("t")
 
 
 def test_steps_are_stored_once_with_their_cost_and_without_their_requests(store, db, admin, sdk):

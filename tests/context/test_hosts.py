@@ -10,6 +10,7 @@ from google.genai import types
 
 import turnlog
 from tests.support.checks import assert_story, valid_context
+from tests.support.finishes import stopped
 from tests.support.needs import require
 from tests.support.talk import (
     FORMATS,
@@ -186,3 +187,12 @@ def test_what_anthropic_s_advisor_cost_is_counted(store):
     ]
     store.append("t", [user("q"), reply], "anthropic")
     assert [(u.input_tokens, u.output_tokens) for u in store.usage("t")] == [(810, 1605)]
+
+
+def test_a_call_that_breaks_off_in_a_completed_response_is_not_handed_out_or_sent_as_it_is(store):
+    reply = stopped("openai_responses", "completed", call="a", arguments='{"q":')
+    store.append("t", [user("q"), reply], "openai_responses")
+    assert store.open_calls("t") == []
+    _, call, answer = items(valid_context(store, "openai_responses"))
+    assert json.loads(call["arguments"]) == {"input": '{"q":'}
+    assert "has not run" in answer["output"]

@@ -147,8 +147,7 @@ def test_steering_after_a_result_is_accepted(store):
     claim = store.claim("w")
     made = [*calls("openai_chat", "a"), result("openai_chat", "a", "r")]
     store.append("t", made, attempt=claim.attempt)
-    store.submit("t", user("No, the other"), "next")
-    store.steer("t", "next")
+    store.submit("t", user("No, the other"), if_busy="steer")
     store.advance(*held(claim))
     context = store.context("t", FORMAT)
     assert_accepted(context)

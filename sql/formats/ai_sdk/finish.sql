@@ -1,7 +1,7 @@
 -- A whole response is a step of generateText or streamText.
 CREATE FUNCTION turnlog._ai_sdk_is_response(payload json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN (json_typeof(payload #> '{response,messages}') = 'array' AND payload -> 'role' IS NULL) IS TRUE;
+RETURN (json_typeof(payload -> 'response' -> 'messages') = 'array' AND payload -> 'role' IS NULL) IS TRUE;
 
 -- The SDK has no word for a pause. A stream that breaks off ends in "other", with no word of the provider's.
 CREATE FUNCTION turnlog._ai_sdk_finish(payload json) RETURNS turnlog.finish

@@ -2,22 +2,41 @@ CREATE TYPE turnlog.ai_sdk_block AS (
     type text, text json, "toolCallId" json, "toolName" json, input json, output json, "providerExecuted" text
 );
 
+-- The optional members of a part that the SDK's schemas would refuse, and with them every later request.
+CREATE FUNCTION turnlog._ai_sdk_misfits(block json) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF json_typeof(block) <> 'object'
+       OR NOT turnlog._mentions(block, ARRAY['%"provider%', '%"mediaType"%', '%"filename"%']) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT key FROM json_each(block) AS member WHERE CASE
+        WHEN key IN ('mediaType', 'filename') THEN json_typeof(value) <> 'string'
+        WHEN key = 'providerExecuted' THEN json_typeof(value) <> 'boolean'
+        WHEN key <> 'providerOptions' THEN false
+        WHEN json_typeof(value) <> 'object' THEN true
+        ELSE EXISTS (SELECT FROM json_each(member.value) o WHERE json_typeof(o.value) <> 'object') END);
+END
+$$;
+
 -- An image or a file, of a message or of a result. Its source is a URL, or bare base64.
 CREATE FUNCTION turnlog._ai_sdk_read_media(role text, type text, block json) RETURNS turnlog.part
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     given json := coalesce(block -> 'image', block -> 'data', block -> 'url');
     source text := CASE json_typeof(given) WHEN 'string' THEN given #>> '{}' END;
+    is_url boolean := left(source, 20) ~ '^[a-z][a-z0-9]*:';
     label text := block ->> 'mediaType';
     media turnlog.media[];
     unfit boolean;
 BEGIN
-    IF coalesce(source, '') = '' OR type = 'file' AND label IS NULL THEN
+    IF (is_url OR turnlog._is_base64(given) AND type NOT LIKE '%-url') IS NOT TRUE
+       OR label IS NULL AND type IN ('file', 'media', 'file-data', 'image-data') THEN
         RETURN turnlog._lacking(role, 'URL or base64 as a string, or its "mediaType"');
     END IF;
     media := turnlog._new_media(
         coalesce(substring(type FROM '^image'), substring(label FROM '^(image|audio|video)/'), 'file'),
-        CASE WHEN left(source, 20) ~ '^[a-z][a-z0-9]*:' THEN source
+        CASE WHEN is_url THEN source
              ELSE turnlog._data_url(CASE WHEN label ~ '^[-\w.+]+/[-\w.+]+$' THEN label END, source) END,
         NULL, NULL, block ->> 'filename');
     unfit := (media[1]).relabelled AND label IS NOT NULL; -- the SDK finds an image's type by itself
@@ -30,10 +49,14 @@ CREATE FUNCTION turnlog._ai_sdk_read_content(result turnlog.part, content json) 
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     inside turnlog.part[] := ARRAY(
-        SELECT CASE WHEN b ->> 'type' = 'text' THEN turnlog._new_part('tool', 'text', words => b ->> 'text')
-                    ELSE turnlog._ai_sdk_read_media('tool', b ->> 'type', b) END
-        FROM unnest(turnlog._elements(content)) AS b
-        WHERE b ->> 'type' ~ '^(text|media|(image|file)-(data|url))$');
+        SELECT CASE
+            WHEN turnlog._ai_sdk_misfits(b) <> '{}' THEN turnlog._lacking('tool', 'well-formed options')
+            WHEN type = 'text' AND json_typeof(b -> 'text') = 'string'
+                THEN turnlog._new_part('tool', 'text', words => b ->> 'text')
+            WHEN type ~ '^(media|(image|file)-(data|url))$' THEN turnlog._ai_sdk_read_media('tool', type, b)
+            WHEN type IN ('file-id', 'image-file-id', 'custom') THEN turnlog._new_part('tool', 'opaque')
+            ELSE turnlog._problem_part('tool', turnlog._type_problem('a part of a result', b)) END
+        FROM unnest(turnlog._elements(content)) AS b, concat(b ->> 'type') AS type);
 BEGIN
     result.output := to_json(coalesce(turnlog._joined_text(inside), ''));
     result.media := turnlog._all_media(inside);
@@ -109,6 +132,7 @@ DECLARE
     role text := message ->> 'role';
     content json := message -> 'content';
     block json;
+    misfits text[];
     parts turnlog.part[];
 BEGIN
     IF (role IN ('system', 'user', 'assistant', 'tool')
@@ -121,7 +145,10 @@ BEGIN
         parts := ARRAY[turnlog._new_part(role, 'text', words => content #>> '{}')];
     END IF;
     FOREACH block IN ARRAY turnlog._elements(content) LOOP
-        parts := parts || turnlog._ai_sdk_read_block(role, block);
+        misfits := turnlog._ai_sdk_misfits(block);
+        parts := parts || CASE WHEN misfits = '{}' THEN turnlog._ai_sdk_read_block(role, block)
+            ELSE turnlog._marked_changed(turnlog._ai_sdk_read_block(role, turnlog._dropping_keys(block, misfits)::json))
+        END;
     END LOOP;
     IF parts IS NULL THEN
         RETURN ARRAY[CASE role WHEN 'user' THEN turnlog._new_part(role, 'text', changed => true)

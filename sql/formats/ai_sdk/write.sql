@@ -62,7 +62,8 @@ BEGIN
             THEN turnlog._with_keys(part.raw, turnlog._ai_sdk_spell_call(part.id, part.name, part.text))
         WHEN part.kind = 'text'
             THEN CASE WHEN part.text <> '' THEN turnlog._with_keys(part.raw, turnlog._ai_sdk_text(part.text)) END
-        WHEN part.role = 'user' THEN coalesce(part.raw::text, turnlog._ai_sdk_write_media(part.media[1], false)) END;
+        WHEN part.raw IS NOT NULL THEN part.raw::text
+        WHEN part.role = 'user' THEN turnlog._ai_sdk_write_media(part.media[1], false) END;
 END
 $$;
 

@@ -27,13 +27,25 @@ CREATE FUNCTION turnlog._openai_responses_is_response(payload json) RETURNS bool
 LANGUAGE sql IMMUTABLE
 RETURN payload ->> 'object' = 'response';
 
+-- llama.cpp calls a response completed though its limit came within a call, and then refuses to be sent that call.
+CREATE FUNCTION turnlog._openai_responses_breaks_off(last_item json) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN last_item ->> 'type' = 'function_call' AND starts_with(last_item ->> 'arguments', '{')
+       AND NOT turnlog._nests_too_deep(last_item ->> 'arguments')
+       AND NOT turnlog._is_json_object(last_item ->> 'arguments');
+END
+$$;
+
 CREATE FUNCTION turnlog._openai_responses_finish(payload json) RETURNS turnlog.finish
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     status text := payload ->> 'status';
     reason text;
 BEGIN
-    IF coalesce(status, payload ->> 'error', 'completed') = 'completed'
+    IF status = 'completed' AND turnlog._openai_responses_breaks_off(payload #> '{output,-1}') THEN
+        RETURN ROW('malformed'::text, NULL::text);
+    ELSIF coalesce(status, payload ->> 'error', 'completed') = 'completed'
        AND NOT turnlog._mentions(payload, ARRAY['%"incomplete"%', '%"refusal"%']) THEN
         RETURN NULL;
     ELSIF turnlog._openai_responses_is_response(payload) IS NOT TRUE THEN

@@ -13,6 +13,8 @@ from tests.support.cluster import CITUS_DSN, citus_cluster
 from tests.support.talk import FORMATS, items, said, text_block, user
 
 DELTA_CHARACTERS = 20
+STORED = [*FORMATS, "ai_sdk"]
+WRITTEN = [*STORED, "openai_compatible"]
 
 
 async def formats(lab):
@@ -27,6 +29,7 @@ async def translated(lab, where=""):
     with lab.database() as database, turnlog.Store(database.service) as store:
         for format in FORMATS:
             store.append(format, flatten(turns, format), format)
+        store.append("ai_sdk", items(store.context("openai_chat", "ai_sdk")), "ai_sdk")
         database.settle()
 
         async def sample(pair, _):
@@ -34,13 +37,14 @@ async def translated(lab, where=""):
             expect(f"messages of {pair}", len(items(context)), len(turns) * MESSAGES_A_TURN)
             return elapsed
 
-        reads = await medians(list(itertools.product(FORMATS, FORMATS)), lab.rounds(20), sample)
-    header = ["ms; stored as", *(f"context as {each}" for each in FORMATS)]
-    rows = [[stored, *(reads[stored, to] for to in FORMATS)] for stored in FORMATS]
+        reads = await medians(list(itertools.product(STORED, WRITTEN)), lab.rounds(20), sample)
+    header = ["ms; stored as", *(f"context as {each}" for each in WRITTEN)]
+    rows = [[stored, *(reads[stored, to] for to in WRITTEN)] for stored in STORED]
     print_table(f"Translation{where}", header, rows, f"A cold context at {len(turns)} turns.")
-    for stored, to in itertools.permutations(FORMATS, 2):
+    for stored, to in (pair for pair in reads if pair[0] != pair[1]):
         what = f"{len(turns)} turns of {stored} as {to}{where}"
-        lab.report.compare(what, reads[stored, to], f"stored as {to}", reads[to, to])
+        native = to if to in STORED else "openai_chat"
+        lab.report.compare(what, reads[stored, to], f"stored as {native}", reads[native, native])
 
 
 async def rendered(lab):
