@@ -29,10 +29,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog._stays_in_place(instruction turnlog.part) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN ((instruction).native AND (instruction).variant = 'in place') IS TRUE;
-
 -- Whether two parts are pieces of one text, which another format's reply had split for its citations.
 CREATE FUNCTION turnlog._continues_text(previous turnlog.part, part turnlog.part) RETURNS boolean
 LANGUAGE sql IMMUTABLE

@@ -152,6 +152,7 @@ def test_gemini_s_enums_become_values_of_their_type(store):
     }
 
 
+@pytest.mark.not_on_citus("makes a database of its own")
 def test_capitals_are_read_alike_in_a_turkish_database(cluster):
 
     with psycopg.connect(cluster.dsn("postgres"), autocommit=True) as server:

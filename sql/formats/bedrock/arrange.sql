@@ -10,7 +10,7 @@ DECLARE
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'void';
-        IF part.role = 'system' AND NOT turnlog._stays_in_place(part) THEN
+        IF part.role = 'system' AND (part.native AND part.variant = 'in place') IS NOT TRUE THEN
             part := turnlog._as_user_text(part);
             part.native := false;
         END IF;
