@@ -4,7 +4,7 @@ VENV ?= .venv
 PYTEST_ARGS ?= -n auto --dist worksteal
 MINUTES ?= 10
 
-.PHONY: demo quick test sweep fuzz lint bench
+.PHONY: demo quick test sweep fuzz real lint bench
 
 demo: $(VENV)/.has-core
 	$(VENV)/bin/turnlog demo
@@ -27,6 +27,10 @@ fuzz: $(VENV)/.has-test
 			$(VENV)/bin/python -m pytest -m seeded -q -x $(PYTEST_ARGS) || exit; \
 		[ $$(date +%s) -lt $$end ] || break; \
 	done
+
+# A real model on a local server. The first run downloads both, and caches them.
+real: $(VENV)/.has-real
+	TURNLOG_REAL=1 $(VENV)/bin/python -m pytest tests/real
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

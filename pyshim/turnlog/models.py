@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, Literal, TypedDict
 
-Format = Literal["openai_chat", "openai_responses", "anthropic", "gemini", "bedrock"]
+Format = Literal[
+    "openai_chat",
+    "openai_responses",
+    "anthropic",
+    "gemini",
+    "bedrock",
+    "openai_compatible",
+    "ai_sdk",
+]
 StoredFormat = Literal[Format, "pydantic_ai", "langchain"]
 """A `Format`, or a framework's, which `context` reads but cannot write."""
 

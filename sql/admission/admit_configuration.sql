@@ -53,7 +53,7 @@ BEGIN
     END IF;
     IF given.prompt IS NOT NULL THEN
         IF EXISTS (SELECT FROM unnest(turnlog._read(given.format, given.prompt)) p
-                   WHERE p.kind NOT IN ('text', 'opaque') OR p.problem IS NOT NULL) THEN
+                   WHERE p.kind NOT IN ('text', 'opaque') OR p.problem IS NOT NULL OR p.variant = 'in place') THEN
             PERFORM turnlog._refuse('invalid_input', 'system must be a text, or the format''s own blocks of text');
         END IF;
     END IF;

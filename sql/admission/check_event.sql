@@ -44,8 +44,8 @@ $$;
 
 CREATE FUNCTION turnlog._known_format(format text) RETURNS text
 LANGUAGE sql STABLE
-RETURN CASE WHEN format IS NULL THEN turnlog._default_format() WHEN format = ANY (turnlog._formats()) THEN format
-            ELSE turnlog._refuse_format(format, false)::text END;
+RETURN CASE WHEN format IS NULL THEN turnlog._default_format()
+            ELSE coalesce(turnlog._stored_format(format), turnlog._refuse_format(format, false)::text) END;
 
 -- Fills in defaults, and refuses what can be refused before the task's lock is taken.
 CREATE FUNCTION turnlog._checked_event(e turnlog.trace_events) RETURNS turnlog.trace_events

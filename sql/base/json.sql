@@ -167,17 +167,26 @@ BEGIN
 END
 $$;
 
--- A message without those blocks of one list that have this value at this path. NULL if it has none. The rest keeps
--- its text. PostgreSQL cannot parse every \u escape, so they are all spelled \/u meanwhile, and \/ is spelled \//.
+-- PostgreSQL cannot parse every \u escape. While JSON is taken apart that must keep its text, they are all spelled \/u,
+-- and \/ is spelled \//.
+CREATE FUNCTION turnlog._shielded(source text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN replace(replace(source, '\/', '\//'), '\u', '\/u');
+
+CREATE FUNCTION turnlog._unshielded(source text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN replace(replace(source, '\/u', '\u'), '\//', '\/');
+
+-- A message without those blocks of one list that have this value at this path. NULL if it has none.
 CREATE FUNCTION turnlog._without_blocks(message json, list_path text[], path text[], value text) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    shielded text := replace(replace(message::text, '\/', '\//'), '\u', '\/u');
+    shielded text := turnlog._shielded(message::text);
     list json := shielded::json #> list_path;
     blocks json[] := turnlog._elements(list);
     kept text[] := ARRAY(SELECT block::text FROM unnest(blocks) AS block WHERE block #>> path IS DISTINCT FROM value);
 BEGIN
     RETURN CASE WHEN cardinality(kept) < cardinality(blocks)
-        THEN replace(replace(replace(shielded, list::text, turnlog._as_list(kept)), '\/u', '\u'), '\//', '\/') END;
+        THEN turnlog._unshielded(replace(shielded, list::text, turnlog._as_list(kept))) END;
 END
 $$;

@@ -39,6 +39,7 @@ DECLARE
     f turnlog.frame := turnlog._frame_of(
         head, format, ROW(last_turns, max_bytes, step, max_tokens, bytes_per_token, NULL), at_seq, seen_by);
     task text := f.task_id;
+    wanted text := f.format;
     fingerprint bigint := turnlog._fingerprint_of(f, head.rebuilt_at, limits);
     held turnlog.cursor := CASE WHEN cursor IS NOT NULL THEN turnlog._still_held(f, cursor, fingerprint) END;
     whole int8multirange; -- what the request shows, with what the caller holds
@@ -60,7 +61,8 @@ BEGIN
     SELECT turnlog._turn_of(coalesce(m.step, p.step)),
            coalesce(m.text, p.messages, turnlog._trailer(f.rules, now, p.tail, held.items, f.is_exact))
     FROM turnlog._pieces(f, whole) p
-    LEFT JOIN LATERAL (SELECT s.step, s.text FROM turnlog._stored_messages s
+    LEFT JOIN LATERAL (SELECT s.step, turnlog._as_sent(s.text, s.plain, s.role, s.format, wanted) AS text
+                       FROM turnlog._stored_messages s
                        WHERE s.task_id = task AND s.step >= p.step AND s.step < p.stored_until
                        ORDER BY s.step, s.seq) m ON true
     WHERE m.step IS NOT NULL OR p.stored_until IS NULL;

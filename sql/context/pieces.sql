@@ -5,7 +5,8 @@
 CREATE FUNCTION turnlog._is_preamble(first turnlog.part, rules turnlog.format_traits) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (first).role = 'system' AND (rules).preamble_key IS NOT NULL
-    AND ((first).kind = 'text' OR (first).raw IS NOT NULL);
+    AND ((first).kind = 'text' OR (first).raw IS NOT NULL)
+    AND ((first).native AND (first).variant = 'in place') IS NOT TRUE;
 
 CREATE FUNCTION turnlog._first_role(parts turnlog.part[]) RETURNS text
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
@@ -152,6 +153,10 @@ BEGIN
     END IF;
     tail.tools := tools;
     tail.preamble := CASE WHEN preamble <> '{}' THEN turnlog._write_preamble(f.format, preamble::json[]) END;
+    IF (f.rules).preamble_key = (f.rules).list_key AND tail.preamble IS NOT NULL THEN
+        RETURN NEXT ROW(turnlog._configuration_step(), NULL, tail.preamble, NULL, NULL)::turnlog.piece;
+        tail.preamble := NULL;
+    END IF;
     RETURN NEXT ROW(NULL, NULL, NULL, NULL, tail)::turnlog.piece;
 END
 $$;

@@ -106,7 +106,8 @@ BEGIN
             part := read[n];
             part.message := item_no;
             IF sendable AND n = 1 AND (e.format = f.format OR NOT turnlog._is_blank(part.text)) THEN
-                part.original := turnlog._without_lone_surrogates(item::text);
+                part.original := turnlog._as_sent(
+                    turnlog._without_lone_surrogates(item::text), e.plain, e.role, e.format, f.format);
                 part.siblings := cardinality(read);
             END IF;
             parts := parts || part;
@@ -231,7 +232,7 @@ BEGIN
         ELSE
             CONTINUE;
         END IF;
-        parts := parts || part;
+        parts := parts || CASE WHEN part.media IS NULL THEN part ELSE turnlog._as_carried(part, f.format) END;
     END LOOP;
     RETURN parts;
 END

@@ -21,7 +21,7 @@ $$;
 
 -- The stored messages of a range of steps. Bytes alone need no payload.
 CREATE FUNCTION turnlog._stored_sizes(
-    task text, first bigint, past_last bigint, rates turnlog.rates, bytes_per_token real
+    task text, first bigint, past_last bigint, rates turnlog.rates, bytes_per_token real, wanted text DEFAULT NULL
 ) RETURNS TABLE (seq int, bytes int, measure turnlog.measure)
 LANGUAGE plpgsql STABLE AS $$ -- not SQL: Citus would not see the table in a function that is inlined
 BEGIN
@@ -31,7 +31,8 @@ BEGIN
     RETURN QUERY
     SELECT e.seq, e.bytes, CASE
         WHEN e.media IS NULL AND (rates).words IS NULL OR e.scrubbed
-            THEN ROW(e.step, coalesce(e.bytes + 1, 0), NULL)::turnlog.measure
+            THEN ROW(e.step, coalesce(e.bytes + 1, 0) + turnlog._bytes_added(e.plain, e.role, e.format, wanted),
+                     NULL)::turnlog.measure
         WHEN e.media IS NOT NULL AND bytes_per_token IS NOT NULL
             THEN turnlog._measure_of(
                 e.step, NULL, turnlog._stored_bulk(e.bulk, e.format, e.data), rates, bytes_per_token)
@@ -48,6 +49,7 @@ CREATE FUNCTION turnlog._step_sizes(f turnlog.frame) RETURNS SETOF turnlog.measu
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
+    wanted text := f.format;
     rates turnlog.rates := f.rates;
     bytes_per_token real := f.bytes_per_token;
 BEGIN
@@ -62,7 +64,7 @@ BEGIN
             WHEN f.at_start THEN turnlog._measure_of(0, left(turnlog._outside_list(f, p.tail), -2), NULL,
                                                      rates, bytes_per_token) END AS measure
         FROM turnlog._pieces(f) p
-        LEFT JOIN LATERAL turnlog._stored_sizes(task, p.step, p.stored_until, rates, bytes_per_token) m ON true
+        LEFT JOIN LATERAL turnlog._stored_sizes(task, p.step, p.stored_until, rates, bytes_per_token, wanted) m ON true
         OFFSET 0) AS sizes
     WHERE (sizes.measure).size IS NOT NULL;
 END

@@ -1,7 +1,7 @@
 -- The messages of the log in their request form, the first and last steps that have one, and a read's row types.
 
 CREATE VIEW turnlog._stored_messages AS
-SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, coalesce(e.wire, e.data::text) AS text
+SELECT e.task_id, e.step, e.seq, e.role, e.wire, e.bytes, e.plain, e.format, coalesce(e.wire, e.data::text) AS text
 FROM turnlog.trace_events e WHERE e.step IS NOT NULL AND e.role IS NOT NULL;
 
 -- How a context ends, and what it has outside its list.

@@ -27,7 +27,7 @@ RETURN wire IS NOT NULL OR role = 'assistant' AND plain IS NULL;
 -- The cheap test before report_of. Every provider's key for its report has that word in it.
 CREATE FUNCTION turnlog._mentions_usage(source json) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN source::text COLLATE "C" LIKE '%usage%';
+RETURN source::text COLLATE "C" LIKE ANY ('{%usage%, %totalUsage%}');
 
 CREATE FUNCTION turnlog._day_of(at timestamptz) RETURNS date
 LANGUAGE sql IMMUTABLE PARALLEL SAFE

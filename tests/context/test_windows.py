@@ -21,6 +21,7 @@ from tests.support.talk import (
     said,
     spelled,
     system,
+    untyped,
     user,
 )
 from turnlog import InvalidInput
@@ -52,7 +53,7 @@ def test_a_window_has_the_instructions_and_the_last_whole_turns(store, format):
                 assert items(context) == spelled(target, kept)
                 assert '[{"text": "s"}]' in json.dumps(preamble(context))
             else:
-                assert items(context) == [system("s"), *kept]
+                assert items(untyped(context)) == [system("s"), *kept]
 
 
 @every_format

@@ -48,6 +48,7 @@ META = {
 THOUGHT = {"type": "thinking", "thinking": "Hmm.", "signature": "s"}
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "QUJD"}}
 FILE = {"type": "file", "file": {"filename": "a.txt", "file_data": "data:text/plain;base64,aGk="}}
+UI_TOOL = {"type": "tool-f", "toolCallId": "a", "state": "output-available", "output": 1}
 MESSAGES = [
     *(
         (format, message)
@@ -60,6 +61,11 @@ MESSAGES = [
     ("anthropic", assistant([THOUGHT, {"type": "text", "text": "a"}])),
     ("anthropic", user([PICTURE | {"cache_control": {"type": "ephemeral", "ttl": "1h"}}])),
     ("openai_chat", user([FILE])),
+    ("ai_sdk", user([{"type": "file", "mediaType": "text/plain", "data": "aGk="}])),
+    (
+        "ai_sdk",
+        {"role": "assistant", "parts": [UI_TOOL], "metadata": {"usage": {}}},
+    ),
     ("openai_chat", assistant("a") | {"reasoning_details": [{"text": "Hmm."}]}),
     ("openai_responses", {"type": "reasoning", "id": "rs_1", "summary": [{"text": "Hmm."}]}),
 ]

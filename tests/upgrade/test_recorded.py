@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -18,7 +19,7 @@ LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text,
 UNORDERED = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
 ORDERED = ("status", "history", "changes", "snapshot")
 
-# All that the upgrade changes in the database of 0001, and why. In that of 0002 it changes nothing.
+# All that the upgrade changes in the database of 0001, and why. In that of 0002, only TYPE.
 
 # A fork holds nothing that was hidden when it was made: a retracted reply, a retracted stream
 # with the reply that went on from it, and a stream that the next attempt discarded.
@@ -38,6 +39,8 @@ MARK = ',"cache_control":{"type":"ephemeral"}'
 ALIAS = "call_tl2a9c83849ac76a5b0000000e0002"
 SPACED = '"content":"Spaced é 🙂 \ufffd"'
 KEYS_AS_STORED = (f'{{"role":"user",{SPACED}}}', f'{{{SPACED},"role":"user"}}')
+# A message that turnlog writes for Responses has its type, which llama.cpp insists on.
+TYPE = re.compile('"type":"message",|,"type":"message"')
 # By task and format: each text of the old context, and what stands in its place.
 REWRITTEN = {
     # Of more than four cache marks, the system prompt's stays.
@@ -179,10 +182,17 @@ def test_a_function_returns_the_same_rows(db, upgraded, kind):
 @pytest.mark.parametrize("kind", ["context", "window"])
 @pytest.mark.parametrize("read", [json.loads, str], ids=["as JSON", "as bytes"])
 def test_every_context_is_the_same(db, upgraded, kind, read):
-    now = {note["query"]: read(read_again(db, note)[0]["context"]) for note in upgraded.notes(kind)}
-    assert now == {
-        note["query"]: read(expected_context(upgraded, note)) for note in upgraded.notes(kind)
-    }
+    changed = []
+    for note in upgraded.notes(kind):
+        now, then = read_again(db, note)[0]["context"], expected_context(upgraded, note)
+        if "'openai_responses', max_bytes" in note["query"] and TYPE.search(now):
+            kept, had = (json.loads(TYPE.sub("", text))["input"] for text in (now, then))
+            start = next(n for n, item in enumerate(kept) if item.get("role") != "system")
+            # The types take room too, so the window may begin later.
+            assert kept == had[:start] + had[start - len(kept) :], note["query"]
+        elif read(TYPE.sub("", now)) != read(TYPE.sub("", then)):
+            changed.append(note["query"])
+    assert changed == []
 
 
 def test_a_rebuild_changes_no_context(db, upgraded):

@@ -74,7 +74,7 @@ CREATE FUNCTION turnlog._langchain_read(message json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m turnlog.langchain_fields := json_populate_record(NULL::turnlog.langchain_fields, turnlog._langchain_fields_of(message));
-    kind text := lower(replace(coalesce(m.type, message ->> 'type'), 'MessageChunk', ''));
+    kind text := lower(replace(coalesce(m.type, message ->> 'type'), 'MessageChunk', '') COLLATE "C");
     role text := CASE
         WHEN kind = 'human' OR kind = 'chat' AND m.role IN ('user', 'human') THEN 'user'
         WHEN kind = 'system' OR kind = 'chat' AND m.role IN ('system', 'developer') THEN 'system'
