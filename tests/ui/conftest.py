@@ -1,6 +1,7 @@
 """The service of docs/front-end.md, and the real clients in Node."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -11,28 +12,67 @@ from pathlib import Path
 
 import pytest
 import uvicorn
+from fastapi import HTTPException
 
 from tests.docs.test_docs import fences
+from tests.support.checks import held
 from tests.support.needs import npm_install
+from tests.support.talk import assistant, calls
 from turnlog.ui import ag_ui, ai_sdk, relay
 
 AWKWARD = 'a\n\ndata: {"type":"error"}\r\n\r\n: \u2028\u2029 </script> \\n é😀 '
+PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
+    "DUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+)
+
+
+def reply(store, turn, text):
+    store.append("t", assistant(text), attempt=turn.attempt)
+    store.complete(*held(turn))
+
+
+def make_calls(store, turn, *ids):
+    """The handles of a new reply's calls to look_up."""
+    store.append("t", calls("openai_chat", *ids), attempt=turn.attempt)
+    return [call.call for call in store.open_calls("t", turn.turn_id)]
+
+
+def hand_off(store, turn, call):
+    store.hand_off("t", call, turn.attempt)
+    assert store.proceed(*held(turn)).action == "stop"
 
 
 @pytest.fixture(scope="session")
 def script(tmp_path_factory):
     directory = tmp_path_factory.mktemp("npm")
-    npm_install(directory, "ai@6", "@ag-ui/client@1")
+    npm_install(directory, f"ai@{os.environ.get('TURNLOG_TEST_AI', 6)}", "@ag-ui/client@1")
     return shutil.copy(Path(__file__).with_name("page.mjs"), directory)
 
 
 @pytest.fixture
-def service(dsn_as, monkeypatch):
+def options(monkeypatch):
+    """Adds keyword arguments to the routes' calls: to all, or to those of some functions."""
+
+    def add(*names, **keywords):
+        for module in ai_sdk, ag_ui:
+            for name in names or ("respond", "stream", "history"):
+                monkeypatch.setattr(module, name, partial(getattr(module, name), **keywords))
+
+    return add
+
+
+def check_owner(chat):
+    if chat != "t":
+        raise HTTPException(403)
+
+
+@pytest.fixture
+def service(dsn_as, monkeypatch, options):
     """Its address. It polls quickly, and sends a comment whenever it has nothing else."""
     monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0)
-    for module in ai_sdk, ag_ui:
-        monkeypatch.setattr(module, "stream", partial(module.stream, poll=0.02))
-    names = {"dsn": dsn_as("turnlog_service")}
+    options(poll=0.02)
+    names = {"dsn": dsn_as("turnlog_service"), "check_owner": check_owner}
     exec("\n".join(fences("docs/front-end.md", "python")), names)
     config = uvicorn.Config(names["app"], log_level="warning", timeout_graceful_shutdown=1)
     server = uvicorn.Server(config)
@@ -45,11 +85,8 @@ def service(dsn_as, monkeypatch):
 
 
 @pytest.fixture
-def show_everything(monkeypatch):
-    for module in ai_sdk, ag_ui:
-        for name in "stream", "history":
-            asking = partial(getattr(module, name), reasoning=True, payloads=True)
-            monkeypatch.setattr(module, name, asking)
+def show_everything(options):
+    options(reasoning=True, payloads=True)
 
 
 @pytest.fixture

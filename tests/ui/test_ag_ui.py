@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.support.checks import chat, held
-from tests.support.talk import assistant, calls, result
-from tests.ui.conftest import AWKWARD
+from tests.support.talk import assistant, calls, result, shown, user
+from tests.ui.conftest import AWKWARD, PNG, hand_off, make_calls, reply
 from turnlog import AsyncStore, InvalidInput
 from turnlog.ui import ag_ui
 
@@ -149,6 +149,104 @@ def test_redacted_reasoning_leaves_the_page(page, show_everything, admin, claim)
     sees(page, "secret")
     admin.redact("t", seq)
     sees(page, "")
+
+
+def answered(page, store, turn, text):
+    reply(store, turn, text)
+    return settled(page)[1]
+
+
+def test_a_run_that_ends_in_a_stored_question_regenerates_or_edits_it(page, store, claim):
+    answered(page, store, ask(page, claim), "one")
+    for text in "q", "q", "edited":
+        page("agent.setMessages([{ ...agent.messages[0], content: given }])", text)
+        run(page)
+        answered(page, store, turn := claim(), f"re {text}")
+    assert shown(store, "t") == [("user", "edited"), ("assistant", "re edited")]
+    assert len(store.versions("t", turn.turn_id)) == 4
+
+
+@pytest.mark.parametrize("ending", ["fail", "cancel"])
+def test_a_retry_takes_up_the_same_turn(page, store, claim, ending):
+    turn = ask(page, claim)
+    store.delta("t", "Hel", attempt=turn.attempt)
+    getattr(store, ending)(*held(turn))
+    settled(page)
+    if ending == "fail":
+        page("agent.setMessages(agent.messages.slice(0, 1))")
+    run(page, forwardedProps={"retry": ending == "cancel"})
+    again = claim()
+    assert again.turn_id == turn.turn_id
+    assert [m["content"] for m in answered(page, store, again, "Done")] == ["q", "Done"]
+
+
+def test_files_are_stored_and_kept_through_an_edit(page, store, claim):
+    source = {"type": "data", "value": PNG, "mimeType": "image/png"}
+    image = {"type": "image", "source": source, "metadata": {"filename": "dot.png"}}
+    answered(page, store, ask(page, claim, [image]), "one")
+    page("""const [asked] = agent.messages;
+        const content = [...asked.content, { type: "text", text: "See" }];
+        agent.setMessages([{ ...asked, content }])""")
+    run(page)
+    file, text = answered(page, store, claim(), "two")[0]["content"]
+    [stored] = store.messages("t")[0].attachments
+    address = {"type": "url", "value": f"/files/t/{stored['handle']}", "mimeType": "image/png"}
+    assert (file, text["text"]) == (image | {"source": address}, "See")
+    assert PNG in store.context_json("t")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "state"),
+    [({"content": "here"}, "answered"), ({"content": "", "error": "here"}, "error")],
+)
+def test_a_browser_tools_result_answers_its_call(page, options, store, claim, outcome, state):
+    options(browser_tools=["look_up"])
+    turn = ask(page, claim)
+    hand_off(store, turn, *(made := make_calls(store, turn, "a")))
+    last, messages = settled(page)
+    assert last["outcome"] == {"type": "success", "pendingToolCallIds": made}
+    assert messages[-1]["toolCalls"][0]["function"]["arguments"] == '{"q": 1}'
+    page("agent.addMessage(given)", {"id": "r", "role": "tool", "toolCallId": made[0], **outcome})
+    run(page)
+    said = answered(page, store, claim(), "Done")[-2]
+    assert (said["content"], said["metadata"]) == ("here", {"state": state})
+    assert shown(store, "t") == [("user", "q"), ("assistant", "Done")]
+
+
+def test_a_cancelled_interrupt_and_a_question_go_together(page, store, claim):
+    turn = ask(page, claim)
+    store.request_approval(*held(turn), made := make_calls(store, turn, "a"))
+    settled(page)
+    page("agent.addMessage({ id: 'next', role: 'user', content: 'Never mind' })")
+    run(page, resume=[{"interruptId": made[0], "status": "cancelled"}])
+    reply(store, claim(), "one")
+    messages = answered(page, store, claim(), "two")
+    assert messages[2]["metadata"] == {"state": "denied"}
+    assert [m["content"] for m in messages[3:]] == ["one", "Never mind", "two"]
+
+
+def test_an_approval_interrupts_a_run_though_another_turn_is_queued_behind_it(page, store, claim):
+    for text in "q", "queued":
+        store.submit("t", user(text))
+    load(page)
+    run(page, forwardedProps={"reconnect": True})
+    turn = claim()
+    store.request_approval(*held(turn), made := make_calls(store, turn, "a"))
+    page("await until(() => !agent.isRunning)")
+    assert [interrupt["id"] for interrupt in page("return agent.pendingInterrupts")] == made
+
+
+def test_a_run_follows_the_version_that_another_window_opens(page, store, claim):
+    turn = ask(page, claim)
+    store.regenerate("t", turn.turn_id, user("other"))
+    assert [m["content"] for m in answered(page, store, claim(), "new")] == ["other", "new"]
+
+
+def test_a_woken_turn_is_a_reply_with_no_question(page, store, claim):
+    answered(page, store, ask(page, claim), "one")
+    store.wake("t", "for the model alone")
+    run(page)
+    assert [m["content"] for m in answered(page, store, claim(), "two")] == ["q", "one", "two"]
 
 
 @pytest.mark.anyio

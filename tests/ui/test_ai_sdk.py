@@ -1,11 +1,12 @@
 """The AI SDK's own chat client, against the service in the docs."""
 
+import httpx
 import pytest
 
 from tests.docs.test_docs import fences
 from tests.support.checks import held, lapse
-from tests.support.talk import assistant, calls, result, user
-from tests.ui.conftest import AWKWARD
+from tests.support.talk import assistant, calls, result, shown, user
+from tests.ui.conftest import AWKWARD, PNG, hand_off, make_calls, reply
 from turnlog import InvalidInput
 from turnlog.ui import ai_sdk
 
@@ -14,19 +15,19 @@ HISTORY = "await (await fetch(`${service}/api/chat/t`)).json()"
 ANSWER = "chat.lastMessage.parts.map((part) => part.text).join('|')"
 
 
-def load(page, resume=False):
+def load(page, resume=False, more=""):
     page(f"""
         await globalThis.chat?.stop();
         {OPTIONS}
         const messages = {HISTORY};
         if (messages.length) await validateUIMessages({{ messages }});
         const transport = new DefaultChatTransport({{ api: `${{service}}/api/chat` }});
-        globalThis.chat = new Chat({{ id: "t", messages, transport, ...options }});
+        globalThis.chat = new Chat({{ id: "t", messages, transport, ...options, {more} }});
         if ({str(resume).lower()}) chat.resumeStream();""")
 
 
-def ask(page, claim, text="q"):
-    load(page)
+def ask(page, claim, text="q", **loading):
+    load(page, **loading)
     page("chat.sendMessage({ text: given })", text)
     return claim()
 
@@ -39,7 +40,7 @@ def gist(messages):
     keys = ("type", "text", "input", "output", "errorText")
     return [
         (
-            message["id"],
+            message["role"] == "user" or message["id"],  # a question's may be any version's
             message.get("metadata"),
             [
                 {key: part[key] for key in keys if key in part}
@@ -58,9 +59,9 @@ def settled(page, status):
         " && ['ready', 'error'].includes(chat.status))",
         status,
     )
-    shown = gist(page("return chat.messages"))
-    assert shown == gist(page(f"return {HISTORY}"))
-    return shown[-1][2]
+    messages = gist(page("return chat.messages"))
+    assert messages == gist(page(f"return {HISTORY}"))
+    return messages[-1][2]
 
 
 def test_a_reply_streams_and_its_text_stays_text(page, store, claim):
@@ -128,12 +129,12 @@ def test_reasoning_and_payloads_are_sent_when_asked_for(page, show_everything, s
 
 
 @pytest.mark.parametrize(
-    ("approved", "arguments", "shown"),
+    ("approved", "arguments", "given"),
     [(True, '{"to": "ann"}', {"to": "ann"}), (False, '{"__proto__": 1}', '{"__proto__": 1}')],
 )
 @pytest.mark.parametrize("reloads", [False, True])
 def test_an_approval_continues_the_same_message(
-    page, store, claim, approved, arguments, shown, reloads
+    page, store, claim, approved, arguments, given, reloads
 ):
     turn = ask(page, claim)
     made = calls("openai_chat", "a", text="May I?", arguments=arguments)
@@ -141,7 +142,7 @@ def test_an_approval_continues_the_same_message(
     sees(page, "May I?|")
     [call] = store.open_calls("t")
     store.request_approval(*held(turn), [call.call])
-    asked = {"type": "tool-look_up", "input": shown, "state": "approval-requested"}
+    asked = {"type": "tool-look_up", "input": given, "state": "approval-requested"}
     assert settled(page, "waiting")[1] == asked
     if reloads:
         load(page)
@@ -166,7 +167,7 @@ def test_a_failure_is_an_error_without_its_reason(page, store, claim):
     store.append("t", calls("openai_chat", "a"), attempt=turn.attempt)
     store.fail(*held(turn), reason="secret")
     call, notice = settled(page, "failed")
-    assert call["state"] == "output-error"
+    assert call["errorText"] == "The turn ended before the tool had finished."
     assert page("return chat.error.message") == notice["text"] == "Task execution failed."
 
 
@@ -199,6 +200,211 @@ def test_a_deleted_conversation_leaves_the_page(page, store, claim):
     sees(page, "secret")
     store.delete("t")
     page("await until(() => chat.messages.length === 0)")
+
+
+def answered(page, store, turn, text):
+    reply(store, turn, text)
+    sees(page, text)
+    settled(page, "completed")
+
+
+@pytest.mark.parametrize(
+    "which", ["", "{ messageId: chat.messages[0].id }", "{ messageId: chat.messages[1].id }"]
+)
+def test_regenerate_makes_a_new_version_each_time(page, store, claim, which):
+    answered(page, store, ask(page, claim), "one")
+    for text in "two", "three":
+        page(f"chat.regenerate({which})")
+        answered(page, store, turn := claim(), text)
+    assert shown(store, "t") == [("user", "q"), ("assistant", "three")]
+    assert len(store.versions("t", turn.turn_id)) == 3
+
+
+def test_an_earlier_question_can_be_edited_back_and_forth(page, store, claim):
+    answered(page, store, ask(page, claim, "A"), "one")
+    answered(page, store, ask(page, claim, "later"), "two")
+    for text in "BAB":
+        page("chat.sendMessage({ text: given, messageId: chat.messages[0].id })", text)
+        answered(page, store, turn := claim(), f"re {text}")
+        assert shown(store, "t") == [("user", text), ("assistant", f"re {text}")]
+    assert len(store.versions("t", turn.turn_id)) == 4
+
+
+@pytest.mark.parametrize("is_woken", [False, True])
+def test_regenerate_after_a_failure_retries_the_turn_and_keeps_its_results(
+    page, store, claim, is_woken
+):
+    turn = ask(page, claim)
+    if is_woken:
+        answered(page, store, turn, "one")
+        store.wake("t", "for the model alone")
+        turn = claim()
+        load(page, resume=True)
+    store.answer("t", *make_calls(store, turn, "a"), "found")
+    store.fail(*held(turn))
+    settled(page, "failed")
+    page("chat.regenerate()")
+    again = claim()
+    assert again.turn_id == turn.turn_id
+    reply(store, again, "Done")
+    assert [part["state"] for part in settled(page, "completed")] == ["output-available", "done"]
+
+
+LOSE_NEXT_REQUEST = """const real = fetch;
+    globalThis.fetch = async () => { globalThis.fetch = real; throw new TypeError("fetch failed") };
+"""
+
+
+def test_a_message_that_never_arrived_goes_with_the_next_request(page, store, claim):
+    load(page)
+    page(LOSE_NEXT_REQUEST + "await chat.sendMessage({ text: 'lost' }); chat.regenerate()")
+    answered(page, store, claim(), "one")
+    page(LOSE_NEXT_REQUEST + "await chat.sendMessage({ text: 'lost too' })")
+    page("chat.sendMessage({ text: 'next' })")
+    reply(store, claim(), "two")
+    answered(page, store, claim(), "three")
+    assert [text for _, text in shown(store, "t")][2:] == ["lost too", "two", "next", "three"]
+
+
+def test_files_are_stored_shown_and_kept_through_regenerate_and_edit(page, store, claim, service):
+    files = [
+        {"filename": "dot.png", "mediaType": "image/png", "url": f"data:image/png;base64,{PNG}"},
+        {"filename": "a.html", "mediaType": "text/html", "url": "data:text/html;base64,PGI+aGk="},
+    ]
+    load(page)
+    page("chat.sendMessage({ files: given })", [{"type": "file", **file} for file in files])
+    answered(page, store, claim(), "one")
+    page("chat.regenerate()")
+    answered(page, store, claim(), "two")
+    load(page)
+    page(
+        "const [{ id, parts }] = chat.messages;"
+        "chat.sendMessage({ text: 'See', files: parts, messageId: id })"
+    )
+    answered(page, store, claim(), "three")
+
+    *parts, text = page(f"return {HISTORY}")[0]["parts"]
+    assert [(p["filename"], p["mediaType"]) for p in parts] == [
+        (file["filename"], file["mediaType"]) for file in files
+    ]
+    served = httpx.get(service + parts[1]["url"], trust_env=False)
+    assert (text["text"], served.content) == ("See", b"<b>hi")
+    assert served.headers["content-disposition"] == "attachment"
+    for format in "openai_chat", "openai_responses", "anthropic", "gemini", "bedrock":
+        assert PNG in store.context_json("t", format)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize(
+    ("outcome", "state"),
+    [
+        ("output: { at: toolCall.input.q }", "answered"),
+        ("state: 'output-error', errorText: 'no'", "error"),
+    ],
+)
+def test_a_browser_tools_result_answers_its_call_once(
+    page, options, store, claim, outcome, state, reloads
+):
+    options(browser_tools=["look_up"])
+    runs = f"""onToolCall({{ toolCall }}) {{
+        globalThis.ran = (globalThis.ran ?? 0) + 1;
+        chat.addToolOutput({{ toolCallId: toolCall.toolCallId, {outcome} }}) }}"""
+    turn = ask(page, claim, more="" if reloads else runs)
+    [call] = make_calls(store, turn, "a")
+    page("await until(() => chat.lastMessage.parts[0]?.state === 'input-available')")
+    hand_off(store, turn, call)
+    if reloads:
+        settled(page, "waiting")
+        load(page, resume=True, more=runs)
+    reply(store, claim(), "Done")
+    page("await until(() => chat.lastMessage.parts[1]?.text && chat.status === 'ready')")
+    assert page("return [ran, chat.lastMessage.metadata.calls]") == [1, {call: state}]
+    assert page("return chat.sendAutomaticallyWhen(chat)") is False
+    said = store.context("t")["messages"][2]["content"]
+    assert said.replace(" ", "") == ('{"at":1}' if state == "answered" else "no")
+
+
+def test_a_stream_stays_open_while_an_approved_call_is_with_a_webhook(page, store, claim):
+    turn = ask(page, claim, more="onToolCall() { globalThis.ran = true }")
+    [call] = make_calls(store, turn, "a")
+    store.request_approval(*held(turn), [call])
+    settled(page, "waiting")
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    hand_off(store, claim(), call)
+    page("await until(() => chat.lastMessage.parts[0].state === 'input-available')")
+    store.answer("t", call, "paid")
+    reply(store, claim(), "Done")
+    settled(page, "completed")
+    assert page("return globalThis.ran") is None
+
+
+def test_a_decision_and_a_question_go_together(page, store, claim):
+    turn = ask(page, claim, more="sendAutomaticallyWhen: undefined")
+    [call] = make_calls(store, turn, "a")
+    store.request_approval(*held(turn), [call])
+    settled(page, "waiting")
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    page("chat.sendMessage({ text: 'And then?' })")
+    turn = claim()
+    store.answer("t", call, "sent")
+    reply(store, turn, "one")
+    answered(page, store, claim(), "two")
+    assert store.tool_calls("t")[0].approval == "approved"
+
+
+def test_a_call_that_is_withdrawn_or_has_an_unknown_outcome_says_so(page, store, claim):
+    turn = ask(page, claim)
+    [asked] = make_calls(store, turn, "a")
+    store.request_approval(*held(turn), [asked])
+    settled(page, "waiting")
+    page("chat.sendMessage({ text: 'Never mind' })")
+    turn = claim()
+    [begun] = make_calls(store, turn, "b")
+    store.dispatch(*held(turn), begun)
+    lapse(store, turn)
+    assert store.claim("w") is None
+    settled(page, "outcome_unknown")
+    states = page(
+        "return [chat.messages[1], chat.lastMessage]"
+        ".map((m) => [m.metadata.calls, m.parts[0].state])"
+    )
+    assert states == [[{asked: "withdrawn"}, "output-denied"], [{begun: "unknown"}, "output-error"]]
+    load(page)
+
+
+def test_a_stream_follows_the_version_that_another_window_opens(page, store, claim):
+    answered(page, store, ask(page, claim), "one")
+    turn = ask(page, claim, "next")
+    store.delta("t", "old", attempt=turn.attempt)
+    sees(page, "old")
+    store.regenerate("t", turn.turn_id)
+    answered(page, store, claim(), "new")
+
+
+def test_an_earlier_reply_that_is_retracted_leaves_the_page(page, store, claim):
+    answered(page, store, ask(page, claim), "secret")
+    turn = ask(page, claim, "next")
+    store.delta("t", "Hel", attempt=turn.attempt)
+    sees(page, "Hel")
+    store.retract("t", store.messages("t")[1].seq)
+    answered(page, store, turn, "Hello")
+    assert "secret" not in str(page("return chat.messages"))
+
+
+def test_a_postponed_turn_loses_its_text_and_keeps_its_stream(page, store, claim):
+    turn = ask(page, claim)
+    store.delta("t", "Hel", attempt=turn.attempt)
+    sees(page, "Hel")
+    store.postpone(*held(turn), 0.5)
+    sees(page, "")
+    answered(page, store, claim(), "Again")
+
+
+def test_a_refusal_reaches_the_page_in_plain_words(page, store):
+    load(page)
+    page("await chat.sendMessage({ text: ' ' })")
+    words = "That cannot be sent: a message needs some text or a file."
+    assert page("return chat.error.message") == words
 
 
 def test_what_is_not_a_decision_or_a_reply_is_refused():

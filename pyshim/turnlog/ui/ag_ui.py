@@ -1,15 +1,29 @@
 """AG-UI's messages and event stream. A run starts with a snapshot, so any run can resume."""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, Unpack
 
 from turnlog import AsyncStore, InvalidInput
-from turnlog.ui.conversation import Conversation, Exchange, Text, Tool
-from turnlog.ui.relay import FAILED, HEADERS, Decision, Event, Relay, framed
+from turnlog.ui.conversation import Conversation, Exchange, File, Options, Text, Tool, View
+from turnlog.ui.posts import (
+    Decision,
+    IfBusy,
+    Post,
+    Question,
+    Result,
+    Writer,
+    after_last_reply,
+    objects,
+    string,
+)
+from turnlog.ui.relay import FAILED, HEADERS, Event, Relay, framed
 
-__all__ = ["HEADERS", "decisions", "history", "stream"]
+__all__ = ["HEADERS", "chat_id", "decisions", "history", "respond", "stream"]
 
+_REPLY_IDS = ("text:", "calls:")
+_MEDIA = ("image", "audio", "video")
 _DECISION_SCHEMA = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -30,11 +44,23 @@ def _result(tool: Tool) -> Event:
     return {"toolCallId": tool.id, "content": tool.output or "", "metadata": {"state": tool.state}}
 
 
+def _content(item: Text) -> str | list[Event]:
+    parts: list[Event] = []
+    for url, media_type, name in item.files:
+        kind = media_type.partition("/")[0]
+        source = {"type": "url", "value": url, "mimeType": media_type}
+        named = {"metadata": {"filename": name}} if name else {}
+        parts.append({"type": kind if kind in _MEDIA else "document", "source": source, **named})
+    if not parts:
+        return item.text
+    return [*parts, {"type": "text", "text": item.text}] if item.text else parts
+
+
 def _messages(conversation: Conversation) -> list[Event]:
     messages: dict[str, Event] = {}
     for item in (item for exchange in conversation.exchanges() for item in exchange.items.values()):
         if isinstance(item, Text):
-            messages[item.id] = {"role": item.role, "content": item.text}
+            messages[item.id] = {"role": item.role, "content": _content(item)}
             continue
         caller = messages.setdefault(_caller_id(item), {"role": "assistant", "toolCalls": []})
         function = {"name": item.name, "arguments": _arguments(item)}
@@ -50,13 +76,17 @@ def _interrupt(tool: Tool) -> Event:
 
 
 class _Relay(Relay):
-    def __init__(self, turn_id: str | None, thread_id: str, run_id: str) -> None:
-        super().__init__(turn_id)
+    def __init__(self, turn_id: str | None, view: View, thread_id: str, run_id: str) -> None:
+        super().__init__(turn_id, view)
         self._run = {"threadId": thread_id, "runId": run_id}
         self.opening = framed([{"type": "RUN_STARTED", **self._run}])
 
     def begin_turn(self, exchange: Exchange) -> Iterator[Event]:
-        return self.redraw(exchange)
+        if self.sent:
+            # A client only ever appends, so it holds this question before the last turn's reply.
+            earlier = takewhile(lambda m: m["id"] != exchange.turn_id, _messages(self.conversation))
+            yield {"type": "MESSAGES_SNAPSHOT", "messages": list(earlier)}
+        yield from self.redraw(exchange)
 
     def redraw(self, exchange: Exchange | None) -> Iterator[Event]:
         messages = _messages(self.conversation)
@@ -99,21 +129,26 @@ class _Relay(Relay):
             yield {"type": "RUN_ERROR", "message": FAILED}
             return
         outcome: Event = {"type": "cancelled" if exchange.status == "cancelled" else "success"}
-        tools = (item for item in exchange.items.values() if isinstance(item, Tool))
-        if interrupts := [_interrupt(tool) for tool in tools if tool.state == "asked"]:
+        turns = self.conversation.exchanges()
+        if interrupts := [_interrupt(tool) for turn in turns for tool in turn.tools("asked")]:
             outcome = {"type": "interrupt", "interrupts": interrupts}
+        elif pending := [tool.id for turn in turns for tool in turn.tools("browser")]:
+            outcome = {"type": "success", "pendingToolCallIds": pending}
         yield {"type": "RUN_FINISHED", **self._run, "outcome": outcome}
 
     def end_without_turn(self, error: str | None) -> Iterator[Event]:
-        finished = {"type": "RUN_FINISHED", **self._run}
-        yield {"type": "RUN_ERROR", "message": error} if error else finished
+        if error:
+            yield {"type": "RUN_ERROR", "message": error}
+        else:
+            yield from self.redraw(None)
+            yield {"type": "RUN_FINISHED", **self._run}
 
 
 async def history(
-    store: AsyncStore, task_id: str, *, reasoning: bool = False, payloads: bool = False
+    store: AsyncStore, task_id: str, **options: Unpack[Options]
 ) -> list[dict[str, Any]]:
     """Return the task as an agent's `initialMessages`."""
-    return _messages(await Conversation.load(store, task_id, reasoning, payloads))
+    return _messages(await Conversation.load(store, task_id, View(**options)))
 
 
 def stream(
@@ -123,26 +158,105 @@ def stream(
     *,
     run_id: str,
     thread_id: str | None = None,
-    reasoning: bool = False,
-    payloads: bool = False,
-    poll: float | None = None,
+    **options: Unpack[Options],
 ) -> AsyncIterator[bytes]:
     """Return a response's body: a run that follows a turn or, with none, all that are running."""
-    events = _Relay(turn_id, thread_id or task_id, run_id)
-    return events.stream(store, task_id, reasoning=reasoning, payloads=payloads, poll=poll)
+    return _Relay(turn_id, View(**options), thread_id or task_id, run_id).stream(store, task_id)
+
+
+def chat_id(body: object) -> str:
+    """Return the conversation that a request names, for a route to check."""
+    return string(body, "threadId")
 
 
 def decisions(run_input: Mapping[str, Any]) -> list[Decision]:
     """Return what the user has decided in a request's `resume`. To cancel one is to deny it."""
     found = []
-    for entry in run_input.get("resume") or ():
+    for entry in objects(run_input, "resume") if run_input.get("resume") else ():
         match entry:
             case {"interruptId": str(id), "status": "cancelled"}:
                 found.append(Decision(id, False, None))
             case {"interruptId": str(id), "payload": {"approved": bool(approved)}}:
-                found.append(Decision(id, approved, entry["payload"].get("reason")))
+                found.append(Decision(id, approved, string(entry["payload"], "reason", "") or None))
             case _:
                 raise InvalidInput(
                     'a resume entry needs an "interruptId", and true or false as payload.approved'
                 )
     return found
+
+
+def _read_file(part: Mapping[str, Any]) -> File:
+    name = string(part.get("metadata"), "filename", "")
+    match part:
+        case {"source": {"type": "data", "value": str(data), "mimeType": str(label)}}:
+            return File(f"data:{label};base64,{data}", label, name)
+        case {"type": kind, "source": {"type": "url", "value": str(url)} as source}:
+            return File(url, string(source, "mimeType", f"{kind}/*"), name)
+    raise InvalidInput('a file needs a "source" of the type "data" or "url"')
+
+
+def _read_content(message: Mapping[str, Any]) -> tuple[str, list[File]]:
+    if isinstance(content := message.get("content"), str):
+        return content, []
+    texts, files = [], []
+    for part in objects(message, "content"):
+        if (kind := string(part, "type")) == "text":
+            texts.append(string(part, "text"))
+        elif kind in (*_MEDIA, "document"):
+            files.append(_read_file(part))
+        else:
+            raise InvalidInput(f'a message can hold text and files, but no "{kind[:40]}" part')
+    return "\n\n".join(texts), files
+
+
+def _read_result(message: Mapping[str, Any]) -> Result:
+    (text, files), error = _read_content(message), string(message, "error", "")
+    if files:
+        raise InvalidInput("a tool's result can hold only text")
+    return Result(
+        string(message, "toolCallId"), "\n".join(filter(None, [text, error])), bool(error)
+    )
+
+
+def _read(body: Any) -> Post:
+    messages = objects(body, "messages")
+    post = Post([], decisions(body), key=f"ag_ui:{string(body, 'runId')}")
+    for message in after_last_reply(messages, ["user", "tool", "reasoning", "activity"]):
+        if message["role"] == "user":
+            post.questions.append(Question(string(message, "id"), *_read_content(message)))
+    for message in messages:
+        if message.get("role") == "tool" and not string(message.get("metadata"), "state", ""):
+            post.results.append(_read_result(message))
+    match messages:
+        case [*_, {"role": "assistant"} as last] if not string(last, "id").startswith(_REPLY_IDS):
+            raise InvalidInput('a client cannot add a message with the role "assistant"')
+    # The protocol has no word for regenerate: a client drops the reply, and runs again.
+    match body.get("forwardedProps"):
+        case {"retry": True}:
+            post.wants = "retry"
+        case {"reconnect": _}:
+            post.wants = "follow"
+        case _:
+            only_asks = post.questions and not (post.decisions or post.results)
+            post.wants = "regenerate" if only_asks else "follow"
+    return post
+
+
+async def respond(
+    store: AsyncStore,
+    body: object,
+    *,
+    task_id: str | None = None,
+    if_busy: IfBusy | None = None,
+    meta: Any = None,
+    links: Sequence[str] = (),
+    **options: Unpack[Options],
+) -> AsyncIterator[bytes]:
+    """Do what an `HttpAgent` has posted, all or nothing, and return the response's body.
+
+    `task_id` overrules the conversation that the body names.
+    """
+    thread_id, view = chat_id(body), View(**options)
+    task_id = thread_id if task_id is None else task_id
+    await Writer(store, task_id, view, if_busy, meta, links).carry_out(_read(body))
+    return _Relay(None, view, thread_id, string(body, "runId")).stream(store, task_id)

@@ -1,15 +1,73 @@
 """A task as a front end shows it, kept up to date from the feed."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
-from turnlog import AsyncStore, Call, Extension, Feed, Message, Part, Reasoning, Removal, TurnState
+from turnlog import (
+    AsyncStore,
+    Call,
+    Extension,
+    Feed,
+    Message,
+    Part,
+    Reasoning,
+    Removal,
+    ToolCall,
+    TurnState,
+)
 
 _Key = tuple[str, int, str]
 """A row's kind and position, and a call's handle."""
 _KINDS = ("turn", "message", "reasoning", "call")
 """The order of rows at one position."""
+_SOMEBODY = ("approval", "outcome", "requeue")
+"""What a turn may wait for that does not come by itself."""
 _Row = Message | Call | Reasoning | TurnState
+
+
+class Options(TypedDict, total=False):
+    """The fields of `View`, as keyword arguments."""
+
+    reasoning: bool
+    payloads: bool
+    browser_tools: Collection[str]
+    files: str
+    poll: float
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """What a page gets of a task."""
+
+    reasoning: bool = False
+    payloads: bool = False
+    browser_tools: Collection[str] = ()
+    """The tools that the page runs. Other calls are handed off too, as to a webhook."""
+    files: str = "attachment:"
+    """What comes before a handle in the address of a stored file."""
+    poll: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.browser_tools, str):
+            raise TypeError("browser_tools takes a list of names, not one str")
+
+    @property
+    def of_feed(self) -> dict[str, Any]:
+        """What to ask the feed for."""
+        return {"reasoning": self.reasoning, "payloads": self.payloads or bool(self.browser_tools)}
+
+    def is_for_browser(self, call: ToolCall) -> bool:
+        """Whether the page is to run an open call."""
+        return call.handed_off and call.name in self.browser_tools and call.approval != "asked"
+
+
+class File(NamedTuple):
+    """A file in a user's message."""
+
+    url: str
+    media_type: str
+    name: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +79,13 @@ class Text:
     role: str
     text: str
     is_growing: bool
+    seq: int
+    files: tuple[File, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """A call. Its state is running, asked, answered, error or denied."""
+    """A call. Its state is the feed's, or denied. An open one is running, asked or browser."""
 
     id: str
     position: int
@@ -37,34 +97,54 @@ class Tool:
     @property
     def has_result(self) -> bool:
         """Whether it has come to an end."""
-        return self.state not in ("running", "asked")
+        return self.state not in ("running", "asked", "browser")
 
 
 Item = Text | Tool
 
 
-def _said(row: Message, turn_position: int | None) -> Text:
+def _files(row: Message, view: View) -> Iterator[File]:
+    # A list that came as meta.attachments may hold anything.
+    for file in row.attachments if isinstance(row.attachments, list) else ():
+        match file:
+            case {"handle": str(handle)}:
+                url = view.files + handle
+            case {"url": str(url)}:
+                pass
+            case _:
+                continue
+        unlabelled = "image/*" if file.get("type") == "image" else "application/octet-stream"
+        yield File(url, file.get("media_type") or unlabelled, file.get("name"))
+
+
+def _said(row: Message, turn_position: int | None, view: View) -> Text:
     is_growing = row.status == "streaming"
     # The question keeps the id that the client gave it. A last U+FFFD may be half an emoji.
     id = row.turn_id if row.position == turn_position else f"text:{row.position}"
     text = row.content.removesuffix("\ufffd") if is_growing else row.content
-    return Text(id, row.position, row.role, text, is_growing)
+    files = tuple(_files(row, view)) if row.role == "user" else ()
+    return Text(id, row.position, row.role, text, is_growing, row.seq, files)
 
 
 def _thought(row: Reasoning, nth: int, is_growing: bool) -> Text:
     # Numbered, because the finished reasoning has another position than the streamed.
     text = row.content.removesuffix("\ufffd") if is_growing else row.content
-    return Text(f"reasoning:{nth}:{row.turn_id}", row.position, "reasoning", text, is_growing)
+    id = f"reasoning:{nth}:{row.turn_id}"
+    return Text(id, row.position, "reasoning", text, is_growing, row.seq)
 
 
-def _tool(row: Call, turn_has_ended: bool) -> Tool:
+def _tool(row: Call, view: View) -> Tool:
     if row.state != "open":
         state = "denied" if row.approval == "denied" else row.state
-    elif turn_has_ended:
-        state = "error"
+    elif row.approval == "asked":
+        state = "asked"
     else:
-        state = "asked" if row.approval == "asked" else "running"
-    return Tool(row.call, row.position, row.name, state, row.arguments, row.output)
+        state = "browser" if view.is_for_browser(row) else "running"
+    is_whole = view.payloads or row.name in view.browser_tools
+    arguments = row.arguments if is_whole or state == "asked" else None
+    return Tool(
+        row.call, row.position, row.name, state, arguments, row.output if is_whole else None
+    )
 
 
 def goes_on(before: Item, after: Item | None) -> bool:
@@ -74,8 +154,9 @@ def goes_on(before: Item, after: Item | None) -> bool:
     if not isinstance(after, Tool):
         return False
     # A later turn withdraws a request for approval, while the stream follows only that later one.
-    is_withdrawn = (before.state, after.state) == ("asked", "error")
-    return not is_withdrawn and (after.has_result or not before.has_result)
+    if before.has_result or after.state == "withdrawn":
+        return (after.state, after.output) == (before.state, before.output)
+    return True
 
 
 class Exchange:
@@ -98,7 +179,17 @@ class Exchange:
         """Whether it shows anything but the user's words."""
         return any(getattr(item, "role", None) != "user" for item in self.items.values())
 
-    def arrange(self) -> None:
+    @property
+    def question(self) -> Text | None:
+        """The user's message, unless the turn was woken or its question is hidden."""
+        item = self.items.get(self.turn_id)
+        return item if isinstance(item, Text) else None
+
+    def tools(self, state: str | None = None) -> list[Tool]:
+        """Its calls, or those in one state."""
+        return [i for i in self.items.values() if isinstance(i, Tool) and state in (None, i.state)]
+
+    def arrange(self, view: View) -> None:
         """Make the items again from the rows."""
         rows = sorted(self.rows.items(), key=lambda e: (e[0][1], _KINDS.index(e[0][0])))
         turn_position, items, thoughts = None, list[Item](), 0
@@ -109,9 +200,9 @@ class Exchange:
         has_ended = self.state.ending is not None
         for _, row in rows:
             if isinstance(row, Message):
-                items.append(_said(row, turn_position))
+                items.append(_said(row, turn_position, view))
             elif isinstance(row, Call):
-                items.append(_tool(row, has_ended))
+                items.append(_tool(row, view))
             elif isinstance(row, Reasoning):
                 thoughts += 1
                 is_growing = row.streamed and row is rows[-1][1] and not has_ended
@@ -125,17 +216,16 @@ class Exchange:
 class Conversation:
     """Every turn of a task."""
 
-    def __init__(self) -> None:
+    def __init__(self, view: View) -> None:
+        self._view = view
         self._exchanges: dict[str, Exchange] = {}
         self._owners: dict[_Key, Exchange] = {}
 
     @classmethod
-    async def load(
-        cls, store: AsyncStore, task_id: str, reasoning: bool, payloads: bool
-    ) -> "Conversation":
+    async def load(cls, store: AsyncStore, task_id: str, view: View) -> "Conversation":
         """Read a task as it stands."""
-        conversation = cls()
-        conversation.apply(await store.feed(task_id, reasoning=reasoning, payloads=payloads))
+        conversation = cls(view)
+        conversation.apply(await store.feed(task_id, **view.of_feed))
         return conversation
 
     def exchanges(self) -> list[Exchange]:
@@ -151,7 +241,7 @@ class Conversation:
         taken_back = False
         for exchange in {touched for part in feed.parts for touched in self._apply(part)}:
             before = exchange.items
-            exchange.arrange()
+            exchange.arrange(self._view)
             taken_back |= not all(
                 goes_on(item, exchange.items.get(id)) for id, item in before.items()
             )
@@ -160,6 +250,7 @@ class Conversation:
         return taken_back
 
     def _apply(self, part: Part) -> list[Exchange]:
+        """Return the turns that must be arranged again."""
         data, key = part.data, (part.kind, part.position, getattr(part.data, "call", ""))
         if isinstance(data, Removal):
             return self._remove(part.kind, part.position, data.through)
@@ -167,7 +258,11 @@ class Conversation:
             if not (owner := self._owners.get(key)):
                 return []
             row: Any = owner.rows[key]
-            owner.rows[key] = replace(row, content=data.added_to(row.content))
+            owner.rows[key] = row = replace(row, content=data.added_to(row.content))
+            if isinstance(row, Message):  # the commonest news, which rearranges nothing
+                item = _said(row, None, self._view)
+                owner.items = owner.items | {item.id: item}
+                return []
         else:
             owner = self._exchanges.setdefault(data.turn_id, Exchange(data.turn_id))
             self._owners[key], owner.rows[key] = owner, data
@@ -184,8 +279,15 @@ class Conversation:
 
     def is_at_rest(self, exchange: Exchange) -> bool:
         """Whether nothing more will be said in a turn until somebody acts."""
-        if exchange.status is not None:
-            return exchange.status not in ("pending", "claimed", "dispatched")
+        state = exchange.state
+        if state.ending or state.waits_for in _SOMEBODY:
+            return True
+        if state.waits_for == "results":
+            return bool(exchange.tools("browser"))
+        if state.waits_for == "earlier_turn":
+            return any(e.state.waits_for == "approval" for e in self._exchanges.values())
+        if state.delivery_status:
+            return False
         # A turn that was never submitted need not be ended either.
         last = next(reversed(exchange.items.values()), None)
         if isinstance(last, Text) and last.role == "assistant" and not last.is_growing:
@@ -197,6 +299,17 @@ class Conversation:
         exchanges = self.exchanges()
         candidates = (e for e in exchanges if e.status is not None or e is exchanges[-1])
         return next((e for e in candidates if not self.is_at_rest(e)), None)
+
+    def first_overlapping(self, exchange: Exchange) -> Exchange:
+        """Go back from a turn through those that had not ended when it was asked."""
+        for earlier in reversed(self.exchanges()):
+            if earlier.position < exchange.position:
+                last_seq = max(getattr(row, "seq", 0) for row in earlier.rows.values())
+                went_on = exchange.question and last_seq > exchange.question.seq
+                if not (went_on or earlier.tools("withdrawn")):
+                    break
+                exchange = earlier
+        return exchange
 
     def next_after(self, exchange: Exchange) -> Exchange | None:
         """The turn to follow when one is at rest. It may have been answered within one poll."""

@@ -5,10 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import Any
 
-from turnlog import AsyncStore, Feed, TaskErased
-from turnlog.ui.conversation import Conversation, Exchange, Item, Text, Tool, goes_on
+from turnlog import AsyncStore, Feed, Receipt, TaskErased
+from turnlog.ui.conversation import Conversation, Exchange, Item, Text, Tool, View, goes_on
 
 Event = dict[str, Any]
 
@@ -19,14 +19,6 @@ HEADERS = {
 }
 FAILED = "Task execution failed."
 KEEP_ALIVE_SECONDS = 15
-
-
-class Decision(NamedTuple):
-    """The last three arguments of `decide`."""
-
-    call: str
-    approved: bool
-    reason: str | None
 
 
 def framed(events: Iterable[Event]) -> bytes:
@@ -40,11 +32,14 @@ class Relay(ABC):
     opening = closing = b": turnlog\n\n"
     """What the response begins and ends with. Some servers take an empty piece for the end."""
 
-    def __init__(self, turn_id: str | None) -> None:
-        self.conversation = Conversation()
+    def __init__(self, turn: str | Receipt | None, view: View, is_behind: bool = False) -> None:
+        """Given a question's receipt, it reads only what has happened since, while that will do."""
+        self.conversation, self._view = Conversation(view), view
         self.sent: dict[str, Item] = {}
         """What the client has of the turn being followed."""
-        self._wanted = turn_id
+        self._wanted = turn.turn_id if isinstance(turn, Receipt) else turn
+        self._cursor = turn.first_seq - 1 if isinstance(turn, Receipt) and not is_behind else 0
+        self._owes_redraw = is_behind
         self._following: str | None = None
         self._open: dict[str, Text] = {}
         self._is_over = False
@@ -73,31 +68,50 @@ class Relay(ABC):
     def end_without_turn(self, error: str | None) -> Iterator[Event]:
         """End a response that has no turn to follow."""
 
-    async def stream(self, store: AsyncStore, task_id: str, **options: Any) -> AsyncIterator[bytes]:
+    async def stream(self, store: AsyncStore, task_id: str) -> AsyncIterator[bytes]:
         """Yield server-sent events, each poll's in one piece."""
         yield self.opening
-        written_at = time.monotonic()
+        view, written_at = self._view, time.monotonic()
+        how: dict[str, Any] = view.of_feed | ({} if view.poll is None else {"poll": view.poll})
         try:
-            async with aclosing(store.watch(task_id, **options)) as feeds:
-                async for feed in feeds:
-                    events = framed(self._events(feed))
-                    if events or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS:
-                        yield events or b": waiting\n\n"
-                        written_at = time.monotonic()
-                    if self._is_over:
-                        break
+            while not self._is_over:
+                watch = store.watch(task_id, self._cursor, **how)
+                async with aclosing(watch) as feeds:
+                    async for feed in feeds:
+                        if not self._take_in(feed):
+                            self.conversation, self._cursor = Conversation(view), 0
+                            break
+                        events = framed(self._events(has_news=bool(feed.parts)))
+                        if events or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS:
+                            yield events or b": waiting\n\n"
+                            written_at = time.monotonic()
+                        if self._is_over:
+                            break
         except TaskErased:
-            self.conversation = Conversation()
+            self.conversation = Conversation(view)
             gone = self.end_without_turn("This conversation has been deleted.")
             yield framed([*self._close_texts(), *self.redraw(None), *gone])
         yield self.closing
 
-    def _events(self, feed: Feed) -> Iterator[Event]:
-        if self._following is not None and not feed.parts:
+    def _take_in(self, feed: Feed) -> bool:
+        """Apply a feed. Returns False if the whole conversation is needed, and was not read."""
+        self._owes_redraw |= self.conversation.apply(feed)
+        if not self._cursor:
+            return True
+        exchange = self.conversation.exchange(self._wanted or "")
+        if not (exchange and exchange.question and exchange.question.seq > self._cursor):
+            return False
+        # The first feed of a task with gated messages has them all, changed or not.
+        news = (part for part in feed.parts if self._following or part.kind != "message")
+        self._owes_redraw |= any(part.position < exchange.position for part in news)
+        return not self._owes_redraw and exchange.state.waits_for != "earlier_turn"
+
+    def _events(self, has_news: bool) -> Iterator[Event]:
+        if self._following is not None and not has_news:
             return
-        taken_back = self.conversation.apply(feed)
         exchange = self._exchange_to_follow()
-        if taken_back:
+        if self._owes_redraw:
+            self._owes_redraw = False
             yield from self._close_texts()
             yield from self.redraw(exchange)
         if exchange is None:
@@ -116,10 +130,16 @@ class Relay(ABC):
 
     def _exchange_to_follow(self) -> Exchange | None:
         if turn_id := self._following or self._wanted:
-            return self.conversation.exchange(turn_id)
-        return self.conversation.first_running() or next(
-            reversed(self.conversation.exchanges()), None
-        )
+            exchange = self.conversation.exchange(turn_id)
+            if exchange or self._following is None:
+                return exchange
+            self._wanted = None  # another version has taken its place
+        return self.first_to_follow()
+
+    def first_to_follow(self) -> Exchange | None:
+        """Where a response that was given no turn begins."""
+        last = next(reversed(self.conversation.exchanges()), None)
+        return self.conversation.first_running() or last
 
     def _catch_up(self, exchange: Exchange) -> Iterator[Event]:
         if self._following != exchange.turn_id:
@@ -127,7 +147,7 @@ class Relay(ABC):
             yield from self.begin_turn(exchange)
         for id, item in exchange.items.items():
             before = self.sent.get(id)
-            if item == before:
+            if item is before or item == before:
                 continue
             if isinstance(item, Tool):
                 yield from self.tool(before if isinstance(before, Tool) else None, item)
