@@ -1,21 +1,23 @@
 """The web side of a chat. It holds no state, so run as many as you like."""
 
 import argparse
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated
-from uuid import uuid4
+from urllib.parse import quote
 
 import uvicorn
 from fastapi import Body, FastAPI, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+from fastapi.staticfiles import StaticFiles
 
 import turnlog
 from turnlog.local import private_dsn
-from turnlog.ui import ag_ui, http_status
+from turnlog.ui import FILE_HEADERS, ag_ui, http_error
 
 store = turnlog.AsyncStore(os.environ.get("TURNLOG_DSN") or private_dsn())
 
@@ -30,28 +32,20 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 app = FastAPI(lifespan=lifespan)
 app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
 
-Field = Annotated[str, Body()]
-
 
 @app.exception_handler(turnlog.TurnlogError)
-async def refused(request: Request, error: turnlog.TurnlogError) -> JSONResponse:
-    return JSONResponse({"detail": str(error)}, http_status(error))
+async def refused(request: Request, error: turnlog.TurnlogError) -> Response:
+    logging.warning("%r", error)
+    return PlainTextResponse(*http_error(error))
 
 
-@app.post("/chats/{chat}/turns", status_code=202)
-async def send(chat: str, turn_id: Field, text: Field) -> turnlog.Receipt:
-    """The client chooses `turn_id`, so a retry adds nothing. A busy agent is steered."""
-    return await store.submit(chat, {"role": "user", "content": text}, turn_id, if_busy="steer")
-
-
-@app.post("/chats/{chat}/turns/{old}/regenerate", status_code=202)
-async def regenerate(chat: str, old: str, turn_id: Field, text: Field) -> turnlog.Receipt:
-    return await store.regenerate(chat, old, {"role": "user", "content": text}, new_turn_id=turn_id)
-
-
-@app.post("/chats/{chat}/decisions")
-async def decide(chat: str, call: Field, approved: Annotated[bool, Body()]) -> turnlog.Receipt:
-    return await store.decide(chat, call, approved)
+@app.post("/chats/{chat}")
+async def run(chat: str, body: dict) -> Response:
+    """Whatever the user does, and then the conversation until the agent is at rest."""
+    events = await ag_ui.respond(
+        store, body, task_id=chat, if_busy="steer", files=f"/chats/{quote(chat)}/files/"
+    )
+    return StreamingResponse(events, headers=ag_ui.HEADERS)
 
 
 @app.post("/chats/{chat}/stop")
@@ -61,16 +55,23 @@ async def stop(chat: str) -> None:
             await store.cancel(chat, turn.turn_id)
 
 
-@app.get("/chats/{chat}/events")
-async def events(chat: str) -> StreamingResponse:
-    """The conversation so far, and then what happens until the agent is at rest."""
-    return StreamingResponse(ag_ui.stream(store, chat, run_id=uuid4().hex), headers=ag_ui.HEADERS)
+@app.get("/chats/{chat}/versions")
+async def versions(chat: str, turn: str) -> list[turnlog.Version]:
+    return await store.versions(chat, turn)
 
 
-@app.get("/")
-async def page() -> FileResponse:
-    return FileResponse(Path(__file__).with_name("index.html"))
+@app.post("/chats/{chat}/switch")
+async def switch(chat: str, turn: Annotated[str, Body(embed=True)]) -> None:
+    await store.switch(chat, turn)
 
+
+@app.get("/chats/{chat}/files/{handle}")
+async def file(chat: str, handle: str) -> Response:
+    found = await store.attachment(chat, handle)
+    return Response(found.content, headers=FILE_HEADERS, media_type=found.media_type)
+
+
+app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import os
 import re
 from contextlib import suppress
@@ -22,6 +23,7 @@ async def refund(order: int) -> str:
 TOOLS = {"look_up": look_up, "refund": refund}
 ORDER = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
 SCHEMAS = [{"type": "function", "function": {"name": name, "parameters": ORDER}} for name in TOOLS]
+FAILS = itertools.cycle([True, False])
 
 
 async def handler(turn: turnlog.Turn) -> None:
@@ -37,11 +39,16 @@ def openai_model(context: turnlog.Context):
 
 def scripted_model(context: turnlog.Context):
     last = context["messages"][-1]
-    if order := re.fullmatch(r"(?i)refund order (\d{1,9})", last["content"]):
+    said = last["content"]
+    if isinstance(said, list):  # it came with files
+        said = " ".join(block.get("text") or f"[{block['type']}]" for block in said)
+    if order := re.fullmatch(r"(?i)refund order (\d{1,9})", said):
         return call_of("look_up", int(order[1]))
-    if order := re.fullmatch(r"Order (\d{1,9}) can be refunded.", last["content"]):
+    if order := re.fullmatch(r"Order (\d{1,9}) can be refunded.", said):
         return call_of("refund", int(order[1]))
-    return slowly(last["content"] if last["role"] == "tool" else f"You said: {last['content']}")
+    if said.lower() == "fail" and next(FAILS):
+        raise RuntimeError("the script says so")
+    return slowly(said if last["role"] == "tool" else f"You said: {said}")
 
 
 def call_of(name: str, order: int):

@@ -3,6 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from uuid import uuid4
 
 import pytest
 
@@ -11,17 +12,27 @@ from tests.support.providers import TEXT, chat_reply, chat_stream
 from tests.support.talk import shown, user
 
 
-def post(web, turn_id, text, path=""):
-    return web.post(f"/chats/c/turns{path}", json={"turn_id": turn_id, "text": text})
+def send(web, chat="c", **body):
+    """The response, of which only a refusal is read."""
+    body = {"threadId": "ignored", "runId": uuid4().hex, "messages": []} | body
+    with web.stream("POST", f"/chats/{chat}", json=body) as response:
+        if response.is_error:
+            response.read()
+        return response
 
 
-def decide(web, call, approved):
-    return web.post("/chats/c/decisions", json={"call": call, "approved": approved})
+def post(web, id, text, **more):
+    return send(web, messages=[{"id": id, **user(text)}], **more)
+
+
+def decide(web, call, approved, chat="c"):
+    entry = {"interruptId": call, "status": "resolved", "payload": {"approved": approved}}
+    return send(web, chat, resume=[entry])
 
 
 def run(web):
     """The events until the agent is at rest."""
-    response = web.get("/chats/c/events")
+    response = web.post("/chats/c", json={"threadId": "c", "runId": "r", "messages": []})
     assert response.headers["content-type"].startswith("text/event-stream")
     frames = [frame for frame in response.text.split("\n\n") if frame and frame[0] != ":"]
     assert all(len(frame.splitlines()) == 1 for frame in frames)
@@ -29,30 +40,22 @@ def run(web):
 
 
 def test_a_retry_adds_nothing_and_a_refusal_changes_nothing(web, store):
-    first, again = post(web, "1", "Hi"), post(web, "1", "Hi")
-    assert (again.status_code, again.json()) == (202, first.json())
+    assert [post(web, "1", "Hi", runId="a").status_code for _ in range(2)] == [200, 200]
     refusals = [
-        (post(web, "1", "Other words"), 409),
+        (post(web, "2", "Other words", runId="a"), 409),
         (post(web, "", "Hi"), 422),
+        (post(web, "2", " "), 422),
         (post(web, "a\0", "Hi"), 422),
         (post(web, "x" * 600, "Hi"), 413),
-        (post(web, "1", "Hi", "/1/regenerate"), 409),
-        (post(web, "", "Hi", "/1/regenerate"), 422),
-        (post(web, "2", "Hi", "/9/regenerate"), 404),
+        (send(web, forwardedProps={"retry": True}), 409),
         (decide(web, "9.1", True), 404),
         (decide(web, "9.1", "perhaps"), 422),
+        (web.post("/chats/c/switch", json={"turn": "9"}), 404),
+        (web.get("/chats/c/files/1.1"), 404),
         (web.get("/", headers={"Host": "elsewhere.invalid"}), 400),
     ]
     assert [got.status_code for got, _ in refusals] == [status for _, status in refusals]
     assert len(store.events("c")) == 1
-
-
-def test_a_turn_that_was_replaced_cannot_be_sent_again(web, store):
-    post(web, "1", "Hi")
-    first, again = (post(web, "2", "Shorter", "/1/regenerate") for _ in range(2))
-    assert (again.status_code, again.json()) == (202, first.json())
-    assert post(web, "1", "Hi").status_code == 409
-    assert shown(store, "c") == [("user", "Shorter")]
 
 
 def test_stop_ends_every_turn_of_its_chat_and_no_other(web, store):
@@ -69,8 +72,7 @@ def test_a_call_is_decided_once_and_only_from_its_own_chat(web, start, store):
     post(web, "1", "Refund order 7")
     (asked,) = run(web)[-1]["outcome"]["interrupts"]
     store.append("other", user("Hi"))
-    elsewhere = web.post("/chats/other/decisions", json={"call": asked["id"], "approved": True})
-    assert elsewhere.status_code == 404
+    assert decide(web, asked["id"], True, "other").status_code == 404
     answers = [decide(web, asked["id"], approved) for approved in (True, True, False)]
     assert [answer.status_code for answer in answers] == [200, 200, 409]
     run(web)
