@@ -29,7 +29,8 @@ END
 $$;
 
 CREATE TYPE turnlog.listed_event AS (
-    event_type text, data json, meta json, format text, turn_id text, event_id text, read_seq text
+    event_type text, data json, meta json, format text, turn_id text, event_id text, read_seq text,
+    created_at timestamptz
 );
 
 CREATE FUNCTION turnlog.append_events(
@@ -68,10 +69,10 @@ BEGIN
         END IF;
         IF e.event_type = 'message' AND json_typeof(e.data) = 'array' THEN
             stored := turnlog.append(task_id, e.data, e.format, e.turn_id, e.event_id, NULL, e.meta,
-                                     expected_seq, NULL, tenant);
+                                     expected_seq, e.created_at, tenant);
         ELSE
             stored := turnlog.append_event(task_id, e.event_type, coalesce(e.data, '{}'), e.turn_id, e.event_id, NULL,
-                                           e.meta, expected_seq, NULL, e.format, NULL, tenant);
+                                           e.meta, expected_seq, e.created_at, e.format, NULL, tenant);
         END IF;
         IF stored.first_seq <= expected_seq OR stored.first_seq <> expected_seq + 1 AND expected_seq > 0 THEN
             PERFORM turnlog._refuse('seq_mismatch',

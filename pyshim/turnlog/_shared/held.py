@@ -5,10 +5,12 @@ Every read asks the database what is new, and whether what is held still stands.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, is_dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any, Protocol, Self, TypeVar
@@ -19,6 +21,25 @@ END_OF_LOG = 999_999_999
 _TASKS_HELD = 128
 _IMMUTABLE = (str, int, float, bytes, datetime, timedelta, Decimal, type(None))
 _new, _set = object.__new__, object.__setattr__
+_original_time: ContextVar[datetime | None] = ContextVar("original_time", default=None)
+
+
+@contextmanager
+def original_time(when: datetime) -> Iterator[None]:
+    """Within this, an adapter stores things as of `when`, and not of now. No zone means UTC."""
+    token = _original_time.set(when)
+    try:
+        yield
+    finally:
+        _original_time.reset(token)
+
+
+def dated(event: dict[str, Any], own_time: datetime | None = None) -> dict[str, Any]:
+    """Give an event its time under `original_time`: its own, if it has one."""
+    if (when := _original_time.get()) is None or "created_at" in event:
+        return event
+    when = own_time or when
+    return event | {"created_at": when.replace(tzinfo=when.tzinfo or UTC).isoformat()}
 
 
 @cache

@@ -21,7 +21,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from turnlog import AsyncSource, AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
-from turnlog._shared.held import END_OF_LOG, forget, last_view, read_view, shared_store
+from turnlog._shared.held import END_OF_LOG, dated, forget, last_view, read_view, shared_store
 from turnlog._shared.lanes import InLane
 from turnlog.agents.callers import Caller, caller
 from turnlog.agents.items import FORMAT, KEY, Event, Items
@@ -121,7 +121,7 @@ class TurnlogSession(SessionABC):
         elif items:
             event = {"event_type": "message", "format": FORMAT, "data": items} | self._rests_on(by)
             is_restored = by.run_reads == {}  # a run from a stored RunState, which read nothing
-            await self._write(lambda store: self._append(store, event, is_restored))
+            await self._write(lambda store: self._append(store, dated(event), is_restored))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the latest item and return it. The log keeps it."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from turnlog import Records, Stored
+from turnlog._shared.held import dated
 from turnlog.langgraph.values import Codec, Spans, are_equal, copy_of
 
 T = TypeVar("T")
@@ -134,6 +135,7 @@ class Mirror:
     def write(self, events: list[dict[str, Any]], read_seq: int | None) -> Steps[None]:
         """Append a batch that ends in a record, unless the log has moved on."""
         events[0]["read_seq"] = read_seq
+        events = list(map(dated, events))
         yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
         self.seq += len(events)
         self._written = events[-1]["meta"]["key"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -69,7 +70,7 @@ def _listed(
     return [s for s in found if all(thread.metadata(s).get(k) == v for k, v in wanted)][:limit]
 
 
-class TurnlogSaver(BaseCheckpointSaver[int]):
+class TurnlogSaver(BaseCheckpointSaver[Any]):
     """Keeps each thread as the task of the same id, whose conversation is its `messages`.
 
     It holds the messages of the last `threads_held` threads, and of those that a run still has.
@@ -174,6 +175,12 @@ class TurnlogSaver(BaseCheckpointSaver[int]):
                             call = steps.send(result)
                 except StopIteration as done:
                     return cast(T, done.value)
+
+    def get_next_version(self, current: Any, channel: None = None) -> Any:
+        """Count. A thread that was copied from another saver goes on with that one's strings."""
+        if isinstance(current, str):
+            return f"{int(current.split('.')[0]) + 1:032}.{random.random():016}"
+        return (current or 0) + 1
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._run(*self._loading(config))

@@ -10,7 +10,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart
 
 from turnlog import AsyncStore, Stored
-from turnlog._shared.held import read_view
+from turnlog._shared.held import dated, read_view
 from turnlog.pydantic_ai import codec
 from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, save_key
 
@@ -124,7 +124,7 @@ class Save:
         event = {"event_type": "message", "format": codec.FORMAT, "data": data}
         if message_type := (entry.message.metadata or {}).get("message_type"):
             event["meta"] = {"message_type": message_type}
-        self.log(entry.id, event)
+        self.log(entry.id, dated(event, next(filter(None, _when(entry.message)), None)))
 
     def rewrite(self, entries: Sequence[ConversationEntry]) -> None:
         """Take a history that was trimmed or summarised. The user sees only what a run added."""
@@ -175,9 +175,11 @@ class Save:
         meta = {key: value for key, value in meta.items() if value}
         if record.scope is not None:
             meta["scope"] = record.scope
-        return [*self.events, {"event_type": "record", "meta": meta, "data": data}]
+        return list(
+            map(dated, [*self.events, {"event_type": "record", "meta": meta, "data": data}])
+        )
 
 
-def _when(message: ModelMessage) -> object:
+def _when(message: ModelMessage) -> tuple[Any, ...]:
     """Equal for equal messages, and seldom for others."""
     return message.timestamp, *(getattr(part, "timestamp", None) for part in message.parts)
