@@ -28,9 +28,19 @@ BEGIN
 END
 $$;
 
+-- A framework makes a reply from the history that it loaded at some seq, and from its own messages since. That is
+-- the log up to the reply, as admission assumes, unless something was taken back meanwhile. Then it is that seq.
+CREATE FUNCTION turnlog._seen_by_framework(task text, loaded_at int) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT min(e.seq) - 1 FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.seq > loaded_at AND e.event_type IN ('redacted', 'retracted'));
+END
+$$;
+
 CREATE TYPE turnlog.listed_event AS (
     event_type text, data json, meta json, format text, turn_id text, event_id text, read_seq text,
-    created_at timestamptz
+    created_at timestamptz, seen text, repeats text
 );
 
 CREATE FUNCTION turnlog.append_events(
@@ -62,17 +72,21 @@ BEGIN
             e.turn_id := turnlog._readable(turnlog._escapes_shown(event -> 'turn_id')) #>> '{}';
             e.event_id := turnlog._readable(turnlog._escapes_shown(event -> 'event_id')) #>> '{}';
         END IF;
-        IF e.read_seq !~ '^[0-9]{1,9}$' THEN
-            PERFORM turnlog._refuse('invalid_input', 'read_seq must be a whole number');
-        ELSIF e.read_seq IS NOT NULL OR seqs = '{}' AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
+        IF e.read_seq !~ '^[0-9]{1,9}$' OR e.seen !~ '^[0-9]{1,9}$' OR e.repeats !~ '^[0-9]{1,9}$' THEN
+            PERFORM turnlog._refuse('invalid_input', 'read_seq, seen and repeats must be whole numbers');
+        ELSIF coalesce(e.read_seq, e.seen, e.repeats) IS NOT NULL
+              OR seqs = '{}' AND expected_seq IS NOT NULL AND e.event_type <> 'record' THEN
             PERFORM turnlog._require_seq(task_id, expected_seq, e.read_seq::int, turnlog.current_tenant(tenant));
+            e.seen := CASE WHEN e.seen IS NOT NULL THEN turnlog._seen_by_framework(task_id, e.seen::int) END;
         END IF;
-        IF e.event_type = 'message' AND json_typeof(e.data) = 'array' THEN
+        IF e.repeats IS NOT NULL THEN
+            stored := turnlog._repeat_message(turnlog._event_at(task_id, e.repeats::int), e.turn_id);
+        ELSIF e.event_type = 'message' AND json_typeof(e.data) = 'array' THEN
             stored := turnlog.append(task_id, e.data, e.format, e.turn_id, e.event_id, NULL, e.meta,
-                                     expected_seq, e.created_at, tenant);
+                                     expected_seq, e.created_at, tenant, e.seen);
         ELSE
             stored := turnlog.append_event(task_id, e.event_type, coalesce(e.data, '{}'), e.turn_id, e.event_id, NULL,
-                                           e.meta, expected_seq, e.created_at, e.format, NULL, tenant);
+                                           e.meta, expected_seq, e.created_at, e.format, NULL, tenant, e.seen);
         END IF;
         IF stored.first_seq <= expected_seq OR stored.first_seq <> expected_seq + 1 AND expected_seq > 0 THEN
             PERFORM turnlog._refuse('seq_mismatch',

@@ -116,3 +116,23 @@ def test_a_cursor_is_stale_once_something_is_hidden(admin, change):
     assert not admin.records("t", cursor=cursor).stale
     getattr(admin, change)("t", *{"rewind": ["q"], "delete": []}.get(change, [1]))
     assert admin.records("t", cursor=cursor).stale
+
+
+def test_a_branch_within_a_turn_repeats_it_so_far_and_at_its_end_repeats_nothing(store):
+    store.append("t", [user("A"), assistant("B"), assistant("C"), user("D")])
+    asked_at = store.messages("t")[0].created_at
+    assert store.branch("t", "~1", 3) == 5
+    assert len(store.versions("t", "~1")) == 1
+    with pytest.raises(turnlog.SeqMismatch):
+        store.branch("t", "~1", 2, expected_seq=4)
+    assert store.branch("t", "~1", 2, expected_seq=5) == 8
+    assert [message.content for message in store.messages("t")] == ["A", "B"]
+    assert store.messages("t")[0].created_at == asked_at and len(store.versions("t", "~1")) == 2
+    store.branch("t", "~2", 4)
+    assert [message.content for message in store.messages("t")] == ["A", "B", "C", "D"]
+
+
+@pytest.mark.parametrize("more", [{"seen": "x"}, {"repeats": -1}, {"created_at": "10000-01-01"}])
+def test_a_bad_seq_or_time_of_an_event_is_refused(store, more):
+    with pytest.raises(turnlog.InvalidInput):
+        store.append_events("t", [message(user("Hi"), **more)])

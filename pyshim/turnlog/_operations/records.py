@@ -25,6 +25,20 @@ class Recording(Base):
         return write(list[int], "append_events", arguments)
 
     @operation
+    def branch(
+        self, task_id: str, turn_id: str, through_seq: int, *, expected_seq: int | None = None
+    ) -> Statement[int]:
+        """Show the conversation as far as a seq of a turn, and return the task's last seq."""
+        arguments = {
+            "task_id": task_id,
+            "turn_id": turn_id,
+            "through_seq": through_seq,
+            "expected_seq": expected_seq,
+            "tenant": self.tenant,
+        }
+        return write(int, "branch", arguments)
+
+    @operation
     def records(
         self,
         task_id: str,

@@ -72,6 +72,11 @@ def copier(value: Any) -> Callable[[], Any]:
     return copy if nested or is_object else shallow
 
 
+def approval(event_type: str, call_ids: list[str]) -> list[dict[str, Any]]:
+    """Say that the framework waits for a decision on these calls, or has had them approved."""
+    return [dated({"event_type": event_type, "data": {"call_ids": call_ids}})] if call_ids else []
+
+
 def stands(message: Stored) -> bool:
     """Whether a message is in the conversation: not rewound, retracted or redacted."""
     is_redacted = message.data is None and message.placeholder is None
