@@ -103,7 +103,7 @@ async def test_the_conformance_suite_passes(dsn_as):
     report = await validate(factory)
     assert [failure for result in report.results.values() for failure in result.failures] == []
     assert report.passed_all_base()
-    assert sum(result.tests_passed for result in report.results.values()) >= 58
+    assert sum(result.tests_passed for result in report.results.values()) >= 81
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])

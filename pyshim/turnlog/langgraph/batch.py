@@ -1,16 +1,41 @@
 """The events of one write: how a change to the graph's messages changes the conversation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, cast
 
 from langchain_core.messages import BaseMessage
 
-from turnlog.langgraph.mirror import BY_GRAPH, Entry, Mirror, aside_key, spans_of
+from turnlog._shared.held import approval
+from turnlog.langgraph.channels import calls_to_approve
+from turnlog.langgraph.mirror import (
+    BY_GRAPH,
+    TURN_ZERO,
+    Entry,
+    Mirror,
+    aside_key,
+    is_spoken,
+    loadable,
+    spans_of,
+)
 from turnlog.langgraph.values import Codec, Spans, as_message, copy_of, kind_of
 
-TURN_ZERO = "~0"
 TRIMMED = "(Earlier messages are left out.)"
+
+
+@dataclass
+class Run:
+    """One run of a graph and its subgraphs. A `delete` after `read_seq` refuses its writes."""
+
+    saves_at_exit: bool = False
+    read_seq: int | None = None
+    asked: list[str] = field(default_factory=list)
+    """The ids of the calls that waited for approval when it began."""
+    stored: str | None = None
+    """The id of the root graph's checkpoint that it last loaded or stored."""
+    early: dict[str, list[tuple[Sequence[Any], str, str]]] = field(default_factory=dict)
+    """Writes that came before their checkpoint. None could be loaded without it, so they wait."""
 
 
 @dataclass(slots=True)
@@ -21,6 +46,31 @@ class Line:
     pending: list[Entry] = field(default_factory=list)
     """In the conversation already, though only the next checkpoint will have them."""
     turn_id: str = TURN_ZERO
+    added: list[Entry] = field(default_factory=list)
+    """By other writers, since the checkpoint."""
+    as_saved: bool = True
+    """Whether `entries` are just those that the checkpoint points at."""
+    messages: list[BaseMessage] | None = None
+    """What the graph has, where `entries` are only what is shown of that."""
+
+    def loaded(self) -> list[BaseMessage]:
+        if self.messages is not None:
+            return self.messages
+        return [message for _, message in loadable(self.entries + self.added)]
+
+    def calls_to_approve(self, writes: Iterable[Any]) -> list[str]:
+        interrupts = [each for write in writes if isinstance(write, list | tuple) for each in write]
+        said = (
+            entry.message for entry in reversed(self.entries + self.pending if interrupts else [])
+        )
+        return calls_to_approve(interrupts, next(filter(is_spoken, said), None))
+
+
+class Diverges(Exception):
+    """The graph has changed its messages at a place that only a new version of a turn can show."""
+
+    def __init__(self, at: Entry, line: Line) -> None:
+        self.at, self.line = at, line
 
 
 def _said(message: BaseMessage | None) -> tuple[Any, ...]:
@@ -36,15 +86,26 @@ def _is_text(message: BaseMessage) -> bool:
     return isinstance(message.content, str) and bool(message.content.strip())
 
 
+def _is_system(entry: Entry) -> bool:
+    return getattr(entry.message, "type", None) == "system"
+
+
+def _is_summary(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == "summarization"
+
+
 class Batch:
     """Each event's seq is known as it is added, since the batch is written with `expected_seq`."""
 
-    def __init__(self, mirror: Mirror, line: Line, whole_turns: bool) -> None:
-        self.mirror, self.whole_turns = mirror, whole_turns
-        self.line = Line(line.entries, list(line.pending), line.turn_id)
+    def __init__(self, mirror: Mirror, line: Line, whole_turns: bool, run: Run) -> None:
+        self.mirror, self.whole_turns, self.run, seen = mirror, whole_turns, run, run.read_seq
+        added = [entry for entry in line.added if seen is None or entry.seq <= seen]
+        self.line = replace(line, pending=list(line.pending), added=added)
         self.last_message = mirror.last_message
         self.events: list[dict[str, Any]] = []
         self.hides = False
+        self._retracted: set[Entry] = set()
+        self._has_lost_text = seen is not None and mirror.lost_at > seen
         self.codec = Codec(mirror.codec.serde, point=self._point)
 
     @property
@@ -66,7 +127,7 @@ class Batch:
         if beside is not None:
             beside.append(node)
             return {"$": "beside", "index": len(beside) - 1}
-        self.record("v", {}, {"value": node})
+        self.record(f"v {self._next}", {}, {"value": node})
         return {"$": "kept", "seq": self._next - 1}
 
     def _point(self, messages: Sequence[BaseMessage]) -> Spans:
@@ -84,31 +145,69 @@ class Batch:
             self.mirror.moved[old.seq] = entry.seq
         return entry
 
-    def _set_aside(self, message: BaseMessage) -> Entry:
-        data, meta = self.mirror.codec.dump_message(message), {"key": aside_key(self._next)}
-        return self._add(message, {"event_type": "record", "data": data, "meta": meta}, None)
+    def _set_aside(self, message: BaseMessage, twin: Entry | None = None) -> Entry:
+        if self._has_lost_text and _is_summary(message):
+            return self._withhold(message, None)
+        meta = {"key": aside_key(self._next)} | ({"twin": twin.seq} if twin else {})
+        data = self.mirror.codec.dump_message(message)
+        entry = self._add(message, {"event_type": "record", "data": data, "meta": meta}, None)
+        entry.twin = twin.seq if twin else None
+        return entry
+
+    def _withhold(self, summary: BaseMessage, aside: Entry | None) -> Entry:
+        """A summary may repeat what was taken back since the run's load. Only the run keeps it."""
+        event = {"event_type": "record", "meta": {"key": aside_key(self._next)}}
+        entry = self._add(summary, event, aside)
+        entry.gone = True
+        return entry
 
     def _say(self, message: BaseMessage, old: Entry | None, turn_id: str | None = None) -> Entry:
         if _is_question(message):
-            self.line.turn_id = f"graph-{self._next}"
-        event: dict[str, Any] = {
-            "event_type": "message",
-            "format": "langchain",
-            "turn_id": turn_id or self.line.turn_id,
-            "data": self.mirror.codec.dump_message(message),
-        }
-        kind = message.additional_kwargs.get("message_type")
-        if isinstance(kind, str) and message.type == "ai" and not _said(message)[2]:
-            event["meta"] = {"message_type": kind}
-        if old is not None and old.event_type == "message":
-            event["meta"] = event.get("meta", {}) | {"repeated": True}  # so `redact` reaches both
-        entry = self._add(message, event, old)
+            turn_id = self.line.turn_id = f"graph-{self._next}"
+        elif (call := getattr(message, "tool_call_id", None)) in self.run.asked:
+            is_approved = getattr(message, "status", None) != "error"
+            self.events += approval("call_approved", [str(call)] * is_approved)
+        event: dict[str, Any] = {"event_type": "message", "turn_id": turn_id or self.line.turn_id}
+        if old is None or old.event_type != "message":
+            entry = self._add(message, event | self._new(message), old)
+        else:
+            entry = self._add(message, event | {"repeats": old.seq}, old)
+            entry.origin, entry.gone = old.origin or old.seq, old.gone
+            entry.placeholder = old.placeholder
         entry.follows, self.last_message = self.last_message, entry.seq
         return entry
 
-    def _hide(self, event_type: str, **data: Any) -> None:
-        self.events.append({"event_type": event_type, "data": data})
-        self.hides = True
+    def _new(self, message: BaseMessage) -> dict[str, Any]:
+        event: dict[str, Any] = {
+            "format": "langchain",
+            "data": self.mirror.codec.dump_message(message),
+        }
+        meta: dict[str, Any] = {} if message.id else {"anonymous": True}
+        if message.type == "ai":
+            kind = message.additional_kwargs.get("message_type")
+            if isinstance(kind, str) and not _said(message)[2]:
+                meta["message_type"] = kind
+            if self._has_lost_text:
+                event["seen"] = self.run.read_seq
+        return event | {"meta": meta} if meta else event
+
+    def _retract(self, entry: Entry) -> None:
+        if entry not in self._retracted:
+            self._retracted.add(entry)
+            data = {"seq": entry.seq, "by": BY_GRAPH}
+            self.events.append({"event_type": "retracted", "data": data})
+            self.hides = True
+
+    def _shown(self, entry: Entry | None) -> Entry | None:
+        """Return the message of the conversation that an entry is, or is the twin of."""
+        said = entry and self.mirror.said_as(entry)
+        return said if said and said.shown and said not in self._retracted else None
+
+    def _stands(self, entry: Entry | None) -> bool:
+        """Whether nothing needs to be said for an entry."""
+        return bool(
+            entry and (self._shown(entry) or entry.is_lost or entry.event_type == "compacted")
+        )
 
     def announce(self, update: Any) -> None:
         """Put an update to `messages` in the conversation at once, if all it does is add to it."""
@@ -126,49 +225,123 @@ class Batch:
                     entry = self._say(message, entry)
                 self.line.pending.append(entry)
 
+    def ask(self, writes: Iterable[Any]) -> None:
+        """Show the approvals that these writes of interrupts wait for."""
+        self.events += approval("approval_requested", self.line.calls_to_approve(writes))
+
     def settle(self, messages: list[BaseMessage]) -> Spans:
         """Make the conversation follow a checkpoint's messages, and return where they are."""
-        before = self.line.entries
+        line = self.line
+        before = line.entries + line.added + line.pending
         matched = self.mirror.match(messages, before)
         start = len(before)
-        replaced: dict[str | None, Entry] = {}
-        if matched[:start] != before or (before and before[-1].rewound):
+        if matched[:start] != before:
             start = self._reshape(messages, matched)
-        if matched[:start] != before or not all(e and e.shown for e in matched[start:]):
-            dropped = set(before + self.line.pending).difference(matched)
-            replaced = {e.message.id: e for e in dropped if e.shown and e.message and e.message.id}
-        entries: list[Entry] = before[:] if matched[:start] == before else []
-        had = set(before) if len(entries) < start else ()
-        for index in range(len(entries), len(messages)):
-            message, entry = messages[index], matched[index]
-            if entry is None or not (entry.shown or entry.gone or (index < start and entry in had)):
-                if old := replaced.get(message.id):
-                    entry = self._replace(old, message, entry, index >= start)
-                elif index >= start and not (entry and entry.event_type == "compacted"):
-                    entry = self._say(message, entry)
-            entries.append(entry or self._set_aside(message))
-        self.line.entries, self.line.pending = entries, []
+        entries = cast(list[Entry], matched[:start])
+        for message, entry in zip(messages[start:], matched[start:], strict=True):
+            entries.append(entry if entry and self._stands(entry) else self._say(message, entry))
+        self.line = Line(entries, [], line.turn_id)
         return spans_of(entries)
 
     def _reshape(self, messages: list[BaseMessage], matched: list[Entry | None]) -> int:
-        """Deal with the messages that were removed, and return where the new ones at the end begin.
+        """Deal with all that was removed, replaced or inserted, and return where the rest begins.
 
-        Those at the front were trimmed or summarised, and the user still sees them.
+        What was removed from the front was trimmed or summarised, and the user still sees it.
         """
-        before = [entry for entry in self.line.entries if not entry.rewound]
-        had, has, ids = set(before), set(matched), {m.id for m in messages} - {None}
-        stays = [e in has or (e.message is not None and e.message.id in ids) for e in before]
-        spoken = [e.shown and getattr(e.message, "type", None) != "system" for e in before]
-        cut = next((n for n in range(len(before)) if stays[n] and spoken[n]), len(before))
-        for entry, stay in zip(before[cut:], stays[cut:], strict=True):
-            if entry.shown and not stay:
-                self._hide("retracted", seq=entry.seq, by=BY_GRAPH)
-        trimmed = [before[n] for n in range(cut) if spoken[n] and not before[n].gone]
-        kept_summary = any(stays[n] and before[n].event_type == "compacted" for n in range(cut))
-        if trimmed and not kept_summary:
-            had.add(self._summarise(trimmed, before[cut:], messages, matched))
-        rewound = next((n for n, e in enumerate(matched) if e and e.rewound), len(matched))
-        return max((n + 1 for n, e in enumerate(matched[:rewound]) if e and e in had), default=0)
+        line = self.line
+        before = line.entries + [entry for entry in line.added if entry in matched] + line.pending
+        had = set(before)
+        shown = [said for entry in before if (said := self._shown(entry))]
+        by_id = {entry.message.id: entry for entry in shown if entry.message and entry.message.id}
+        self._find_again(messages, matched, shown, by_id)
+        has = {self._shown(entry) for entry in matched}
+        stays = has | {by_id.get(message.id or "") for message in messages}
+        spoken = [e for e in shown if is_spoken(e.message) and not e.is_lost]
+        kept = [entry for entry in spoken if entry in stays]
+        cut = shown.index(kept[0]) if kept else sum(e not in line.pending for e in shown)
+        trimmed = [e for e in shown[:cut] if e not in stays and not e.gone and not _is_system(e)]
+        if not any(is_spoken(entry.message) for entry in trimmed):
+            trimmed = []
+        front = next(
+            (
+                n
+                for n, (message, entry) in enumerate(zip(messages, matched, strict=True))
+                if is_spoken(message) and (message.id in by_id or self._was_said(entry))
+            ),
+            0,
+        )
+        wanted = [
+            self._shown(entry)
+            for message, entry in zip(messages[front:], matched[front:], strict=True)
+            if is_spoken(message) and not self._is_unsaid(entry, had)
+        ]
+        self._hide_from(next((e for e, w in zip_longest(kept, wanted) if e is not w), None), shown)
+        for entry in shown:
+            if entry not in has and not entry.gone and entry not in trimmed:
+                self._retract(entry)
+        if trimmed and not any(e and e.event_type == "compacted" for e in matched):
+            self._summarise(trimmed, shown[cut:], messages, matched, front)
+        placed = [
+            e and (self._shown(e) or (self._is_unsaid(e, had) and not e.gone)) for e in matched
+        ]
+        start = max([front, *(n + 1 for n, is_placed in enumerate(placed) if is_placed)])
+        self._insert(messages[:start], matched, by_id)
+        return start
+
+    def _find_again(
+        self,
+        messages: list[BaseMessage],
+        matched: list[Entry | None],
+        shown: list[Entry],
+        by_id: dict[str, Entry],
+    ) -> None:
+        """Point at the copy that is shown. A message that says the same as that is its twin."""
+        repeats = {entry.origin or entry.seq: entry for entry in shown}
+        for n, (message, entry) in enumerate(zip(messages, matched, strict=True)):
+            if self._stands(entry):
+                continue
+            old = by_id.get(message.id or "")
+            if entry and (repeat := repeats.get(entry.origin or entry.seq)):
+                matched[n] = repeat
+            elif old and not old.gone and _said(old.message) == _said(message):
+                matched[n] = self._set_aside(message, old)
+
+    def _was_said(self, entry: Entry | None) -> bool:
+        return bool(
+            entry and not entry.is_lost and self.mirror.said_as(entry).event_type == "message"
+        )
+
+    def _is_unsaid(self, entry: Entry | None, had: set[Entry]) -> bool:
+        """Whether the graph has had it all along, though the conversation has not."""
+        if entry is None or self._was_said(entry):
+            return False
+        return entry.is_lost or entry.event_type == "compacted" or entry in had
+
+    def _hide_from(self, first: Entry | None, shown: list[Entry]) -> None:
+        """What follows a change is said again, so that each result still follows its call."""
+        if first is None:
+            return
+        if first.turn_id != self.line.turn_id or _is_question(first.message):
+            raise Diverges(first, self.line)
+        for entry in shown:
+            if entry.turn_id == first.turn_id and entry.seq >= first.seq and not entry.is_lost:
+                self._retract(entry)
+
+    def _insert(
+        self, messages: list[BaseMessage], matched: list[Entry | None], by_id: dict[str, Entry]
+    ) -> None:
+        """Among the others, a result joins its call, and a replaced instruction its turn."""
+        turn_id = TURN_ZERO
+        for n, message in enumerate(messages):
+            entry = matched[n]
+            if said := self._shown(entry):
+                turn_id = said.turn_id
+            elif not self._stands(entry):
+                is_result = message.type == "tool" and turn_id != TURN_ZERO
+                if not is_spoken(message) and (is_result or message.id in by_id):
+                    matched[n] = self._say(message, entry, turn_id)
+                else:
+                    matched[n] = entry or self._set_aside(message)
 
     def _summarise(
         self,
@@ -176,40 +349,26 @@ class Batch:
         kept: list[Entry],
         messages: list[BaseMessage],
         matched: list[Entry | None],
-    ) -> Any:
+        front: int,
+    ) -> None:
         """Compact what was trimmed. A new message in front of what is kept is its summary."""
         turns = {entry.turn_id for entry in kept} | {TURN_ZERO}
         whole = [entry.turn_id for entry in trimmed if entry.turn_id not in turns]
-        last = min([max(e.seq for e in trimmed), *(e.seq - 1 for e in kept if e.shown)])
-        if trimmed[-1].turn_id == TURN_ZERO or (self.whole_turns and not whole):
-            return None
+        last = min([max(e.seq for e in trimmed), *(e.seq - 1 for e in kept)])
         data: dict[str, Any] = {"summary": TRIMMED}
-        data |= {"through_turn": whole[-1]} if self.whole_turns else {"through_seq": last}
+        data |= {"through_turn": whole[-1]} if whole and self.whole_turns else {"through_seq": last}
         event = {"event_type": "compacted", "data": data}
-        front = matched.index(kept[0]) if kept and kept[0] in matched else 0
+        covers_any = trimmed[-1].turn_id != TURN_ZERO and (whole or not self.whole_turns)
         for index, (message, entry) in enumerate(zip(messages, matched, strict=True)):
-            marked = message.additional_kwargs.get("lc_source") == "summarization"
             new = entry is None or (entry.event_type == "record" and entry not in self.line.entries)
-            if new and (marked or index < front) and _is_text(message):
+            if not (new and (_is_summary(message) or index < front) and _is_text(message)):
+                continue
+            if self._has_lost_text:
+                matched[index] = self._withhold(message, entry)
+            elif covers_any:
                 rest = self.mirror.codec.dump_message(message)
                 data["summary"] = rest.pop("content")
                 matched[index] = self._add(message, event | {"meta": {"message": rest}}, entry)
-                return matched[index]
-        self.events.append(event)
-        return None
-
-    def _replace(
-        self, old: Entry, message: BaseMessage, aside: Entry | None, at_end: bool
-    ) -> Entry | None:
-        """Show a message in place of the one that had its id, if the log has a place for it."""
-        if _said(old.message) == _said(message):
-            return aside
-        if _is_question(old.message) or _is_question(message):
-            if not (at_end and _is_question(old.message) and _is_question(message)):
-                return aside
-            if old.turn_id != self.line.turn_id:
-                return aside
-            self._hide("rewound", turn_id=old.turn_id)
-            return self._say(message, aside)
-        self._hide("retracted", seq=old.seq, by=BY_GRAPH)
-        return self._say(message, aside, old.turn_id)
+                return
+        if covers_any:
+            self.events.append(event)

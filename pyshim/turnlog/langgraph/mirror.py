@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from turnlog import Records, Stored
-from turnlog._shared.held import dated
+from turnlog import Records, Stored, WrongState
+from turnlog._shared.held import END_OF_LOG, dated
+from turnlog.langgraph.channels import as_held
 from turnlog.langgraph.values import Codec, Spans, are_equal, copy_of
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ Steps = Generator[Callable[[Any], Any], Any, T]
 BY_GRAPH = "langgraph"
 """Marks a retraction that the graph made. Its earlier checkpoints still have the message."""
 
-_END = 999_999_999
+TURN_ZERO = "~0"
 _STAND_IN = "turnlog-stand-in-"
 
 
@@ -38,10 +39,25 @@ class Entry:
     placeholder: str | None = None
     rewound: bool = False
     retracted: bool = False
+    origin: int | None = None
+    """If this repeats a message, the seq of its first copy."""
+    twin: int | None = None
+    """Of a record: the seq of the message that says the same, and differs in other fields."""
+    is_unreadable: bool = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self.gone and self.placeholder is None
 
     @property
     def shown(self) -> bool:
         return self.event_type == "message" and not (self.rewound or self.retracted)
+
+
+def is_spoken(message: BaseMessage | None) -> bool:
+    """Whether it is a question or a reply, whose order the conversation keeps."""
+    kind = getattr(message, "role", getattr(message, "type", "system"))
+    return kind not in ("system", "developer", "tool", "function")
 
 
 def aside_key(seq: int) -> str:
@@ -101,11 +117,15 @@ class Mirror:
         self.seq = 0
         self.last_message: int | None = None
         """The seq of the log's last message as of `seq`, if that is known. 0 if it has none."""
+        self.lost_at = 0
+        """The seq by which the mirror last found that a message it had was taken back."""
         self.entries: dict[int, Entry] = {}
         self.moved: dict[int, int] = {}
         """Where a message went that was first kept aside."""
         self._by_id: dict[str | None, list[Entry]] = {}
         self._earlier: dict[int, Entry] = {}
+        self._longest: list[Entry] = []
+        """A span's messages, so that the same span or a longer one need not be walked again."""
         self._cursor: str | None = None
         self._written: str | None = None
         """The key of the record at `seq`, if that was written since the cursor was read."""
@@ -113,7 +133,7 @@ class Mirror:
     def read(self, first: str | None, last: str | None, count: int | None) -> Steps[list[Stored]]:
         """Read records by key, and catch up with the log in the same round trip."""
         since = [] if self._written is None else [[self.seq, self.seq]]
-        since += [] if self.last_message is None else [[self.seq + 1, _END]]
+        since += [] if self.last_message is None else [[self.seq + 1, END_OF_LOG]]
         found: Records = yield lambda store: store.records(
             self.task_id, first, last, max_keys=count, seqs=since, cursor=self._cursor
         )
@@ -121,9 +141,14 @@ class Mirror:
         rolled_back, self._written = self._written not in (None, *keys), None
         if (found.stale and (found.seq or self.seq)) or rolled_back:  # an empty log has no cursor
             held = spans_of(e for seq, e in sorted(self.entries.items()) if seq not in self.moved)
-            self._earlier |= self.entries
+            self._earlier, self._longest = self._earlier | self.entries, []
             self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
             yield from self.fetch(held)
+            now = self.entries
+            if any(
+                not e.gone and seq in now and now[seq].is_lost for seq, e in self._earlier.items()
+            ):
+                self.lost_at = found.seq
             self._earlier = {}
         else:
             for event in found.events[len(keys) :]:
@@ -139,6 +164,48 @@ class Mirror:
         yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
         self.seq += len(events)
         self._written = events[-1]["meta"]["key"]
+        if any("message_type" in event.get("meta", ()) for event in events):
+            self._cursor = None  # only a new read says what the gate makes of it
+
+    def shown_after(self, seq: int) -> Steps[list[Entry]]:
+        """Return the conversation's messages that were stored after a seq, in its order."""
+        if seq >= (self.seq if self.last_message is None else self.last_message):
+            return []
+        yield from self.fetch([[seq + 1, END_OF_LOG]], again=True)
+        return [entry for entry in self._conversation() if seq < entry.seq <= self.seq]
+
+    def _conversation(self) -> list[Entry]:
+        turns: dict[str, list[Entry]] = {TURN_ZERO: []}
+        for _, entry in sorted(self.entries.items()):
+            if entry.event_type == "message":
+                turns.setdefault(entry.turn_id, []).append(entry)
+        shown = (entry for turn in turns.values() for entry in turn if entry.shown)
+        return [entry for entry in shown if entry.is_unreadable or not entry.is_lost]
+
+    def shown_from(self, line: list[Entry]) -> tuple[list[Entry], str]:
+        """Return the conversation from where a line begins to speak, and its last turn."""
+        shown = self._conversation()
+        place = {entry.origin or entry.seq: n for n, entry in enumerate(shown)}
+        last_turn = shown[-1].turn_id if shown else TURN_ZERO
+        front: list[Entry] = []
+        for entry in line:
+            said = self.said_as(entry)
+            n = place.get(said.origin or said.seq)
+            if n is not None and is_spoken(said.message):
+                return [e for e in front if e not in shown[n:]] + shown[n:], last_turn
+            if n is not None or said.event_type != "message":
+                front.append(entry if n is None else shown[n])
+        return front, last_turn
+
+    def said_as(self, entry: Entry) -> Entry:
+        return self.entries.get(entry.twin or entry.seq, entry)
+
+    def require_readable(self, entries: list[Entry]) -> None:
+        if seqs := [entry.seq for entry in entries if entry.is_unreadable]:
+            raise WrongState(
+                f"the message at seq {seqs[0]} is in a format that LangChain cannot read, so the"
+                " graph would not get it: retract it, or read this conversation with context"
+            )
 
     def find_last_message(self) -> Steps[None]:
         """Make `last_message` known, so that the next message can extend a span."""
@@ -162,6 +229,7 @@ class Mirror:
         """Hold every message in these spans."""
         wanted = [span for span in spans if again or not self._run(*span)]
         runs, previous = [span for span in wanted if span[0] < span[1]], 0
+        twins: dict[int, int] = {}
         for event in (yield from self.events(wanted)):
             if event.event_type == "record" and event.meta is None:
                 yield from self._follow(event.seq)
@@ -169,6 +237,13 @@ class Mirror:
                 joined = any(first <= previous and event.seq <= last for first, last in runs)
                 self._hold(event, previous if joined else None)
                 previous = event.seq if event.event_type == "message" else previous
+                if event.event_type == "record" and (twin := event.meta.get("twin")):
+                    twins[event.seq] = twin
+        if twins:
+            yield from self.fetch([seq, seq] for seq in twins.values())
+        for seq, twin in twins.items():
+            self.entries[seq].twin = twin
+            self.entries[seq].gone |= self.entries[twin].gone
 
     def _follow(self, seq: int) -> Steps[None]:
         found: Records = yield lambda store: store.records(self.task_id, aside_key(seq))
@@ -188,8 +263,16 @@ class Mirror:
         data = event.data
         if data is not None and event.event_type == "compacted" and event.meta:
             data = event.meta["message"] | {"content": data["summary"]}
-        if data is not None and event.format in ("langchain", None) and "content" in data:
-            entry.message = self.codec.load_message(data)
+        meta = event.meta or {}
+        entry.origin = meta.get("origin") if meta.get("repeated") else None
+        if data:
+            entry.message = self.codec.load_stored(data, event.format)
+            entry.is_unreadable = entry.message is None and entry.shown
+        if entry.message is not None:
+            if entry.message.id is None and event.format and "anonymous" not in meta:
+                entry.message.id = (
+                    f"turnlog-{entry.origin or entry.seq}"  # or each load makes one up
+                )
         elif earlier := self._earlier.get(event.seq):
             entry.message, entry.gone = earlier.message, True
         if entry.message is None or (retracted and event.retraction.get("by") != BY_GRAPH):
@@ -218,19 +301,22 @@ class Mirror:
         if first in self.moved:
             first = last = self.moved[first]
         run: list[Entry] = []
-        entry = self.entries.get(last)
+        known, entry = self._longest, self.entries.get(last)
+        end = known[-1] if known and known[0].seq == first else None
         while entry is not None:
+            if entry is end or entry.seq == first:
+                run = (known if entry is end else [entry]) + run[::-1]
+                self._longest = max(run, known, key=len)
+                return run
             run.append(entry)
-            if entry.seq == first:
-                return run[::-1]
             entry = self.entries.get(entry.follows or 0)
         return []
 
     def at(self, spans: Iterable[list[int]]) -> list[Entry]:
         return [entry for span in spans for entry in self._run(*span)]
 
-    def copies_at(self, spans: Spans) -> list[BaseMessage]:
-        return [copy_of(message) for _, message in loadable(self.at(spans))]
+    def copies_at(self, spans: Spans) -> list[Any]:
+        return [as_held(copy_of(message)) for _, message in loadable(self.at(spans))]
 
     def match(self, messages: Sequence[BaseMessage], likely: Sequence[Entry]) -> list[Entry | None]:
         """Return the entry of each message that is stored. Most are where they are in `likely`."""
@@ -247,7 +333,9 @@ class Mirror:
 
     def _find(self, message: BaseMessage, taken: set[Entry | None]) -> Entry | None:
         if message.id and message.id.startswith(_STAND_IN):
-            return self.entries.get(int(message.id.removeprefix(_STAND_IN)))
+            entry = self.entries.get(int(message.id.removeprefix(_STAND_IN)))
+            if entry and entry.gone:  # else it stood in for something of another thread
+                return entry
         same = [
             entry
             for entry in self.with_id(message.id)

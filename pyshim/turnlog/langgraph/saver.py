@@ -7,7 +7,10 @@ import random
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from datetime import datetime
 from functools import lru_cache, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -23,9 +26,13 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from turnlog import AsyncSource, AsyncStore, Source, Store
+from turnlog import AsyncSource, AsyncStore, InvalidInput, Source, Store
+from turnlog._shared.held import original_time
+from turnlog.langgraph.batch import Run
 from turnlog.langgraph.mirror import Steps
-from turnlog.langgraph.thread import Run, Saved, Thread, config_of
+from turnlog.langgraph.pruning import keep_latest, remove_runs
+from turnlog.langgraph.saved import Saved
+from turnlog.langgraph.thread import Thread, config_of
 
 T = TypeVar("T")
 Job = Callable[[Thread], Steps[T]]
@@ -68,6 +75,45 @@ def _listed(
     )
     wanted = (filter or {}).items()
     return [s for s in found if all(thread.metadata(s).get(k) == v for k, v in wanted)][:limit]
+
+
+def _histories(
+    config: RunnableConfig, channels: Sequence[str], thread: Thread
+) -> Steps[dict[str, Any]]:
+    _, namespace, wanted = _place(config)
+    histories = {}
+    for channel in channels:
+        histories[channel] = yield from thread.history(namespace, wanted, channel)
+    return histories
+
+
+def _pruning(strategy: str) -> Job[None]:
+    if strategy not in ("keep_latest", "delete"):
+        raise InvalidInput(f'the strategy must be "keep_latest" or "delete", not "{strategy}"')
+    return keep_latest if strategy == "keep_latest" else Thread.delete
+
+
+def _oldest_first(thread: Thread) -> Steps[list[tuple[Saved, ChannelVersions]]]:
+    """Return each checkpoint, with the channels whose values it does not share with its parent."""
+    found = (yield from thread.find(None, None, None, None))[::-1]
+    values = {(saved.record.meta["ns"], saved.id): saved.record.meta["values"] for saved in found}
+
+    def changed(meta: dict[str, Any]) -> ChannelVersions:
+        old = values.get((meta["ns"], meta["parent"]), {})
+        return {name: 0 for name, node in meta["values"].items() if (name, node) not in old.items()}
+
+    return [(saved, changed(saved.record.meta)) for saved in found]
+
+
+def _copy(saved: CheckpointTuple, changed: ChannelVersions, thread: Thread) -> Steps[None]:
+    _, namespace, at = _place(saved.config)
+    parent = get_checkpoint_id(saved.parent_config) if saved.parent_config else None
+    run, checkpoint = Run(), saved.checkpoint
+    with original_time(datetime.fromisoformat(checkpoint["ts"])):
+        yield from thread.put(run, namespace, parent, checkpoint, dict(saved.metadata), changed)
+        for n, (task, writes) in enumerate(groupby(saved.pending_writes or (), itemgetter(0))):
+            pairs = [write[1:] for write in writes]
+            yield from thread.put_writes(run, namespace, at or "", pairs, task, f"{n:09}")
 
 
 class TurnlogSaver(BaseCheckpointSaver[Any]):
@@ -259,6 +305,41 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._arun(thread_id, Thread.delete)
+
+    def get_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
+        return self._run(_place(config)[0], partial(_histories, config, channels))
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Any:
+        return await self._arun(_place(config)[0], partial(_histories, config, channels))
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        for saved, changed in self._run(source_thread_id, _oldest_first):
+            loaded = self._run(source_thread_id, partial(Thread.load, saved=saved))
+            self._run(target_thread_id, partial(_copy, loaded, changed))
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        for saved, changed in await self._arun(source_thread_id, _oldest_first):
+            loaded = await self._arun(source_thread_id, partial(Thread.load, saved=saved))
+            await self._arun(target_thread_id, partial(_copy, loaded, changed))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        for thread_id in thread_ids:
+            self._run(thread_id, _pruning(strategy))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        for thread_id in thread_ids:
+            await self._arun(thread_id, _pruning(strategy))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """A run's id does not name its thread, so this reads all of the tenant's."""
+        for thread_id in self._run("", lambda _: _thread_ids(None)) if run_ids else ():
+            self._run(thread_id, partial(remove_runs, set(map(str, run_ids))))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        for thread_id in await self._arun("", lambda _: _thread_ids(None)) if run_ids else ():
+            await self._arun(thread_id, partial(remove_runs, set(map(str, run_ids))))
 
     def close(self) -> None:
         """Close the blocking connections that the saver opened itself."""

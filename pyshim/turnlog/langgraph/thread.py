@@ -1,18 +1,13 @@
-"""One thread's checkpoints, as records of its task.
-
-A checkpoint and its pending writes share a key, so one read gets them all.
-"""
+"""One thread's checkpoints, as records of its task."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from hashlib import blake2b
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    WRITES_IDX_MAP,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
@@ -21,22 +16,35 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnlog import SeqMismatch, Stored, WrongState
-from turnlog.langgraph.batch import TURN_ZERO, Batch, Line
-from turnlog.langgraph.mirror import Mirror, Steps, loadable
+from turnlog.langgraph.batch import Batch, Diverges, Line, Run
+from turnlog.langgraph.channels import (
+    as_messages,
+    folded,
+    is_transcript,
+    whole_transcript,
+    without_snapshot,
+)
+from turnlog.langgraph.mirror import TURN_ZERO, Entry, Mirror, Steps, loadable, spans_of
+from turnlog.langgraph.saved import (
+    Saved,
+    as_stored,
+    grouped,
+    is_replayed,
+    kept_at,
+    key_of,
+    writes_in,
+)
 from turnlog.langgraph.values import Codec, are_messages, kind_of, spans_in
 
-MESSAGES, INPUT = "messages", "__start__"
+MESSAGES, INPUT, INTERRUPT = "messages", "__start__", "__interrupt__"
 _FLEETING = (INPUT, "__pregel_tasks")  # channels whose value lasts for one step
 _LAST = "\U0010ffff"
 _STRUCTURE = ("source", "step", "parents")  # the metadata that must outlive a redaction
+_IMPORTED = "00000000-0000-6000-8000-000000000000"  # the checkpoint of a history that was there
+_FIRST_PAGE = 16
 
 _kept_alive: dict[int, "Thread"] = {}
 """By the id of a live message. One that a graph reuses for every thread thus keeps only one."""
-
-
-def _key(namespace: str, checkpoint_id: str = "") -> str:
-    digest = blake2b(namespace.encode(), digest_size=12).hexdigest() if namespace else ""
-    return f"c {digest} {checkpoint_id}"
 
 
 def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableConfig:
@@ -44,72 +52,34 @@ def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableCon
     return {"configurable": place}
 
 
-@dataclass
-class Run:
-    """One run of a graph and its subgraphs. A `delete` after `read_seq` refuses its writes."""
-
-    saves_at_exit: bool
-    read_seq: int | None = None
-
-
 @dataclass(slots=True)
-class Saved:
-    """A checkpoint's record, and the others under its key."""
+class _Replay:
+    """A channel's last stored value before a checkpoint, if it has one, and the writes since."""
 
-    record: Stored
-    others: list[Stored]
-
-    @property
-    def id(self) -> str:
-        return str(self.record.meta["checkpoint"]["id"])
-
-    def values(self) -> dict[str, Any]:
-        nodes = self.record.meta["values"].items()
-        return {name: found for name, node in nodes for found in _beside(self.record, node)}
-
-    def writes(self) -> list[tuple[str, str, Any]]:
-        """Return the first write to each of a task's slots, but the last error or interrupt."""
-        slots: dict[tuple[str, int], tuple[str, str, list[Any]]] = {}
-        for record in self.others:
-            for index, (channel, node) in enumerate(record.meta.get("writes", ())):
-                slot = (record.meta["task"], WRITES_IDX_MAP.get(channel, index))
-                if slot[1] < 0 or slot not in slots:
-                    slots[slot] = (record.meta["path"], channel, _beside(record, node))
-        order = sorted(slots, key=lambda slot: (slots[slot][0], slot))
-        return [(slot[0], slots[slot][1], node) for slot in order for node in slots[slot][2]]
-
-
-def _beside(record: Stored, node: Any) -> list[Any]:
-    """Return the value that a record's meta has or refers to, or none if it was redacted."""
-    if kind_of(node) != "beside":
-        return [node]
-    return [record.data["beside"][node["index"]]] if record.data else []
-
-
-def _grouped(records: list[Stored]) -> Iterator[Saved]:
-    for _, group in groupby(records, lambda record: record.key):
-        listed = list(group)
-        if checkpoints := [record for record in listed if "checkpoint" in record.meta]:
-            yield Saved(checkpoints[-1], listed)
-
-
-def _kept_at(node: Any) -> int | None:
-    return node["seq"] if kind_of(node) == "kept" else None
+    checkpoint_id: str
+    seed: list[Any] = field(default_factory=list)
+    writes: list[tuple[str, str, Any]] = field(default_factory=list)
 
 
 class Thread:
     def __init__(self, task_id: str, serde: SerializerProtocol, lock: Any) -> None:
         self.task_id, self.lock = task_id, lock
         self.mirror = Mirror(task_id, Codec(serde))
+        self._codec = Codec(serde, fetch=self.mirror.copies_at)
         self._line: Line | None = None
         """Of the root graph's latest checkpoint, or None if the log must be read first."""
         self._tip: str | None = None
         self._recent: dict[str, dict[str, Any]] = {}
         """By key, the meta of the checkpoints that the next ones will follow."""
+        self._noted: dict[str, list[Stored]] = {}
+        """By checkpoint id, the root graph's writes. They may come before their checkpoint."""
+        self._replays: dict[tuple[str, str], _Replay] = {}
+        self._imported: Stored | None = None
+        """The first checkpoint of a history that was there before the graph, until it is stored."""
 
-    def _outlive(self, values: dict[str, Any]) -> None:
+    def _outlive(self, messages: Any) -> None:
         """Stay alive while a run has these messages. Only the mirror knows one that is redacted."""
-        if (messages := values.get(MESSAGES)) and are_messages(messages):
+        if messages and type(messages) is list and are_messages(messages[-1:]):
             last = id(messages[-1])
             if last not in _kept_alive:
                 weakref.finalize(messages[-1], _kept_alive.pop, last, None)
@@ -122,16 +92,17 @@ class Thread:
         if namespace is None:
             first, last, count = "c ", "c!", None
         else:
-            first, last = _key(namespace, wanted or ""), _key(namespace, wanted or before or _LAST)
+            first = key_of(namespace, wanted or "")
+            last = key_of(namespace, wanted or before or _LAST)
         keys = count or 0
         while True:
             seq = self.mirror.seq
             records = yield from self.mirror.read(first, last, keys or None)
             if self.mirror.seq != seq or self.mirror.last_message is None:
-                self._line, self._recent = None, {}
+                self._line, self._recent, self._replays = None, {}, {}
             found = [
                 saved
-                for saved in _grouped(records)
+                for saved in grouped(records)
                 if (not wanted or saved.id == wanted) and (not before or saved.id < before)
             ]
             if not count or len(found) >= count or len({record.key for record in records}) < keys:
@@ -139,61 +110,163 @@ class Thread:
             keys *= 2  # some of those had only writes
 
     def get(self, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
+        """Load a checkpoint. The root graph's latest also has what others have added since."""
         found = yield from self.find(namespace, wanted, None, 1)
-        loaded = (yield from self.load(found[0])) if found else None
-        if loaded:
-            self._recent[_key(namespace, found[0].id)] = found[0].record.meta
-            self._outlive(loaded.checkpoint["channel_values"])
-        if not namespace and not wanted:
-            self._tip, self._line = (
-                (found[0].id, self._line_of(found[0])) if found else (None, Line())
-            )
+        if not namespace and wanted in (None, _IMPORTED):
+            self._imported = None
+            found = found or (yield from self._history_before_the_graph())
+        if not found:
+            if not namespace and not wanted:
+                self._tip, self._line = None, Line()
+            return None
+        saved, added = found[0], []
+        if not namespace:
+            line = yield from self._line_of(saved)
+            if not wanted or (line.added and (yield from self._is_latest(saved))):
+                self._tip, self._line, added = saved.id, line, line.added
+            self._noted[saved.id] = list(saved.others)
+        self._recent[key_of(namespace, saved.id)] = saved.record.meta
+        loaded = yield from self.load(saved, added)
+        self._outlive(loaded.checkpoint["channel_values"].get(MESSAGES))
         return loaded
+
+    def _is_latest(self, saved: Saved) -> Steps[bool]:
+        return [s.id for s in (yield from self.find("", None, None, 1))[:1]] == [saved.id]
+
+    def _history_before_the_graph(self) -> Steps[list[Saved]]:
+        if not (entries := (yield from self.mirror.shown_after(0))):
+            return []
+        checkpoint = {"v": 4, "id": _IMPORTED, "ts": "1970-01-01T00:00:00+00:00"}
+        meta = {
+            "ns": "",
+            "parent": None,
+            "turn": entries[-1].turn_id,
+            "values": {MESSAGES: {"$": "messages", "at": spans_of(entries)}},
+            "checkpoint": checkpoint | {"channel_versions": {MESSAGES: 1}, "versions_seen": {}},
+            "metadata": {"source": "update", "step": -1, "parents": {}},
+        }
+        self._imported = as_stored(self.mirror.seq, key_of("", _IMPORTED), meta, {})
+        return [Saved(self._imported, [self._imported])]
 
     def begin(self, run: Run, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
         """Load for a run. If it will save only at its end, leave something for `delete` to find."""
         loaded = yield from self.get(namespace, wanted)
         run.read_seq = self.mirror.seq
-        if run.saves_at_exit and not loaded:
-            yield from self._write(lambda batch: batch.record("begun", {}), run, namespace, None)
+        if not namespace:
+            run.stored = loaded.checkpoint["id"] if loaded else ""
+        if self._line and loaded and not namespace:
+            others = (yield from self.mirror.shown_after(0)) if self._imported else self._line.added
+            self.mirror.require_readable(others)
+            asked = (v for _, channel, v in loaded.pending_writes or () if channel == INTERRUPT)
+            run.asked = self._line.calls_to_approve(asked)
+        if self._imported and not namespace:
+            yield from self.write(lambda batch: None, run, "", _IMPORTED)
+        elif run.saves_at_exit and not loaded:
+            yield from self.write(lambda batch: batch.record("begun", {}), run, namespace, None)
         return loaded
 
     def metadata(self, saved: Saved) -> CheckpointMetadata:
-        rest = self.mirror.codec.load((saved.record.data or {}).get("metadata", {}))
-        return cast(
-            CheckpointMetadata, self.mirror.codec.load(saved.record.meta["metadata"]) | rest
-        )
+        rest = self._codec.load((saved.record.data or {}).get("metadata", {}))
+        return cast(CheckpointMetadata, self._codec.load(saved.record.meta["metadata"]) | rest)
 
-    def load(self, saved: Saved) -> Steps[CheckpointTuple]:
-        """Return a checkpoint, without any value that a redaction has removed."""
-        meta, channels, writes = saved.record.meta, saved.values(), saved.writes()
-        nodes = [*channels.values(), *(node for *_, node in writes)]
-        seqs = [[seq, seq] for seq in map(_kept_at, nodes) if seq]
+    def _loaded(self, pairs: list[tuple[Any, Any]]) -> Steps[list[tuple[Any, Any]]]:
+        """Give each label the value of its node. Leave out what a redaction has removed."""
+        seqs = [[seq, seq] for _, node in pairs if (seq := kept_at(node))]
         kept = {e.seq: e.data["value"] for e in (yield from self.mirror.events(seqs)) if e.data}
-        yield from self.mirror.fetch(spans_in([nodes, list(kept.values())]))
-        codec = Codec(self.mirror.codec.serde, fetch=self.mirror.copies_at)
+        pairs = [
+            (label, kept[seq] if seq else node)
+            for label, node in pairs
+            if (seq := kept_at(node)) is None or seq in kept
+        ]
+        yield from self.mirror.fetch(spans_in([node for _, node in pairs]))
+        return [(label, self._codec.load(node)) for label, node in pairs]
 
-        def present(node: Any) -> Iterator[Any]:
-            if (seq := _kept_at(node)) is None or seq in kept:
-                yield codec.load(node if seq is None else kept[seq])
-
-        values = {name: value for name, node in channels.items() for value in present(node)}
+    def load(self, saved: Saved, added: Sequence[Entry] = ()) -> Steps[CheckpointTuple]:
+        meta, channels = saved.record.meta, saved.values()
+        spans = list(spans_in(channels.get(MESSAGES)))
+        if added:
+            channels[MESSAGES] = {"$": "messages", "at": spans + spans_of(added)}
+        elif is_replayed(channels.get(MESSAGES)):
+            yield from self.mirror.fetch(spans)
+            if not any(entry.gone for entry in self.mirror.at(spans)):
+                del channels[MESSAGES]
+        writes = [((task, channel), node) for task, channel, node in writes_in(saved.others)]
+        loaded = yield from self._loaded([*channels.items(), *writes])
+        values = {name: value for name, value in loaded if type(name) is str}
         return CheckpointTuple(
             config_of(self.task_id, meta["ns"], saved.id),
-            cast(Checkpoint, codec.load(meta["checkpoint"]) | {"channel_values": values}),
+            cast(Checkpoint, self._codec.load(meta["checkpoint"]) | {"channel_values": values}),
             self.metadata(saved),
             config_of(self.task_id, meta["ns"], meta["parent"]) if meta["parent"] else None,
-            [(task, channel, value) for task, channel, node in writes for value in present(node)],
+            [(*label, value) for label, value in loaded if type(label) is tuple],
         )
 
-    def _line_of(self, saved: Saved, with_writes: bool = True) -> Line:
-        node = saved.record.meta["values"].get(MESSAGES)
-        entries = [entry for entry, _ in loadable(self.mirror.at(spans_in(node)))]
-        metas = [
-            r.meta for r in (saved.others if with_writes else [saved.record]) if "turn" in r.meta
-        ]
-        pending = self.mirror.at([seq, seq] for meta in metas for seq in meta.get("pending", ()))
-        return Line(entries, pending, metas[-1]["turn"])
+    def history(self, namespace: str, wanted: str | None, channel: str) -> Steps[dict[str, Any]]:
+        """Return what a `DeltaChannel` makes its value from."""
+        page = yield from self.find(namespace, None, wanted and wanted + " ", 1)
+        if not page or wanted not in (None, page[0].id):
+            return {"writes": []}
+        replay = yield from self._replay(page, namespace, channel)
+        self._replays[namespace, channel] = replay
+        writes = [((task, channel), node) for task, _, node in replay.writes]
+        loaded = yield from self._loaded([*((None, node) for node in replay.seed), *writes])
+        history: dict[str, Any] = {"writes": [(*at, v) for at, v in loaded if at and v is not None]}
+        if loaded and not loaded[0][0]:
+            history["seed"] = loaded[0][1]
+        if channel == MESSAGES and loaded:
+            self._outlive(last if type(last := loaded[-1][1]) is list else [last])
+        return history
+
+    def _replay(self, page: list[Saved], namespace: str, channel: str) -> Steps[_Replay]:
+        """Go back from a page's first checkpoint, to a value or to where the last walk began."""
+        saved, ancestors = page[0], {saved.id: saved for saved in page}
+        replay, known = _Replay(saved.id), self._replays.get((namespace, channel))
+        while parent := saved.record.meta["parent"]:
+            if known and known.checkpoint_id == saved.id:
+                return _Replay(replay.checkpoint_id, known.seed, known.writes + replay.writes)
+            if parent not in ancestors:
+                page = yield from self.find(
+                    namespace, None, parent + " ", max(2 * len(page), _FIRST_PAGE)
+                )
+                ancestors = {saved.id: saved for saved in page}
+                if parent not in ancestors:
+                    break
+            saved = ancestors[parent]
+            replay.writes[:0] = [write for write in writes_in(saved.others) if write[1] == channel]
+            if saved.has(channel):
+                replay.seed = [node for name, node in saved.values().items() if name == channel]
+                break
+        return replay
+
+    def _line_of(self, saved: Saved) -> Steps[Line]:
+        meta = saved.record.meta
+        node = meta["values"].get(MESSAGES)
+        spans = list(spans_in(node))
+        metas = [record.meta for record in saved.others if "turn" in record.meta]
+        announced = [[seq, seq] for meta in metas for seq in meta.get("pending", ())]
+        yield from self.mirror.fetch(spans + announced)
+        stored, pending = self.mirror.at(spans), self.mirror.at(announced)
+        line = Line([entry for entry, _ in loadable(stored)], pending, metas[-1]["turn"])
+        line.as_saved = not any(entry.gone for entry in stored)
+        if kind_of(node) != "messages" and MESSAGES in meta["checkpoint"]["channel_versions"]:
+            yield from self._recover(saved, line)
+        elif not self._is_off(line):
+            later = yield from self.mirror.shown_after(saved.record.seq)
+            line.added = [entry for entry in later if entry not in pending]
+            line.turn_id = later[-1].turn_id if later else line.turn_id
+        return line
+
+    def _recover(self, saved: Saved, line: Line) -> Steps[None]:
+        """Release 0.2 showed only the questions of a `DeltaChannel`. The next put mends that."""
+        if saved.has(MESSAGES):
+            values = yield from self._loaded([(MESSAGES, saved.values().get(MESSAGES))])
+            history: dict[str, Any] = {"seed": values[0][1] if values else None, "writes": []}
+        else:
+            history = yield from self.history("", saved.id, MESSAGES)
+        seed = as_messages(without_snapshot(history.get("seed")) or [])
+        line.messages = folded(seed, [update for *_, update in history["writes"]])
+        line.entries = [e for e in self.mirror.match(line.messages, []) if e and e.shown]
+        line.as_saved = False
 
     def put(
         self,
@@ -204,22 +277,32 @@ class Thread:
         metadata: dict[str, Any],
         changed: ChannelVersions,
     ) -> Steps[None]:
-        key = _key(namespace, checkpoint["id"])
-        values = checkpoint["channel_values"]
-        self._outlive(values)
+        key, versions = key_of(namespace, checkpoint["id"]), checkpoint["channel_versions"]
+        self._outlive(checkpoint["channel_values"].get(MESSAGES))
         meta: dict[str, Any] = {"ns": namespace, "parent": parent}
+        noted: list[Stored] = []
 
         def build(batch: Batch) -> None:
-            old = self._recent.get(_key(namespace, parent or ""))
-            versions = checkpoint["channel_versions"]
+            old = self._recent.get(key_of(namespace, parent or ""))
+            earlier = old["values"] if old else {}
+            values = {
+                name: self._whole(name, value, earlier.get(name))
+                for name, value in checkpoint["channel_values"].items()
+            }
             nodes = {
                 name: node
-                for name, node in (old["values"] if old else {}).items()
+                for name, node in earlier.items()
                 if old and name in values and name not in changed and kind_of(node) != "beside"
                 if old["checkpoint"]["channel_versions"].get(name) == versions.get(name)
+                and not is_replayed(node)
             }
             if not namespace:
-                self._converse(batch, values, nodes)
+                if MESSAGES in versions and MESSAGES not in values:
+                    nodes[MESSAGES] = self._fold(batch, parent, earlier.get(MESSAGES))
+                elif values.get(MESSAGES) is not None:
+                    nodes[MESSAGES] = _settled(batch, values[MESSAGES], nodes.get(MESSAGES))
+                if isinstance(given := values.get(INPUT), dict):
+                    batch.announce(given.get(MESSAGES))
                 meta.update(turn=batch.line.turn_id, pending=[e.seq for e in batch.line.pending])
             beside: list[Any] = []
             for name, value in values.items():
@@ -233,129 +316,193 @@ class Thread:
             meta["metadata"] = dump({k: v for k, v in metadata.items() if k in _STRUCTURE})
             rest = dump({k: v for k, v in metadata.items() if k not in _STRUCTURE})
             batch.record(key, meta, {"metadata": rest, "beside": beside})
+            early = run.early.get(checkpoint["id"], ()) if run else ()
+            noted[:] = [_note(batch, key, True, *writes) for writes in early]
 
-        line = yield from self._write(build, run, namespace, parent, checkpoint["id"])
-        self._line = line
+        yield from self.write(build, run, namespace, parent, checkpoint["id"])
         if not namespace:
-            self._line = line if checkpoint["id"] >= (self._tip or "") else None
+            self._extend_replays(parent or "", checkpoint["id"])
+            self._line = self._line if checkpoint["id"] >= (self._tip or "") else None
             self._tip, self._recent = checkpoint["id"], {}
+            self._noted = {at: noted for at, noted in self._noted.items() if at >= checkpoint["id"]}
+            self._noted.setdefault(checkpoint["id"], []).extend(noted)
+            if run and run.stored is not None:
+                run.stored = checkpoint["id"]
+                run.early.pop(run.stored, None)
         self._recent[key] = meta
 
-    @staticmethod
-    def _converse(batch: Batch, values: dict[str, Any], nodes: dict[str, Any]) -> None:
-        """Bring the conversation up to a checkpoint of the root graph."""
-        messages, given = values.get(MESSAGES), values.get(INPUT)
-        settled = MESSAGES in nodes and not batch.line.pending and not _is_off(batch.line)
-        if not settled and are_messages(messages):
-            nodes[MESSAGES] = {"$": "messages", "at": batch.settle(values[MESSAGES])}
-        if isinstance(given, dict):
-            batch.announce(given.get(MESSAGES))
+    def _extend_replays(self, parent: str, child: str) -> None:
+        """Take what the root graph replays one checkpoint on, so that no load has to read it."""
+        values = self._recent.get(key_of("", parent), {}).get("values")
+        for (namespace, channel), replay in self._replays.items():
+            if not namespace and replay.checkpoint_id == parent and values is not None:
+                if channel in values and not is_replayed(values[channel]):
+                    replay.seed, replay.writes = [values[channel]], []
+                replay.writes += [
+                    w for w in writes_in(self._noted.get(parent, ())) if w[1] == channel
+                ]
+                replay.checkpoint_id = child
+
+    def _whole(self, name: str, value: Any, earlier: Any) -> Any:
+        if not is_transcript(value):
+            return value
+        return whole_transcript(name, value, [e.message for e in self.mirror.at(spans_in(earlier))])
+
+    def _fold(self, batch: Batch, parent: str | None, earlier: Any) -> Any:
+        """Follow a `DeltaChannel`, whose value is the parent's with the parent's writes."""
+        line, noted = batch.line, writes_in(self._noted.get(parent or "", ()))
+        updates = [self._codec.load(node) for _, channel, node in noted if channel == MESSAGES]
+        replayed = {"replayed": True} if line.as_saved and not line.added else {}
+        if replayed and earlier and not updates and not line.pending:
+            return earlier | replayed
+        return {"$": "messages", "at": batch.settle(folded(line.loaded(), updates))} | replayed
 
     def put_writes(
         self, run: Run | None, namespace: str, at: str, writes: Sequence[Any], task: str, path: str
     ) -> Steps[None]:
+        if run and run.stored is not None and not namespace and at > run.stored:
+            run.early.setdefault(at, []).append((writes, task, path))
+            return
+        noted: list[Stored] = []
+
         def build(batch: Batch) -> None:
-            meta: dict[str, Any] = {"task": task, "path": path}
-            if not namespace and at == self._tip and not _is_off(batch.line):
-                known = len(batch.line.pending)
-                for channel, value in writes:
-                    if channel == MESSAGES:
-                        batch.announce(value)
-                if pending := [entry.seq for entry in batch.line.pending[known:]]:
-                    meta |= {"turn": batch.line.turn_id, "pending": pending}
-            beside: list[Any] = []
-            meta["writes"] = [(channel, batch.keep(value, beside)) for channel, value in writes]
-            batch.record(_key(namespace, at), meta, {"beside": beside})
+            is_tip = not namespace and at == self._tip and not self._is_off(batch.line)
+            noted[:] = [_note(batch, key_of(namespace, at), is_tip, writes, task, path)]
 
-        self._line = yield from self._write(build, run, namespace, at)
+        yield from self.write(build, run, namespace, at)
+        if not namespace:
+            self._noted.setdefault(at, []).extend(noted)
+        for channel, _ in writes:
+            if at < self._replays.get((namespace, channel), _Replay("")).checkpoint_id:
+                del self._replays[namespace, channel]
 
-    def _write(
+    def write(
         self,
         build: Callable[[Batch], None],
         run: Run | None,
         namespace: str,
         parent: str | None,
         child: str | None = None,
-    ) -> Steps[Line | None]:
+    ) -> Steps[None]:
         """Write a checkpoint (`child`) or `parent`'s writes, and again if the log has moved on."""
-        whole_turns = False
+        whole_turns, line = False, None
+        while True:
+            try:
+                line = line or (yield from self._line_for(run, namespace, parent, child))
+            except SeqMismatch:
+                continue
+            read_seq = run.read_seq if run else None
+            if not run and parent and key_of(namespace, parent) not in self._recent:
+                read_seq = 0  # what it follows is not there, so any `delete` may have taken it
+            yield from self.mirror.find_last_message()
+            batch = Batch(self.mirror, line, whole_turns, run or Run())
+            self._line = line = None
+            try:
+                if self._imported and parent == _IMPORTED:
+                    batch.record(key_of("", _IMPORTED), self._imported.meta)
+                build(batch)
+                if batch.events:
+                    yield from self.mirror.write(batch.events, read_seq)
+            except BaseException as error:
+                self.mirror.forget_unwritten()
+                if isinstance(error, Diverges):
+                    line = yield from self._make_room(error)
+                elif isinstance(error, WrongState) and not whole_turns:
+                    whole_turns = True  # a summary up to a seq is refused once anything is hidden
+                elif not isinstance(error, SeqMismatch):
+                    raise
+            else:
+                self.mirror.last_message, self._imported = batch.last_message, None
+                self._line = None if batch.hides else batch.line
+                return
+
+    def _line_for(
+        self, run: Run | None, namespace: str, parent: str | None, child: str | None
+    ) -> Steps[Line]:
+        """Return the line that a write goes on from, and show it if another one is shown."""
         while True:
             if self._line is None:
                 yield from self.get("", None)
                 yield from self.mirror.find_last_message()
             line = self._line or Line()
-            travelled = None
-            is_root = child and not namespace
-            if is_root and parent and ((self._tip not in (parent, child)) or _is_off(line)):
-                try:
-                    travelled = yield from self._travel(parent)
-                except SeqMismatch:
-                    continue
-            elif parent and (child or not run) and _key(namespace, parent) not in self._recent:
+            is_off = self._tip not in (parent, child) or self._is_off(line)
+            if child and parent and not namespace and is_off:
+                if found := (yield from self.find("", parent, None, 1)):
+                    return (yield from self.go_back(found[0]))
+            elif parent and (child or not run) and key_of(namespace, parent) not in self._recent:
                 yield from self.get(namespace, parent)
-            if self._line is None and not travelled:
-                continue
-            read_seq = run.read_seq if run else None
-            if not run and parent and _key(namespace, parent) not in self._recent:
-                read_seq = 0  # what it follows is not there, so any `delete` may have taken it
-            yield from self.mirror.find_last_message()
-            batch, self._line = Batch(self.mirror, travelled or line, whole_turns), None
-            try:
-                build(batch)
-                yield from self.mirror.write(batch.events, read_seq)
-            except BaseException as error:
-                self.mirror.forget_unwritten()
-                if isinstance(error, WrongState) and not whole_turns:
-                    whole_turns = True  # a summary up to a seq is refused once anything is hidden
-                elif not isinstance(error, SeqMismatch):
-                    raise
-            else:
-                self.mirror.last_message = batch.last_message
-                return None if batch.hides else batch.line
+            if self._line is not None:
+                return self._line
 
     def delete(self) -> Steps[None]:
-        self._line = None
+        self._line, self._noted = None, {}
         yield lambda store: store.delete(self.task_id)
         yield from self.get("", None)
 
-    def _travel(self, parent: str) -> Steps[Line | None]:
-        """Show the conversation as far as an earlier checkpoint, and hide what came after it.
+    def go_back(self, saved: Saved | None) -> Steps[Line]:
+        """Show the conversation as far as a checkpoint, or none of it."""
+        if saved is None:
+            return (yield from self._branch(TURN_ZERO, 0, Line()))
+        meta, line = saved.record.meta, (yield from self._line_of(saved))
+        line.added, self._noted[saved.id] = [], list(saved.others)
+        yield from self.mirror.fetch(spans_in([node for *_, node in writes_in(saved.others)]))
+        turn_id, seq = meta["turn"], saved.record.seq
+        if given := self.mirror.at([seq, seq] for seq in meta.get("pending", ())):
+            turn_id, seq = given[0].turn_id, given[0].seq - 1
+        line = yield from self._branch(turn_id, seq, line)
+        self._recent[key_of("", saved.id)] = meta
+        return line
 
-        If that is within a turn, all of the turn is hidden, and the batch begins a new version.
-        """
-        found = yield from self.find("", parent, None, 1)
-        if not found:
+    def _make_room(self, error: Diverges) -> Steps[Line | None]:
+        """Hide all from a message on that the graph has changed. None if the log has moved on."""
+        try:
+            return (yield from self._branch(error.at.turn_id, error.at.seq - 1, error.line))
+        except SeqMismatch:
             return None
-        saved, turn_id = found[0], found[0].record.meta["turn"]
-        everything = [[0, self.mirror.seq]]
-        yield from self.mirror.fetch(everything, again=True)
-        if any(e.rewound and e.turn_id == turn_id for e in self.mirror.entries.values()):
-            yield from self._flip("switched", turn_id)
-        log = [entry for _, entry in sorted(self.mirror.entries.items())]
-        turns = list(dict.fromkeys([TURN_ZERO, *(e.turn_id for e in log if e.shown), turn_id]))
-        place = turns.index(turn_id)
-        if place and any(
-            entry.turn_id == turn_id and entry.shown and entry.seq > saved.record.seq
-            for entry in log
-        ):
-            place -= 1
-        if place + 1 < len(turns):
-            yield from self._flip("rewound", turns[place + 1])
-        yield from self.load(saved)
-        self._recent[_key("", parent)] = saved.record.meta
-        line = self._line_of(saved, with_writes=False)
-        return Line(line.entries, [entry for entry in line.pending if entry.shown], turns[place])
 
-    def _flip(self, event_type: str, turn_id: str) -> Steps[None]:
-        """Raise SeqMismatch if anyone else writes meanwhile, who may have shown another line."""
-        self._line, seq = None, self.mirror.seq
-        flip = {"event_type": event_type, "data": {"turn_id": turn_id}}
-        yield lambda store: store.append_events(self.task_id, [flip], expected_seq=seq)
+    def _branch(self, turn_id: str, through_seq: int, line: Line) -> Steps[Line]:
+        """Return what is then shown of a line. SeqMismatch: someone may have shown another."""
+        self._line, before, messages = None, self.mirror.seq, line.loaded()
+        seq = yield lambda store: store.branch(
+            self.task_id, turn_id, through_seq, expected_seq=before
+        )
         yield from self.mirror.read(None, None, None)
-        if self.mirror.seq != seq + 1:
-            raise SeqMismatch(f"task {self.task_id} is at seq {self.mirror.seq}, not {seq + 1}")
+        if self.mirror.seq != seq:
+            self._recent, self._replays = {}, {}
+            raise SeqMismatch(f"task {self.task_id} is at seq {self.mirror.seq}, not {seq}")
+        yield from self.mirror.shown_after(0)
+        entries, last_turn = self.mirror.shown_from(line.entries + line.added + line.pending)
+        return Line(entries, [], last_turn, as_saved=False, messages=messages)
+
+    def _is_off(self, line: Line) -> bool:
+        """Return whether someone has hidden the turn that the graph is in."""
+        last = [self.mirror.said_as(entry) for entry in line.entries[-1:] + line.pending]
+        return any(entry.rewound for entry in last)
 
 
-def _is_off(line: Line) -> bool:
-    """Return whether someone has hidden the turn that the graph is in."""
-    return any(entry.rewound for entry in line.entries[-1:] + line.pending)
+def _note(
+    batch: Batch, key: str, is_tip: bool, writes: Sequence[Any], task: str, path: str
+) -> Stored:
+    """Store a task's writes. At the root graph's latest checkpoint, the user sees them at once."""
+    meta: dict[str, Any] = {"task": task, "path": path}
+    if is_tip:
+        known = len(batch.line.pending)
+        for channel, value in writes:
+            if channel == MESSAGES and not batch.run.saves_at_exit:  # else they come in any order
+                batch.announce(value)
+        if pending := [entry.seq for entry in batch.line.pending[known:]]:
+            meta |= {"turn": batch.line.turn_id, "pending": pending}
+        batch.ask(value for channel, value in writes if channel == INTERRUPT)
+    beside: list[Any] = []
+    meta["writes"] = [(channel, batch.keep(value, beside)) for channel, value in writes]
+    batch.record(key, meta, {"beside": beside})
+    return as_stored(0, key, meta, {"beside": beside})
+
+
+def _settled(batch: Batch, value: Any, unchanged: Any) -> Any:
+    """Bring the conversation up to the root graph's messages, and return where they are."""
+    line, value = batch.line, without_snapshot(value)
+    if unchanged and line.as_saved and not (line.pending or line.added):
+        return unchanged
+    messages: list[BaseMessage] = as_messages(value)
+    return {"$": "messages", "at": batch.settle(messages)}

@@ -223,6 +223,16 @@ class Codec:
             data["subclass"] = self._packed(_with_fields(message, emptied | {"content": ""}))
         return data
 
+    def load_stored(self, data: dict[str, Any], format: str | None) -> BaseMessage | None:
+        """Return a message of the log, whoever wrote it, or None if LangChain cannot read it."""
+        if format in ("langchain", None):
+            fields = data if "content" in data else data.get("kwargs") or data.get("data") or {}
+            return self.load_message({"type": data.get("type")} | fields) if fields else None
+        is_plain = data.keys() == {"role", "content"} and isinstance(data["content"], str)
+        if is_plain or (format == "openai_chat" and "role" in data):
+            return convert_to_messages([{"content": ""} | data])[0]
+        return None
+
     def load_message(self, data: dict[str, Any]) -> BaseMessage:
         fields = self.load(data)
         shell = fields.pop("subclass", None)

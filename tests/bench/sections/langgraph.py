@@ -15,15 +15,14 @@ CONFIG = {"configurable": {"thread_id": "0b8e6f3c-5d0a-4c8e-9a57-3f1d2c4b6a70"}}
 class Run:
     """One agent on one saver. Each of the saver's calls is timed."""
 
-    def __init__(self, saver, database):
-        from langchain.agents import create_agent
+    def __init__(self, saver, database, create_agent):
         from langchain_core.tools import StructuredTool
 
         from tests.support.graphs import Scripted
 
         self.database, self.empty = database, database.execute(DATABASE_BYTES)
         self.calls, self.store, self.whole, self.disk = [], [], [], []
-        for name in ("get_tuple", "put", "put_writes"):
+        for name in ("get_tuple", "put", "put_writes", "get_delta_channel_history"):
             setattr(saver, name, self._timed(getattr(saver, name)))
         schema = {"type": "object", "properties": {}}
         tool = StructuredTool(
@@ -76,7 +75,7 @@ def _covered(spans):
     return total
 
 
-def _runs(lab, stack):
+def _runs(lab, stack, create):
     from langgraph.checkpoint.postgres import PostgresSaver
 
     from turnlog.langgraph import TurnlogSaver
@@ -84,17 +83,25 @@ def _runs(lab, stack):
     ours, theirs = (stack.enter_context(lab.database(migrated)) for migrated in (True, False))
     rival = stack.enter_context(PostgresSaver.from_conn_string(theirs.owner))
     rival.setup()
-    return Run(stack.enter_context(TurnlogSaver(ours.service)), ours), Run(rival, theirs)
+    saver = stack.enter_context(TurnlogSaver(ours.service))
+    return Run(saver, ours, create), Run(rival, theirs, create)
 
 
 async def run(lab):
+    from deepagents import create_deep_agent
+    from langchain.agents import create_agent
+
     turns = lab.size(100, least=2)
     scripts = [turn.messages() for turn in lab.author.turns(turns)]
     last = max(1, turns // 10)
     rows = []
-    for durability in ("async", "sync"):
+    for name, create, durability in (
+        ("LangGraph, async durability", create_agent, "async"),
+        ("LangGraph, sync durability", create_agent, "sync"),
+        ("deepagents", create_deep_agent, "async"),
+    ):
         with ExitStack() as stack:
-            ours, theirs = _runs(lab, stack)
+            ours, theirs = _runs(lab, stack, create)
             for number, script in enumerate(scripts, 1):
                 for each in (ours, theirs):
                     each.turn(script, durability)
@@ -108,16 +115,15 @@ async def run(lab):
                 ]
                 for kind in ("store", "whole")
             )
-            what = f"LangGraph, {durability} durability, {title}: ms a turn"
+            what = f"{name}, {title}: ms a turn"
             lab.report.compare(f"{what} in the saver", store[0], THEIRS, store[1], speedup=True)
             rows += [[f"{what} in the saver", *store], [f"{what} in all", *whole]]
         for at, mine, rival in zip((turns // 2, turns), ours.disk, theirs.disk, strict=True):
-            rows.append(
-                [f"LangGraph, {durability} durability: kB on disk at {at} turns", mine, rival]
-            )
+            rows.append([f"{name}: kB on disk at {at} turns", mine, rival])
         lab.report.compare(rows[-1][0], ours.disk[-1], THEIRS, theirs.disk[-1], "kB")
     note = (
-        "create_agent with a scripted model and one tool call a turn. The savers take turns. "
+        "create_agent, or create_deep_agent, with a scripted model and one tool call a turn. "
+        "The savers take turns. "
         "Under async durability, the default, the saver shares the GIL with the graph."
     )
     print_table("Under LangGraph", ["", OURS, THEIRS], rows, note)
