@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from agents import TResponseInputItem
+from agents import RunContextWrapper, TResponseInputItem
 from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import (
     SessionSettings,
@@ -21,10 +21,18 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from turnlog import AsyncSource, AsyncStore, InvalidInput, SeqMismatch, TurnEnded, migrate
-from turnlog._shared.held import END_OF_LOG, dated, forget, last_view, read_view, shared_store
+from turnlog._shared.held import (
+    END_OF_LOG,
+    approval,
+    dated,
+    forget,
+    last_view,
+    read_view,
+    shared_store,
+)
 from turnlog._shared.lanes import InLane
 from turnlog.agents.callers import Caller, caller
-from turnlog.agents.items import FORMAT, KEY, Event, Items
+from turnlog.agents.items import FORMAT, KEY, Event, Items, unpaired_calls
 
 T = TypeVar("T")
 
@@ -120,8 +128,17 @@ class TurnlogSession(SessionABC):
             await self._rewrite(lambda view: view.replaced(len(view.items), items))
         elif items:
             event = {"event_type": "message", "format": FORMAT, "data": items} | self._rests_on(by)
+            events = [dated(event | {"seen": event["read_seq"]})]
+            if by.run is not None:
+                asked, resumed = unpaired_calls(items)
+                approved = approval("call_approved", await self._approved(by.run, resumed))
+                events = [
+                    *(e | self._rests_on(by) for e in approved),
+                    *events,
+                    *approval("approval_requested", asked),
+                ]
             is_restored = by.run_reads == {}  # a run from a stored RunState, which read nothing
-            await self._write(lambda store: self._append(store, dated(event), is_restored))
+            await self._write(lambda store: self._append(store, events, is_restored))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the latest item and return it. The log keeps it."""
@@ -208,18 +225,27 @@ class TurnlogSession(SessionABC):
                 count *= 4
         return await read_view(store, self.session_id, Items)
 
-    async def _append(self, store: AsyncStore, event: Event, may_be_late: bool) -> None:
+    async def _append(self, store: AsyncStore, events: list[Event], may_be_late: bool) -> None:
         """A reply may follow a clear or a rewind. expected_seq tells that it is not late."""
         expected = None
         while True:
             try:
-                seqs = await store.append_events(self.session_id, [event], expected_seq=expected)
+                seqs = await store.append_events(self.session_id, events, expected_seq=expected)
                 self._read_seq = seqs[-1]
                 return
             except (TurnEnded, SeqMismatch) as error:
                 if isinstance(error, TurnEnded) and (may_be_late or expected is not None):
                     raise
             expected = (await store.records(self.session_id)).seq
+
+    async def _approved(self, run: RunContextWrapper[Any], call_ids: list[str]) -> list[str]:
+        if not call_ids:
+            return []
+        async with self._store() as store:
+            view, _ = await read_view(store, self.session_id, Items)
+        calls = (item.value for item in view.items if item.value.get("type") == "function_call")
+        names = {call["call_id"]: call["name"] for call in calls}
+        return [id for id in call_ids if run.is_tool_approved(names.get(id, ""), id) is not False]
 
     def _note_read(self, seq: int) -> None:
         by = caller()

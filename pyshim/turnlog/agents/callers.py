@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 from agents import OpenAIResponsesCompactionSession, RunContextWrapper
 from agents.run_internal.session_persistence import prepare_input_with_session
@@ -21,6 +22,7 @@ class Caller:
     compacts: bool = False
     """Under another wrapper, the SDK compacts by clearing and adding."""
     begins_run: bool = False
+    run: RunContextWrapper[Any] | None = None
     run_reads: dict[str, int] | None = None
     """In a run: by session id, the seq at which the run read its history."""
 
@@ -33,5 +35,5 @@ def caller() -> Caller:
         if found.run_reads is None and frame.f_globals.get("__name__", "").startswith("agents."):
             run = frame.f_locals.get("wrapper")
             if isinstance(run, RunContextWrapper):
-                found.run_reads = vars(run).setdefault("_turnlog_reads", {})
+                found.run, found.run_reads = run, vars(run).setdefault("_turnlog_reads", {})
     return found

@@ -57,6 +57,18 @@ def _has_item(message: Stored) -> bool:
     return stands(message) and message.data != {"object": "response", "output": []}
 
 
+def unpaired_calls(items: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """Return the ids of the calls that have no output here, and of the outputs that have no call.
+
+    The Runner stores a call together with its output, unless it stops to ask for approval.
+    """
+    called, answered = (
+        [item["call_id"] for item in items if item.get("type") == kind]
+        for kind in ("function_call", "function_call_output")
+    )
+    return [id for id in called if id not in answered], [id for id in answered if id not in called]
+
+
 def _as_blocks(content: Any) -> Any:
     return [{"text": content, "type": "input_text"}] if isinstance(content, str) else content
 

@@ -223,9 +223,7 @@ class TurnlogConversationStore(ConversationStore):
             if entry.source is None:
                 save.hold(entry.id, entry.data)
             else:
-                event = await repetition(self._store, source_id, entry.source)
-                del event["meta"]["origin"]
-                save.log(entry.id, event)
+                save.log(entry.id, await repetition(self._store, source_id, entry.source))
         return save
 
     async def _branch(self, save: Save, record: ConversationRecord) -> None:

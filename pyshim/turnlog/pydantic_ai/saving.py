@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    SystemPromptPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 
 from turnlog import AsyncStore, Stored
-from turnlog._shared.held import dated, read_view
+from turnlog._shared.held import approval, dated
 from turnlog.pydantic_ai import codec
 from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, save_key
 
 Event = dict[str, Any]
 TURN_ZERO = "~0"
+_AT_ONCE = timedelta(milliseconds=100)
 
 
 def details_events(record: ConversationRecord) -> list[Event]:
@@ -40,12 +49,12 @@ def instructions(messages: Sequence[ModelMessage]) -> str:
 
 
 async def repetition(store: AsyncStore, task_id: str, message: Stored) -> Event:
-    """A message again, for a fork or another version of its turn. It stays behind its gate."""
+    """A message again, for a fork. It stays behind its gate."""
     data, meta = message.data, message.meta
     if message.placeholder is not None:
         (event,) = await store.events(task_id, message.seq - 1, max_rows=1)
         data, meta = event.data, event.meta
-    meta = {"origin": message.seq} | (meta or {}) | {"repeated": True}
+    meta = {k: v for k, v in (meta or {}).items() if k != "origin"} | {"repeated": True}
     return {"event_type": "message", "format": message.format, "data": data, "meta": meta}
 
 
@@ -54,26 +63,16 @@ def _origin(message: Stored) -> int:
 
 
 async def show_only(store: AsyncStore, task_id: str, tree: Tree, kept: list[Entry]) -> None:
-    """Make the user's view end where a history does. Within a turn, that is a new version of it."""
+    """Make the user's view end where a history does."""
     sources = [entry.source for entry in kept if entry.source is not None]
     last = max(sources, key=lambda source: source.seq, default=None)
-    if last is not None and last.rewound:
-        await store.switch(task_id, last.turn_id)
-        tree, _ = await read_view(store, task_id, Tree)
-    end = last.seq if last else 0
-    events = await _turn_zero(store, task_id, tree, sources, end)
-    left = [m.turn_id for m in tree.shown if m.seq > end and m.turn_id != TURN_ZERO]
-    if left:
-        events.append({"event_type": "rewound", "data": {"turn_id": left[0]}})
-        again = [m for m in tree.shown if m.turn_id == left[0] and m.seq <= end]
-        events += [await repetition(store, task_id, message) for message in again]
-    if events:
+    turn_id, end = (last.turn_id, last.seq) if last else (TURN_ZERO, 0)
+    await store.branch(task_id, turn_id, end)
+    if events := _turn_zero(tree, sources, end):
         await store.append_events(task_id, events)
 
 
-async def _turn_zero(
-    store: AsyncStore, task_id: str, tree: Tree, kept: list[Stored], end: int
-) -> list[Event]:
+def _turn_zero(tree: Tree, kept: list[Stored], end: int) -> list[Event]:
     """What comes before the first question has no versions. It is retracted, or repeated."""
     shown = {_origin(m): m.seq for m in tree.shown if m.turn_id == TURN_ZERO}
     wanted = [message for message in kept if message.turn_id == TURN_ZERO]
@@ -85,7 +84,7 @@ async def _turn_zero(
     ]
     for message in wanted:
         if _origin(message) not in shown:
-            events.append(await repetition(store, task_id, message) | {"turn_id": TURN_ZERO})
+            events.append({"event_type": "message", "repeats": message.seq, "turn_id": TURN_ZERO})
     return events
 
 
@@ -102,10 +101,12 @@ class Save:
     unlogged: dict[str, Any] = field(default_factory=dict)
     last_shown: int = 0
     after: str | None = None
+    previous: ModelMessage | None = None
 
     def __post_init__(self) -> None:
         self.last_shown = self.tree.shown[-1].seq if self.tree.shown else 0
         self.after = self.kept[-1].id if self.kept else None
+        self.previous = self.kept[-1].message if self.kept else None
         if added := [entry for entry in self.tree.line if entry.id not in self.tree.entries]:
             # What other writers added gets entries too, so that a branch can come back to it.
             seqs = {entry.id: entry.source and entry.source.seq for entry in added}
@@ -124,6 +125,13 @@ class Save:
         event = {"event_type": "message", "format": codec.FORMAT, "data": data}
         if message_type := (entry.message.metadata or {}).get("message_type"):
             event["meta"] = {"message_type": message_type}
+        elif _is_from_tools(entry.message, self.previous):
+            event["meta"] = {"audience": "model"}
+        if self.tree.save and "deferred" in (self.tree.save.data or {}) and not self.seqs:
+            results = [part for part in entry.message.parts if isinstance(part, ToolReturnPart)]
+            approved = [part.tool_call_id for part in results if part.outcome != "denied"]
+            self.events += approval("call_approved", approved)
+        self.previous = entry.message
         self.log(entry.id, dated(event, next(filter(None, _when(entry.message)), None)))
 
     def rewrite(self, entries: Sequence[ConversationEntry]) -> None:
@@ -141,7 +149,7 @@ class Save:
         earlier_runs = {old.message.run_id for old in self.tree.line} | {None}
         for place, (entry, source) in enumerate(zip(entries, sources, strict=True)):
             if source is not None:
-                self.seqs[entry.id] = source.seq
+                self.seqs[entry.id], self.previous = source.seq, entry.message
             elif place < last_known or entry.message.run_id in earlier_runs:
                 self.hold(entry.id, codec.dump_message(entry.message))
             else:
@@ -154,6 +162,8 @@ class Save:
             entries: list[Entry | ConversationEntry] = [*self.kept, *new]
             reply = next((e for e in entries[::-1] if isinstance(e.message, ModelResponse)), None)
             asked = reply.message if reply and isinstance(reply.message, ModelResponse) else None
+            waiting = [call.tool_call_id for call in record.deferred_tool_requests.approvals]
+            self.events += approval("approval_requested", waiting)
             data["deferred"] = codec.dump_deferred(record.deferred_tool_requests, asked)
         if self.tree.save is None and (record.scope or record.title or record.metadata is not None):
             self.events += details_events(record)
@@ -178,6 +188,21 @@ class Save:
         return list(
             map(dated, [*self.events, {"event_type": "record", "meta": meta, "data": data}])
         )
+
+
+def _is_from_tools(message: ModelMessage, reply: ModelMessage | None) -> bool:
+    """Whether the prompts that follow a request's results are `ToolReturn.content`.
+
+    Nothing marks them, but each is made right after its result. The user's own prompt may be as
+    well, at the start of a run. One that is enqueued during a run is made at some other time.
+    """
+    if reply is None or message.run_id is None or message.run_id != reply.run_id:
+        return False
+    results = [part.timestamp for part in message.parts if isinstance(part, ToolReturnPart)]
+    prompts = [part.timestamp for part in message.parts if isinstance(part, UserPromptPart)]
+    return bool(prompts) and all(
+        any(result <= prompt < result + _AT_ONCE for result in results) for prompt in prompts
+    )
 
 
 def _when(message: ModelMessage) -> tuple[Any, ...]:
