@@ -33,9 +33,8 @@ GRANT EXECUTE ON FUNCTION
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.delete_owner, turnlog.record_usage,
     turnlog.annotate, turnlog.spawn, turnlog.attachment,
-    turnlog.proceed, turnlog.postpone, turnlog.retry, turnlog.wake, turnlog.hand_off,
-    turnlog.beat,
-    turnlog.full_feed, turnlog.append_events, turnlog.records, turnlog.nudge,
+    turnlog.proceed, turnlog.postpone, turnlog.retry, turnlog.wake, turnlog.hand_off, turnlog.beat,
+    turnlog.full_feed, turnlog.append_events, turnlog.records, turnlog.nudge, turnlog.branch,
     -- For the views, as above.
     turnlog._is_live, turnlog._waits_for, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of, turnlog._may_report,
     turnlog._mentions_usage, turnlog._counts_of, turnlog._day_of

@@ -36,6 +36,9 @@ BEGIN
                               'delivery_expired', 'delivery_requeued', 'delivery_steered', 'delivery_postponed') THEN
             turn := turnlog._begun_turn(e.task_id, e.turn_id, e.attempt, head);
             RETURN turnlog._admit_move(turnlog._in_turn(e, turn), turn, head.hidden);
+        WHEN e.event_type IN ('approval_requested', 'call_approved')
+             AND turnlog._readable(e.data) -> 'call_ids' IS NOT NULL THEN
+            RETURN turnlog._admit_framework_approval(e, head);
         WHEN e.event_type IN ('approval_requested', 'call_approved', 'call_dispatched', 'call_handed_off') THEN
             RETURN turnlog._admit_call_move(e, head);
         WHEN e.event_type IN ('discarded', 'turn_retried') AND e.trusted THEN

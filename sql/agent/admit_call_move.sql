@@ -29,6 +29,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF NOT turnlog._is_undecided(call) THEN
         PERFORM turnlog._refuse_call(call, 'wrong_state', 'is not waiting for a decision');
+    ELSIF turn.delivery_status IS NULL THEN
+        PERFORM turnlog._refuse_call(call, 'wrong_state', 'was asked by a framework: resume its run with the decision');
     ELSIF turn.ending IS NOT NULL THEN
         PERFORM turnlog._refuse_call(call, 'wrong_state',
             format('is not waiting for a decision: its turn has ended, as %s', turn.ending));

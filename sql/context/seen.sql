@@ -7,9 +7,10 @@ DECLARE
     seen turnlog.cursor;
     gates bigint[];
 BEGIN
-    IF e.seen IS NULL THEN
+    IF e.seen IS NULL OR json_typeof(e.seen) = 'number' THEN -- a framework has no cursor, and names a seq
         gates := turnlog._gate_states(head.message_types);
-        RETURN format('{"seq":%s,"gate":%s}', coalesce(last_input, 0), gates[cardinality(gates)]);
+        RETURN format('{"seq":%s,"gate":%s}', least(coalesce(last_input, 0), e.seen::text::numeric)::int,
+                      gates[cardinality(gates)]);
     END IF;
     seen := turnlog._parsed_cursor(e.seen);
     IF seen.task <> hashtext(e.task_id) OR seen.seq >= e.seq THEN

@@ -17,7 +17,8 @@ SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name, c.state,
        c.result_seq, (e.turn_no::bigint << 32) + e.seq AS position, e.created_at, e.tenant,
        turnlog._call_handle(c.key, c.seq, c.part_no) AS call,
        CASE WHEN c.approved_seq IS NOT NULL THEN 'approved' WHEN c.asked_seq IS NULL OR c.state = 'withdrawn' THEN NULL
-            WHEN c.is_error THEN 'denied' ELSE 'asked' END AS approval,
+            WHEN c.is_error OR c.result_seq IS NOT NULL AND c.attempt IS NULL THEN 'denied'
+            ELSE 'asked' END AS approval,
        c.dispatched_seq IS NOT NULL AS dispatched, c.handed_seq IS NOT NULL AS handed_off
 FROM turnlog._call_states c
 JOIN turnlog.trace_events e ON e.task_id = c.task_id AND e.seq = c.seq

@@ -31,10 +31,9 @@ UI_CALLS = {
 SERVICE_CALLS = UI_CALLS | {
     *("append", "append_event", "retract", "rewind", "compact", "fork", "submit", "claim"),
     *("renew", "dispatch", "suspend", "requeue", "complete", "fail", "cancel"),
-    *("append_events", "records", "beat"),
+    *("append_events", "records", "branch", "beat", "nudge"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
-    *("nudge",),
     *("proceed", "postpone", "retry", "wake", "hand_off"),
     *("seen", "explain", "explain_request", "explain_reply"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
