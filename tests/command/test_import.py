@@ -48,7 +48,7 @@ def test_the_recorded_conversations_come_back_byte_for_byte(shared, dsn, cli, st
     expected = {}
     for format in FORMATS:
         path = shared / "conversations" / f"{format}.jsonl"
-        cli("import", path, "--format", format)
+        cli("import", path)
         assert cli("import", path, "--format", format).stdout.startswith("Imported 0 messages")
         for line in path.read_bytes().decode().rstrip("\n").split("\n"):
             row = json.loads(line)
@@ -160,14 +160,14 @@ def test_each_bad_line_is_named_and_loses_no_other(load, store):
 
 def test_an_empty_file_and_keys_that_are_not_stored_get_a_warning(load):
     assert "no conversation" in load("").stderr
-    text = lines(chat("t", user("a")) | {"tools": [], "instructions": "Be brief."})
-    assert load(text).stderr.endswith("not stored, such as: instructions, tools\n")
+    text = lines(chat("t", user("a")) | {"seed": 1, "source": "web"})
+    assert load(text).stderr.endswith("not stored, such as: seed, source\n")
 
 
 def test_a_message_of_another_format_is_told_which(load):
     call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
-    result = load(lines(chat("t", user("a"), assistant([call]))), exit_code=1)
-    assert "looks like anthropic" in result.stderr
+    text = lines(chat("t", user("a"), assistant([call])))
+    assert "looks like anthropic" in load(text, "--format", "openai_chat", exit_code=1).stderr
 
 
 @pytest.mark.parametrize("format", ["gemini", "bedrock"])
@@ -179,10 +179,9 @@ def test_the_command_shows_and_translates_gemini_and_bedrock(load, cli, format):
         assert items(untyped(context)) == [user("Hi", target), assistant("Hello", target)]
 
 
-def test_a_system_prompt_needs_its_format_named(load, store):
+def test_text_with_a_system_prompt_apart_is_anthropics(load, store):
     text = lines({"id": "t", "system": "Be brief.", "messages": [user("a")]})
-    assert "--format anthropic" in load(text, exit_code=1).stderr
-    load(text, "--format", "anthropic")
+    load(text)
     assert store.context("t") == {"system": "Be brief.", "messages": [user("a")]}
 
 

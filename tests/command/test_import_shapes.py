@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 from langchain_core.load import dumpd
@@ -10,6 +11,8 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messag
 from tests.frameworks.test_pydantic_ai import clerk, talk, words
 from tests.support.command import runner
 from tests.support.talk import FORMATS, assistant, calls, result, shown, story, system, user
+from turnlog import InvalidInput
+from turnlog._tools.files.shapes import Fit
 from turnlog.pydantic_ai import TurnlogConversationStore
 
 SAID = [("user", "Hi"), ("assistant", "Hello")]
@@ -71,7 +74,7 @@ def test_each_shape_is_one_conversation(name, load, store):
 def test_what_context_prints_is_imported(format, cli, load, store):
     store.append("t", [system("Be brief."), *with_a_call("openai_chat")])
     printed = cli("context", "t", "--format", format).stdout
-    (task,) = load(printed, *(["--format", format] if format in ("anthropic", "bedrock") else []))
+    (task,) = load(printed)
     assert store.context(task, format) == json.loads(printed)
 
 
@@ -120,3 +123,109 @@ def test_a_file_of_another_kind_gets_one_message(records, key, cli):
         (error,) = cli("import", "-", input=text, exit_code=1).stderr.splitlines()
         assert f'"{key}"' in error and '{"messages": [' in error
         assert f"the next {len(records) * 250 - 1} records" in error
+
+
+def as_lines(**conversations):
+    return "".join(f"{json.dumps({'id': id, 'messages': m})}\n" for id, m in conversations.items())
+
+
+def formats_of(store, *tasks):
+    return [store.history(task)[0].format for task in tasks]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_later_conversation_tells_the_format_of_plain_ones(format, load, store):
+    load(as_lines(first=PLAIN, telling=with_a_call(format), last=PLAIN))
+    assert formats_of(store, "first", "telling", "last") == [format] * 3
+    assert [task.task_id for task in store.tasks()] == ["last", "telling", "first"]
+
+
+def test_each_conversation_of_a_mixed_file_keeps_what_is_its_own(load, store):
+    thought = {"type": "thinking", "thinking": "Hm", "signature": "c2ln"}
+    mixed = {format: with_a_call(format) for format in FORMATS}
+    load(
+        as_lines(
+            **mixed,
+            more=with_a_call("anthropic"),
+            reasons=[user("Hi"), assistant("Hello") | {"reasoning_content": "Hm"}],
+        )
+        + as_lines(
+            chat=with_a_call("openai_chat"),
+            chat_too=with_a_call("openai_chat"),
+            thinks=[user("Hi"), assistant([thought, {"type": "text", "text": "Hello"}])],
+        )
+    )
+    assert formats_of(store, *FORMATS) == list(FORMATS)
+    assert formats_of(store, "reasons", "thinks") == ["openai_chat", "anthropic"]
+
+
+def test_only_a_tie_that_the_file_does_not_break_is_asked_about():
+    tie = Fit(("anthropic", "openai_chat"))
+    assert tie.among(Counter(anthropic=1, gemini=5)).choose() == "anthropic"
+    with pytest.raises(InvalidInput, match="anthropic or openai_chat: say which with --format"):
+        tie.among(Counter(gemini=5)).choose()
+
+
+CALLS = [{"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+
+
+@pytest.mark.parametrize(
+    ("reply", "place"),
+    [
+        (assistant("") | {"additional_kwargs": {"tool_calls": CALLS}}, "additional_kwargs.tool_"),
+        (assistant(None) | {"additional_kwargs": {"function_call": CALLS[0]}}, "function_call"),
+        (assistant("On it") | {"toolCalls": CALLS}, "toolCalls"),
+        (assistant("On it") | {"toolInvocations": CALLS}, "toolInvocations"),
+        ({"role": "assistant", "blocks": [{"block_type": "text", "text": "Hi"}]}, "blocks"),
+        (
+            {"type": "ai", "data": {"content": "", "additional_kwargs": {"tool_calls": CALLS}}},
+            "additional_kwargs.tool_calls",
+        ),
+    ],
+)
+def test_calls_that_no_reader_would_find_are_refused_with_their_place(reply, place, cli, store):
+    assert place in cli("import", "-", input=as_lines(t=[user("Hi"), reply]), exit_code=1).stderr
+    for format in FORMATS:
+        with pytest.raises(InvalidInput):
+            store.append("t", [user("Hi"), reply], format)
+    assert store.tasks() == []
+
+
+def test_calls_that_are_only_repeated_elsewhere_are_stored(load, store):
+    said = with_a_call("openai_chat")
+    said[1] |= {"additional_kwargs": {"tool_calls": said[1]["tool_calls"]}}
+    said[-1] |= {"additional_kwargs": {"tool_calls": []}, "toolCalls": None}
+    (task,) = load(json.dumps(said))
+    assert ("result", "c", "out") in story(store.context(task, "anthropic"))
+
+
+GEMINI = {"model": "m", "contents": [user("Hi", "gemini")]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        GEMINI | {"config": {"system_instruction": "Be brief.", "temperature": 0}},
+        GEMINI | {"config": {"systemInstruction": {"parts": [{"text": "Be brief."}]}}},
+        GEMINI | {"system_instruction": {"parts": [{"text": "Be brief."}]}},
+        {"model": "m", "contents": "Hi", "config": {"system_instruction": "Be brief."}},
+        {"messages": [user("Hi")], "instructions": "Be brief."},
+        {"system_prompt": "Be brief.", "request": {"messages": [user("Hi")]}},
+    ],
+)
+def test_instructions_are_read_wherever_a_request_has_them(body, load, store):
+    (task,) = load(json.dumps(body))
+    assert store.context(task, "openai_chat") == {"messages": [system("Be brief."), user("Hi")]}
+
+
+def test_two_sets_of_instructions_are_refused(cli):
+    body = {"system": "Be brief.", "instructions": "Be kind.", "input": [user("Hi")]}
+    error = cli("import", "-", input=json.dumps(body), exit_code=1).stderr
+    assert '"system" and "instructions"' in error
+
+
+def test_whatever_else_the_model_got_is_named_however_many_keys_there_are(cli):
+    body = GEMINI | dict.fromkeys("abcdefghijkl", 1)
+    body["config"] = {"tools": [{"google_search": {}}], "cached_content": "cachedContents/1"}
+    warnings = cli("import", "-", input=json.dumps(body)).stderr
+    assert '"tools"' in warnings and '"cached_content"' in warnings

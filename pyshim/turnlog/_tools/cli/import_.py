@@ -3,18 +3,22 @@
 import io
 import json
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import click
+import psycopg
 
-from turnlog import PermissionDenied, SchemaError, TurnlogError, Unavailable
+from turnlog import InvalidInput, PermissionDenied, SchemaError, Store, TurnlogError, Unavailable
 from turnlog._tools.cli import database
 from turnlog._tools.cli.failures import FOUND_PROBLEMS
 from turnlog._tools.cli.terminal import counted, note, progress, say
-from turnlog._tools.files.conversation import STORED_FORMATS, Conversation, OtherKind, parse
+from turnlog._tools.files.conversation import SENT_KEYS, STORED_FORMATS, Conversation, OtherKind, parse
 from turnlog._tools.files.importing import Importer, Outcome
 from turnlog._tools.files.records import Record, read_records
+from turnlog._tools.files.shapes import Fit, fit_of, in_view_of_the_file
 from turnlog.models import StoredFormat
 
 _KEYS_NAMED = 10
@@ -53,6 +57,7 @@ class _Report:
     conversations: Counter[str] = field(default_factory=Counter)
     messages: int = 0
     other_keys: set[str] = field(default_factory=set)
+    sent_keys: Counter[str] = field(default_factory=Counter)
     others: _OtherRecords | None = None
 
     def of_another_kind(self, record: Record, keys: list[str]) -> None:
@@ -82,8 +87,9 @@ class _Report:
         kind = "new" if outcome.was_new else "extended" if outcome.added else "unchanged"
         self.conversations[kind] += 1
         self.messages += outcome.added
+        self.sent_keys.update(key for key in conversation.other_keys if key in SENT_KEYS)
         if len(self.other_keys) < _KEYS_NAMED:
-            self.other_keys.update(conversation.other_keys)
+            self.other_keys.update(key for key in conversation.other_keys if key not in SENT_KEYS)
 
     def finish(self) -> None:
         self._tell_of_others()
@@ -92,6 +98,11 @@ class _Report:
         if self.other_keys:
             names = ", ".join(sorted(self.other_keys)[:_KEYS_NAMED])
             note(f"warning: the file has keys that are not stored, such as: {names}")
+        for key, count in self.sent_keys.items():
+            note(
+                f'warning: in {counted(count, "conversation")} the model also got what "{key}" '
+                "holds or names, which is not stored"
+            )
         kinds = ("new", "extended", "unchanged", "refused")
         totals = ", ".join(f"{self.conversations[kind]:,} {kind}" for kind in kinds)
         say(f"Imported {counted(self.messages, 'message')}. Conversations: {totals}.")
@@ -99,11 +110,23 @@ class _Report:
             raise click.exceptions.Exit(FOUND_PROBLEMS)
 
 
-def _import(
-    importer: Importer, record: Record, format: StoredFormat | None, report: _Report
-) -> None:
+def _fit(connection: psycopg.Connection[Any], record: Record) -> Fit:
+    """No format at all, for a record that names its own or is no conversation."""
+    fit = Fit()
+
+    def ask(messages: list[str], usual: StoredFormat) -> StoredFormat:
+        nonlocal fit
+        fit = fit_of(connection, messages, usual)
+        return usual
+
+    with suppress(InvalidInput, RecursionError):  # They are told of when its turn comes.
+        parse(record, ask)
+    return fit
+
+
+def _import(importer: Importer, record: Record, fit: Fit, report: _Report) -> None:
     try:
-        conversation = parse(record, format)
+        conversation = parse(record, lambda *_: fit.choose())
         report.stored(record, conversation, importer.add(conversation))
     except (SchemaError, PermissionDenied, Unavailable):
         raise  # No other line would fare better.
@@ -131,11 +154,17 @@ def import_(file: io.BufferedIOBase, format: StoredFormat | None) -> None:
     """
     report = _Report()
     size = _size(file)
-    with (
-        closing(Importer(database.connect(), database.tenant())) as importer,
-        progress("Importing", size) as show,
-    ):
-        for done, record in enumerate(read_records(file), 1):
-            _import(importer, record, format, report)
-            show(file.tell() if size else done, counted(done, "conversation"))
+    connection, tenant = database.connect(), database.tenant()
+    Store(connection, tenant).events("", max_rows=0)  # Names the cause if the schema is another.
+    with closing(Importer(connection, tenant)) as importer, progress("Importing", size) as show:
+
+        def fitted() -> Iterator[tuple[tuple[Record, int], Fit]]:
+            for done, record in enumerate(read_records(file), 1):
+                reached = file.tell() if size else done
+                show(reached, f"{counted(done, 'conversation')} read")
+                yield (record, reached), Fit((format,)) if format else _fit(connection, record)
+
+        for done, ((record, reached), fit) in enumerate(in_view_of_the_file(fitted()), 1):
+            _import(importer, record, fit, report)
+            show(reached, counted(done, "conversation"))
     report.finish()

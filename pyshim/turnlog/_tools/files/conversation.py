@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn, get_args
 
 from turnlog._tools.files.records import UNDECODABLE, Record
-from turnlog._tools.files.shapes import evident_format, is_message
+from turnlog._tools.files.shapes import is_message
 from turnlog.errors import InvalidInput
 from turnlog.models import Format, StoredFormat
 
@@ -17,16 +17,28 @@ STORED_FORMATS: tuple[StoredFormat, ...] = get_args(StoredFormat)
 
 _KEYS = ("id", "format", "configured", "system", "messages", "message_meta")
 _CONFIGURED_KEYS = {"format", "system", "tools"}
-# Where a request in another format has its list and its instructions.
-_REQUEST_KEYS = {
-    "input": ("openai_responses", "instructions"),
-    "contents": ("gemini", "systemInstruction"),
-}
+# Where a request in another format has its list.
+_LIST_KEYS = {"input": "openai_responses", "contents": "gemini"}
+# Where requests, and the libraries that make them, have the instructions.
+_SYSTEM_KEYS = (
+    *("system", "instructions", "systemInstruction", "system_instruction"),
+    *("system_prompt", "systemPrompt", "preamble"),
+)
+# Where Google's SDKs have the instructions and the tools.
+_CONFIG_KEY = "config"
+# What else a model gets from a request, or from its provider's own store.
+SENT_KEYS = (
+    *("tools", "functions", "toolConfig", "documents", "prompt", "promptVariables"),
+    *("previous_response_id", "conversation", "cachedContent", "cached_content"),
+)
 # Where a log or a batch file has the request.
 _BODY_KEYS = ("body", "request", "params")
 _PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
 _LINE_BREAK = re.compile(r"[\r\n][ \t\r\n]*")  # JSON has these only between its tokens.
 _SYSTEM_OPENING = '{"role":"system","content":'
+
+Chooser = Callable[[list[str], StoredFormat], StoredFormat]
+"""Gives the format of messages that name none, from them and the one that their record suggests."""
 
 
 class OtherKind(InvalidInput):
@@ -77,8 +89,9 @@ def object_fields(text: str) -> dict[str, str]:
     """An object's values as JSON text, without those that are null."""
     children = list(_children(text.strip()))
     keys = [json.loads(key) for key in children[::2]]
-    if keys.count("messages") > 1:
-        raise InvalidInput('it has "messages" twice')
+    for key in ("messages", *_LIST_KEYS, *_SYSTEM_KEYS):
+        if keys.count(key) > 1:
+            raise InvalidInput(f'it has "{key}" twice')
     return {key: value for key, value in zip(keys, children[1::2], strict=True) if value != "null"}
 
 
@@ -96,18 +109,35 @@ def _id(text: str | None) -> str | None:
 
 
 def _usual_keys(fields: dict[str, str]) -> dict[str, str] | None:
-    """A conversation or a request's body, with "messages" and "system". None if it is neither."""
+    """A conversation or a request's body, with its list under "messages". None if it is neither."""
     if "messages" in fields:
         return fields
-    for list_key, (format, system_key) in _REQUEST_KEYS.items():
+    for list_key, format in _LIST_KEYS.items():
         given = fields.get(list_key, "")
-        if given.startswith('"') and list_key == "input" and "model" in fields:
+        if given.startswith('"') and "model" in fields:
             given = f'[{{"role":"user","content":{given}}}]'
         if given.startswith("["):
-            rest = {key: text for key, text in fields.items() if key not in (list_key, system_key)}
-            system = {"system": fields[system_key]} if system_key in fields else {}
-            return {"format": f'"{format}"'} | rest | system | {"messages": given}
+            rest = {key: text for key, text in fields.items() if key != list_key}
+            return {"format": f'"{format}"'} | rest | {"messages": given}
     return None
+
+
+def _with_one_system(fields: dict[str, str]) -> dict[str, str]:
+    """Put the instructions under "system", wherever the request has them."""
+    given = list(fields.items())
+    if fields.get(_CONFIG_KEY, "").startswith("{"):
+        config = object_fields(fields[_CONFIG_KEY]).items()
+        given += [(key, text) for key, text in config if key in (*_SYSTEM_KEYS, *SENT_KEYS)]
+    prompts = {
+        text: key
+        for key, text in given
+        if key == "system" or (key in _SYSTEM_KEYS and text not in ('""', "[]"))
+    }
+    if len(prompts) > 1:
+        places = " and ".join(f'"{key}"' for key in prompts.values())
+        raise InvalidInput(f"it has instructions under both {places}: join them")
+    rest = {key: text for key, text in given if key not in _SYSTEM_KEYS}
+    return rest | {"system": text for text in prompts}
 
 
 def _fields(text: str) -> dict[str, str]:
@@ -147,31 +177,21 @@ def _format(text: str) -> StoredFormat:
     return name
 
 
-def _evident_format(fields: dict[str, str], messages: list[str]) -> StoredFormat | None:
-    if "model" in fields and "system" in fields:
-        return "anthropic"
-    if "modelId" in fields or "inferenceConfig" in fields:
-        return "bedrock"
-    return evident_format([_decode(text)[0] for text in messages], "model" in fields)
-
-
-def _formats(
-    fields: dict[str, str], messages: list[str], default: StoredFormat | None
-) -> list[StoredFormat]:
+def _formats(fields: dict[str, str], messages: list[str], choose: Chooser) -> list[StoredFormat]:
     """One for each message, and at least one."""
     count = len(messages)
-    if "format" in fields:
-        if count and fields["format"].startswith("["):
-            return [_format(text) for text in _one_each(fields, "format", count)]
-        default = _format(fields["format"])
-    default = default or _evident_format(fields, messages)
-    if default is None and "system" in fields:
-        # Its text messages would pass for Chat's, and the database could not tell.
-        raise InvalidInput(
-            'it has "system", so it looks like anthropic; '
-            "pass --format anthropic, or gemini, bedrock or openai_chat if it is that"
-        )
-    return [default or "openai_chat"] * max(count, 1)
+    if "format" not in fields:
+        usual: StoredFormat = "anthropic" if "system" in fields else "openai_chat"
+        if fields.keys() & {"modelId", "inferenceConfig"}:
+            usual = "bedrock"
+        return [choose([*_system_message(fields), *messages], usual)] * max(count, 1)
+    if count and fields["format"].startswith("["):
+        return [_format(text) for text in _one_each(fields, "format", count)]
+    return [_format(fields["format"])] * max(count, 1)
+
+
+def _system_message(fields: dict[str, str]) -> list[str]:
+    return [f"{_SYSTEM_OPENING}{fields['system']}}}"] if "system" in fields else []
 
 
 def _system_prompts_apart(first: Entry) -> list[Entry]:
@@ -191,24 +211,23 @@ def _system_prompts_apart(first: Entry) -> list[Entry]:
     return [Entry(first.format, apart), Entry(first.format, rest, first.meta)]
 
 
-def parse(record: Record, default_format: StoredFormat | None) -> Conversation:
+def parse(record: Record, choose: Chooser) -> Conversation:
     """Read a record, or say why it is no conversation. The messages are the database's to judge."""
     if record.problem is not None:
         raise InvalidInput(record.problem)
     if UNDECODABLE in record.text:
         raise InvalidInput("it holds bytes that are not Unicode text: save the file as UTF-8")
-    fields = _fields(record.text)
+    fields = _with_one_system(_fields(record.text))
     messages = _messages(fields)
     count = len(messages)
-    formats = _formats(fields, messages, default_format)
+    formats = _formats(fields, messages, choose)
     metas = ["null"] * count
     if "message_meta" in fields:
         metas = _one_each(fields, "message_meta", count)
     entries = list(map(Entry, formats, messages, metas))
     if entries and entries[0].format == "pydantic_ai" and "format" not in fields:  # no export
         entries[:1] = _system_prompts_apart(entries[0])
-    if "system" in fields:
-        entries.insert(0, Entry(formats[0], f"{_SYSTEM_OPENING}{fields['system']}}}"))
+    entries[:0] = [Entry(formats[0], message) for message in _system_message(fields)]
     if not entries:
         raise InvalidInput('"messages" is empty')
     configured = fields.get("configured")
