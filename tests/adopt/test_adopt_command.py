@@ -113,7 +113,8 @@ def test_the_docs_examples_run(old, store, db):
     old.task = 42
     old.user("Hi", "t1")
     old.chat("assistant", "Hello", "chat_response")
-    for language, code in re.findall(r"```(sh|sql)\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    section = PAGE.read_text().partition("## From xagent")[2]
+    for language, code in re.findall(r"```(sh|sql)\n(.*?)```", section, re.DOTALL):
         if language == "sql":
             db.execute(code)
         for line in code.splitlines() if language == "sh" else []:

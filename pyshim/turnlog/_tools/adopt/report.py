@@ -7,13 +7,13 @@ from typing import Any, Literal
 from turnlog._tools.adopt.drift import Drift
 from turnlog._tools.adopt.rows import Fate, Row, Table
 
-State = Literal["surveyed", "adopted", "unchanged", "erased", "refused"]
+State = Literal["surveyed", "adopted", "unchanged", "erased", "deleted", "missing", "refused"]
 TASKS_NAMED = 10
 
 
 @dataclass
 class Result:
-    task_id: int
+    task_id: int | str
     state: State
     rows: list[Row] = field(default_factory=list)
     events: int = 0
@@ -39,7 +39,7 @@ class Result:
 class Tally:
     rows: int = 0
     tasks: int = 0
-    first_tasks: list[int] = field(default_factory=list)
+    first_tasks: list[int | str] = field(default_factory=list)
 
 
 class Report:

@@ -15,7 +15,13 @@ from turnlog import InvalidInput, PermissionDenied, SchemaError, Store, TurnlogE
 from turnlog._tools.cli import database
 from turnlog._tools.cli.failures import FOUND_PROBLEMS
 from turnlog._tools.cli.terminal import counted, note, progress, say
-from turnlog._tools.files.conversation import SENT_KEYS, STORED_FORMATS, Conversation, OtherKind, parse
+from turnlog._tools.files.conversation import (
+    SENT_KEYS,
+    STORED_FORMATS,
+    Conversation,
+    OtherKind,
+    parse,
+)
 from turnlog._tools.files.importing import Importer, Outcome
 from turnlog._tools.files.records import Record, read_records
 from turnlog._tools.files.shapes import Fit, fit_of, in_view_of_the_file

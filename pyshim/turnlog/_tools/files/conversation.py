@@ -137,7 +137,7 @@ def _with_one_system(fields: dict[str, str]) -> dict[str, str]:
         places = " and ".join(f'"{key}"' for key in prompts.values())
         raise InvalidInput(f"it has instructions under both {places}: join them")
     rest = {key: text for key, text in given if key not in _SYSTEM_KEYS}
-    return rest | {"system": text for text in prompts}
+    return rest | {"system": next(iter(prompts))} if prompts else rest
 
 
 def _fields(text: str) -> dict[str, str]:
