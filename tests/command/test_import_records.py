@@ -88,4 +88,6 @@ def test_a_message_keeps_its_text_wherever_a_chunk_ends(values, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(records, "_CHUNK", chunk)
         found = read(f"[{row},{row}]") + read(f"{row}\n{row}")
-    assert [[e.message for e in parse(record, lambda _, usual: usual).entries] for record in found] == [texts] * 4
+    assert [
+        [e.message for e in parse(record, lambda _, usual: usual).entries] for record in found
+    ] == [texts] * 4

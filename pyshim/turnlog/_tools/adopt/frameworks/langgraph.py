@@ -136,9 +136,14 @@ class _Thread(Conversation):
 
     async def _check(self, saver: TurnlogSaver) -> None:
         saved, copied = self.source.load(self._config()), await saver.aget_tuple(self._config())
-        ours = copied.checkpoint["channel_values"] if copied else {}
-        theirs = saved.checkpoint["channel_values"]
+        ours, theirs = _state(copied) if copied else {}, _state(saved)
         require_same(all(_are_alike(saver, ours.get(name), theirs[name]) for name in theirs))
+
+
+def _state(saved: CheckpointTuple) -> dict[str, Any]:
+    """A `DeltaChannel` loads its value alike with and without a snapshot's wrapper."""
+    values = saved.checkpoint["channel_values"].items()
+    return {k: v.value if type(v).__name__ == "_DeltaSnapshot" else v for k, v in values}
 
 
 def _are_alike(saver: TurnlogSaver, one: Any, other: Any) -> bool:

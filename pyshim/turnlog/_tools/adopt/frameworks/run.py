@@ -29,7 +29,7 @@ _ANOTHER = "turnlog has another conversation with this id"
 class _Target(AsyncStore):
     """An adapter may try again after a refusal, which must not end the whole transaction."""
 
-    async def append_events(self, *arguments: Any, **options: Any) -> list[int]:  # type: ignore[override]
+    async def append_events(self, *arguments: Any, **options: Any) -> list[int]:
         async with self.transaction():
             return await super().append_events(*arguments, **options)
 
