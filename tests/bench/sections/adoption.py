@@ -30,7 +30,7 @@ def _adopt(lab, command, source, count):
 
 
 async def run(lab):
-    few, turns = lab.size(300), lab.author.turns(TURNS)
+    few, turns = lab.size(150), lab.author.turns(TURNS)
     for kind in (kind for kind in lab.peers if kind.name in COMMANDS):
         command = COMMANDS[kind.name]
         async with lab.opened([kind()]) as (rival,):
