@@ -32,7 +32,7 @@ GRANT EXECUTE ON FUNCTION
     turnlog.context, turnlog.context_since, turnlog.context_rows, turnlog.snapshot, turnlog.load_snapshot,
     turnlog.history, turnlog.list_events, turnlog.list_queue, turnlog.list_reasoning, turnlog.list_usage,
     turnlog.regenerate, turnlog.switch, turnlog.delete, turnlog.delete_owner, turnlog.record_usage,
-    turnlog.annotate, turnlog.spawn, turnlog.attachment,
+    turnlog.annotate, turnlog.spawn, turnlog.attachment, turnlog.fitting_formats,
     turnlog.proceed, turnlog.postpone, turnlog.retry, turnlog.wake, turnlog.hand_off, turnlog.beat,
     turnlog.full_feed, turnlog.append_events, turnlog.records, turnlog.nudge, turnlog.branch,
     -- For the views, as above.

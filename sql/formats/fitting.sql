@@ -47,7 +47,8 @@ BEGIN
     SELECT name, is_own
     FROM unnest(turnlog._formats()) AS name, turnlog._recognises_any(name, telling) AS is_own,
          turnlog._fit(name, telling) AS fit
-    WHERE is_own OR (turnlog._traits(name)).list_key IS NOT NULL -- a framework's reader takes nearly anything
+    WHERE (is_own OR (turnlog._traits(name)).list_key IS NOT NULL) -- a framework's reader takes nearly anything
+      AND (turnlog._traits(name)).stored_as IS NULL
     ORDER BY fit.admitted DESC, is_own DESC, fit.understood DESC FETCH FIRST ROW WITH TIES;
 END
 $$;

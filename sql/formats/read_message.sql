@@ -255,6 +255,9 @@ BEGIN
     END IF;
     said.wire := array_to_string(items, ',');
     said.marks := marks;
+    IF said.has_calls IS NULL AND turnlog._may_hide_calls(readable) THEN
+        said.problem := coalesce(said.problem, turnlog._unread_calls_problem(readable));
+    END IF;
     said.finish := (turnlog._finish(format, readable)).kind;
     IF said.finish IS NOT NULL THEN -- a pause and a void call are both dealt with while rendering
         said.flawed := said.flawed OR said.has_calls OR nullif(said.finish = 'paused', false);

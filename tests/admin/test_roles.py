@@ -47,6 +47,7 @@ SERVICE_CALLS = UI_CALLS | {
         "annotate",
         "spawn",
         "attachment",
+        "fitting_formats",
     ),
 }
 ADMIN_CALLS = SERVICE_CALLS | {

@@ -96,14 +96,14 @@ def test_any_output_can_be_stored(store, output, told):
     assert results(store) == [told]
 
 
-def test_an_answer_can_be_retried_but_not_changed_until_it_is_retracted(store, db):
+def test_the_first_answer_stands_until_it_is_retracted(store, db):
     claim, call = calling(store, "a")
     first = store.answer("t", call, "sunny")
     store.cancel(*held(claim))
     query = "SELECT seq FROM turnlog.answer('t', %s, 'sunny')"
     assert db.execute(query, [call]).fetchone() == (first.seq,)
-    with pytest.raises(turnlog.KeyConflict, match="already has another result"):
-        store.answer("t", call, "rainy")
+    assert store.answer("t", call, "rainy") == first
+    assert results(store) == ["sunny"]
     store.retract("t", first.seq)
     store.answer("t", call, "rainy")
     assert results(store) == ["rainy"]

@@ -52,7 +52,7 @@ async def work(dsn, chats, load, pipe):
 
 async def _ask(store, chat, reader):
     receipt = await store.submit(chat, script.QUESTION)
-    async for piece in ai_sdk.stream(store, chat, receipt.turn_id):
+    async for piece in ai_sdk.stream(store, chat, receipt):
         events = [json.loads(line[6:]) for line in piece.split(b"\n\n") if b'"text-delta"' in line]
         reader.take("".join(event["delta"] for event in events))
 

@@ -1,6 +1,7 @@
 """The parts of the benchmark, by the names that select them."""
 
 from tests.bench.sections import (
+    adoption,
     chat,
     chats,
     clients,
@@ -44,6 +45,7 @@ SECTIONS = {
     "release": operating.against_the_release,
     "linear": linear.run,
     "upgrade": upgrade.run,
+    "adopt": adoption.run,
     "interfaces": interfaces.run,
     "command": interfaces.command,
     "recorded": interfaces.on_recorded,
