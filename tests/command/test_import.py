@@ -6,7 +6,17 @@ import pytest
 
 import turnlog
 from tests.support.command import runner, spawn
-from tests.support.talk import DIALECTS, FORMATS, assistant, calls, items, story, tools, untyped, user
+from tests.support.talk import (
+    DIALECTS,
+    FORMATS,
+    assistant,
+    calls,
+    items,
+    story,
+    tools,
+    untyped,
+    user,
+)
 from tests.support.wire import without_alias
 
 
@@ -176,7 +186,9 @@ def test_the_command_shows_and_translates_gemini_and_bedrock(load, cli, format):
     assert "Hello" in cli("show", "t").stdout
     for target in FORMATS:
         context = json.loads(cli("context", "t", "--format", target).stdout)
-        assert story(untyped(context)) == story({"messages": [user("Hi"), assistant("Hello")]}) != []
+        assert (
+            story(untyped(context)) == story({"messages": [user("Hi"), assistant("Hello")]}) != []
+        )
 
 
 def test_text_with_a_system_prompt_apart_is_anthropics(load, store):
