@@ -10,7 +10,7 @@ import turnlog
 from tests.support.needs import CHECKOUT
 from turnlog._operations import Operations
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 def page(name):
@@ -38,12 +38,46 @@ def lines(text):
     return [line.rstrip() for line in text.splitlines() if line.strip()]
 
 
-def test_the_readme_session_prints_what_it_shows(psql):
-    (session,) = fences("README.md", "psql")
-    steps = re.findall(r"^=> (.*?;)\n(.*?)(?=^=> |\Z)", session, re.S | re.M)
-    assert len(steps) == 3
-    for statement, output in steps:
-        assert lines(psql(statement)) == lines(output)
+@pytest.mark.parametrize("name", ["README.md", "docs/laws.md", "docs/internals.md"])
+def test_a_psql_session_prints_what_it_shows(name, psql):
+    for session in fences(name, "psql"):
+        steps = re.findall(r"^=> (.*?;)\n(.*?)(?=^=> |\Z)", session, re.S | re.M)
+        assert len(steps) == len(re.findall("^=> ", session, re.M))
+        assert steps[-1][1], "a session ends with what it is there to show"
+        for statement, shown in steps:
+            printed = psql(statement)
+            assert not shown or lines(printed) == lines(shown), statement
+
+
+def tables(db):
+    query = "SELECT tablename FROM pg_tables WHERE schemaname = 'turnlog'"
+    return {name for (name,) in db.execute(query)} - {"alembic_version"}
+
+
+def test_the_internals_name_every_table_and_only_files_and_functions_that_exist(db):
+    quoted = set(re.findall(r"`([^`\n]+)`", page("docs/internals.md")))
+    assert tables(db) <= quoted
+
+    paths = {name for name in quoted if re.fullmatch(r"[\w/]+(/|\.sql|\.py|\.txt)", name)}
+    roots = [CHECKOUT, CHECKOUT / "sql", CHECKOUT / "pyshim/turnlog"]
+    assert paths
+    assert {path for path in paths if not any((root / path).exists() for root in roots)} == set()
+
+    query = "SELECT proname FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace"
+    named = {found[1] for name in quoted if (found := re.fullmatch(r"(_\w+)(\(.*)?", name))}
+    assert named - {name for (name,) in db.execute(query)} == {"_admit"}  # which is a prefix
+
+
+def test_the_publication_has_every_table(db):
+    (statement,) = re.findall(r"^CREATE PUBLICATION .*?;", page("docs/operations.md"), re.S | re.M)
+    assert set(re.findall(r"turnlog\.(\w+)", statement)) == tables(db)
+
+
+def test_the_monitoring_table_has_every_column_of_status(db):
+    section = page("docs/operations.md").partition("## Monitoring")[2]
+    documented = re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", section, re.M)))
+    columns = db.execute("SELECT * FROM turnlog.status").description
+    assert sorted(documented) == sorted(column.name for column in columns)
 
 
 ONE_SERVER = pytest.mark.not_on_citus("makes roles, a publication and a NOTIFY trigger")
@@ -75,8 +109,8 @@ def test_the_python_examples_run_in_order(name, dsn_as, admin, monkeypatch):
 
 def signatures(name):
     """Each `function(arguments)` in a page's tables, as a name and its arguments."""
-    tables = "\n".join(line for line in page(name).splitlines() if line.startswith(("|", "`c")))
-    found = re.findall(r"`(\w+)\(([^`]*)\)`", tables)
+    rows = "\n".join(line for line in page(name).splitlines() if line.startswith(("|", "`c")))
+    found = re.findall(r"`(\w+)\(([^`]*)\)`", rows)
     return {function: re.findall(r"\w+", arguments) for function, arguments in found}
 
 
