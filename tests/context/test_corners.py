@@ -116,10 +116,10 @@ def test_a_stream_learns_of_a_rewind_without_naming_its_turn(store):
         store.delta("t", "o")
 
 
-def test_a_cancel_that_would_miss_the_pending_turn_is_refused(store):
+def test_an_ending_that_would_miss_the_pending_turn_is_refused(store):
     store.submit("t", user("q"))
     with pytest.raises(turnlog.WrongState, match="turn_id"):
-        store.cancel("t")
+        store.complete("t")
 
 
 def test_only_the_empty_block_of_a_result_is_left_out(store):
