@@ -1,9 +1,27 @@
 from contextlib import ExitStack
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.command import spawn
 from turnlog._tools.inspector import Inspector
+
+expect.set_options(timeout=8_000)
+
+
+def row(page, text):
+    return page.locator("div.row", has_text=text)
+
+
+@pytest.fixture
+def visit(page, inspect):
+    """Opens a path. No page may load anything from elsewhere."""
+    url, requested = inspect(), []
+    origin = url.partition("/?")[0]
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(url)
+    yield lambda path: page.goto(origin + path)
+    assert [url for url in requested if not url.startswith(f"{origin}/")] == []
 
 
 @pytest.fixture

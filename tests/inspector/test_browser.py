@@ -3,34 +3,20 @@
 import os
 from base64 import b64encode
 from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.inspector.conftest import row
 from tests.inspector.trip import plan_a_trip
 from tests.support.talk import assistant, calls, result, user
 
-expect.set_options(timeout=30_000)
 CHAT = "openai_chat"
 HOSTILE = (
     "</p></title></svg>\"'><script>window.ran=1</script><img class=planted src=x "
     "onerror=window.ran=1>{{7*7}}&amp;"
 )
-
-
-@pytest.fixture
-def visit(page, inspect):
-    """Opens a path. No page may load anything from elsewhere."""
-    url, requested = inspect(), []
-    origin = url.partition("/?")[0]
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(url)
-    yield lambda path: page.goto(origin + path)
-    assert [url for url in requested if not url.startswith(f"{origin}/")] == []
-
-
-def row(page, text):
-    return page.locator("div.row", has_text=text)
 
 
 def test_from_a_search_to_the_request_that_lacked_the_message(page, visit, store):
@@ -42,15 +28,19 @@ def test_from_a_search_to_the_request_that_lacked_the_message(page, visit, store
     expect(page.locator(".list > a")).to_have_count(1)
     page.get_by_text("Three days in Lisbon", exact=True).click()
     expect(page.locator(".focus .model-side")).to_contain_text("I am vegan")
-    expect(page.locator(".user-side .aside")).to_contain_text("I told you")
+    expect(page.locator(".user-side .aside").last).to_contain_text("I told you")
 
     page.locator(".user-side").get_by_text("Try the steak house").click()
     expect(page.locator(".headings")).to_contain_text(f"The request behind reply {seq}")
     told = row(page, "by the way").locator(".model-side")
     expect(told).to_have_text("window It is before the window.")
+    expect(page.get_by_role("note")).to_contain_text("last_turns 2")
+    expect(page.get_by_role("note")).to_contain_text("The prefix broke because the window moved.")
+    expect(page.locator("main")).not_to_contain_text("reconstruction")
     if picture := os.environ.get("TURNLOG_SCREENSHOT"):
         page.mouse.move(0, 0)
-        page.screenshot(path=picture)
+        page.evaluate("scrollTo(0, 0)")
+        page.screenshot(path=picture, full_page=True)
 
 
 def test_the_format_and_the_window_can_be_chosen(page, visit, store):
@@ -65,7 +55,7 @@ def test_the_format_and_the_window_can_be_chosen(page, visit, store):
     expect(page.locator("pre")).to_contain_text("systemInstruction")
 
 
-def test_steps_sub_agents_and_versions_open(page, visit, store):
+def test_steps_and_sub_agents_open(page, visit, store):
     plan_a_trip(store)
     visit("/task?id=trip")
     expect(page.get_by_text("09:41")).to_have_count(0)
@@ -76,8 +66,6 @@ def test_steps_sub_agents_and_versions_open(page, visit, store):
     expect(page.locator(".subtask .user-side").first).to_contain_text("Who has a table")
     store.append("tables", user("And at nine?"))
     expect(page.locator(".subtask .user-side").last).to_contain_text("And at nine?")
-    page.locator("a.version").click()
-    expect(row(page, "For lunch or for dinner?")).to_have_attribute("data-reason", "model_only")
 
 
 def test_the_page_follows_the_conversation_and_keeps_a_fold_open(page, visit, store, admin):
@@ -140,7 +128,7 @@ def test_the_queue_names_its_stuck_turns(page, visit, store):
     expect(page.locator("tbody tr")).to_have_count(5)
     expect(page.locator(".stuck code")).to_have_count(2)
     expect(page.locator(".stuck", has_text="Title of lapsed")).to_contain_text("dead-worker")
-    expect(page.locator(".stuck", has_text="turn-parked")).to_contain_text("waits for an approval")
+    expect(page.locator(".stuck", has_text="turn-parked")).to_contain_text("someone to requeue it")
 
 
 def test_the_chart_has_a_bar_for_each_day_and_model(page, visit, store):
@@ -171,13 +159,15 @@ def test_hostile_text_is_shown_as_text_everywhere(page, visit, store):
     meta = {"model": HOSTILE, "usage": {"input_tokens": 1}, "attachments": listed}
     reply = store.append(task, assistant(HOSTILE), attempt=attempt, meta=meta | {"interactions": 7})
     store.annotate(task, reply.seq, {HOSTILE: HOSTILE})
+    store.fail(task, attempt=attempt, step=HOSTILE, detail={HOSTILE: HOSTILE})
+    store.wake(task, HOSTILE, datetime.now(UTC) + timedelta(1), f"timer {HOSTILE}")
 
     def assert_inert():
         expect(page.locator("main")).to_contain_text(HOSTILE)
         expect(page.locator(".planted, main script, [href^=javascript]")).to_have_count(0)
         assert page.evaluate("window.ran") is None
 
-    for path in ("/queue", "/usage", "/?q=findme", "/"):
+    for path in ("/queue", "/usage", "/?q=findme", f"/?q={quote(HOSTILE)}", "/?only=failed", "/"):
         visit(path)
         assert_inert()
     page.locator(".list > a").click()

@@ -1,6 +1,7 @@
 """The inspector's guards and errors, with no browser."""
 
 import html
+import json
 import re
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import pytest
 from tests.inspector.trip import plan_a_trip
 from tests.support.command import runner
 from tests.support.talk import user
-from turnlog._tools.inspector import overviews, reading
+from turnlog._tools.inspector import reading, turns
 
 
 def test_nothing_is_served_without_the_token(inspector, store):
@@ -52,7 +53,7 @@ def test_the_command_serves_one_tenant_on_the_loopback_address(inspect, store):
         for path in ("/", "/?q=hello", "/queue", "/usage", "/task?id=of-acme"):
             text = http.get(path).text
             assert "of-acme" in text and "of-None" not in text
-        for path in ("", "/rows", "/request", "/version", "/attachment"):
+        for path in ("", "/rows", "/request", "/version", "/attachment", "/media"):
             assert http.get(f"/task{path}?id=of-None&turn=~1&handle=1.1").status_code == 404
 
 
@@ -89,7 +90,7 @@ def test_the_list_pages_through_every_conversation(client, store):
 
 
 def test_an_unclaimed_turn_is_stuck_but_not_the_one_behind_it(client, store, monkeypatch):
-    monkeypatch.setattr(overviews, "_UNCLAIMED_FOR", timedelta(0))
+    monkeypatch.setattr(turns, "_UNCLAIMED_FOR", timedelta(0))
     for turn in ("first", "second"):
         store.submit("t", user("Hi"), turn)
     rows = re.findall(r'<tr class="(\w*)">.*?<code>(\w+)', client.get("/queue").text, re.S)
@@ -97,10 +98,15 @@ def test_an_unclaimed_turn_is_stuck_but_not_the_one_behind_it(client, store, mon
 
 
 def test_the_json_is_the_request(client, store):
+    def shown(query):
+        text = client.get(f"/task/request?id=trip&{query}").text
+        return json.loads(html.unescape(re.search("<pre[^>]*>(.*)</pre>", text, re.S)[1]))
+
     seq = plan_a_trip(store)
-    assert client.get(f"/task/request?id=trip&seen_by={seq}").json == store.seen("trip", seq)
-    windowed = client.get("/task/request?id=trip&format=gemini&last_turns=1").json
-    assert windowed == store.context("trip", "gemini", 1)
+    store.append("trip", user("\x7f\x85\u202e\ud800\r\n<b>"))
+    assert shown(f"seen_by={seq}") == store.seen("trip", seq)
+    assert shown("format=gemini&last_turns=2") == store.context("trip", "gemini", 2)
+    assert shown("") == store.context("trip")
 
 
 @pytest.mark.not_on_citus("ends backends by their database's name")

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from turnlog import Message, RequestFacts
 from turnlog._tools.cli.terminal import counted, inert
-from turnlog._tools.comparison import Piece, Row, as_json
+from turnlog._tools.comparison import RECONSTRUCTION, Piece, Row, as_json, how_made, what_was_shared
 
 _CLIP = 300
 _LABEL_COLOURS = {"user": "cyan", "assistant": "green"}
@@ -71,12 +71,8 @@ def _cells(rows: list[Row], full: bool) -> Iterator[tuple[_Lines, _Lines]]:
 def print_facts(facts: RequestFacts) -> None:
     """Print how a reply's request was made, and what it shared with the one before."""
     if not facts.exact:
-        print("This is a reconstruction: the reply was stored without `seen`.")
-    names = ("format", "last_turns", "max_bytes", "step", "max_tokens", "tokens")
-    print(", ".join(f"{name} {value}" for name in names if (value := getattr(facts, name))))
-    if facts.previous_reply:
-        broken = f"; the prefix was broken by: {facts.broken_by}" if facts.broken_by else ""
-        print(f"{facts.shared_items} of {facts.items} items were in the request before{broken}")
+        print(RECONSTRUCTION)
+    print(how_made(facts), what_was_shared(facts), sep="\n")
 
 
 def print_views(rows: list[Row], *, full: bool = False) -> None:

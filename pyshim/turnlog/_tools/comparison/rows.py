@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
@@ -74,6 +74,16 @@ class Row:
         said = self.message or self.call
         return said.seq if said else None
 
+    @property
+    def position(self) -> int:
+        said = self.message or self.call
+        return said.position if said else 0
+
+    @property
+    def is_reply(self) -> bool:
+        said = self.message
+        return said.role == "assistant" and said.status != "notice" if said else bool(self.call)
+
     def told(self, why: Explanation | RequestPart) -> "Row":
         """Take a part, if it is sent, and its reason, unless the row has a better one."""
         if isinstance(why, RequestPart) and why.sent:
@@ -115,19 +125,23 @@ def _is_step(row: Row) -> bool:
     return not row.message and (not row.pieces or row.pieces[0].kind in kinds)
 
 
-def compare(store: Store, task_id: str, view: View) -> list[Row]:
-    """Both sides, in the user's order. The store's reads must share one snapshot."""
+def _shown_today(store: Store, task_id: str, view: View) -> list[Row]:
     why = {row.position: row for row in store.explain(task_id, **asdict(view))}
-    both: list[Message | ToolCall] = [*store.messages(task_id), *store.tool_calls(task_id)]
-    both.sort(key=lambda one: one.position)  # stable, so a reply's text is before its calls
-    said = [
-        Row(one).told(why[one.position]) if isinstance(one, Message) else Row(call=one)
-        for one in both
-    ]
+    messages = [Row(one).told(why[one.position]) for one in store.messages(task_id)]
+    return messages + [Row(call=one) for one in store.tool_calls(task_id)]
+
+
+def compare(store: Store, task_id: str, view: View, version: Sequence[Row] = ()) -> list[Row]:
+    """Both sides, in the user's order. The store's reads must share one snapshot.
+
+    The user's side is today's, unless `version` has the messages and then the calls of another.
+    """
+    # The sort is stable, so a reply's text is before its calls.
+    said = sorted(version or _shown_today(store, task_id, view), key=lambda row: row.position)
     lined_up = list(_lined_up(said, store.explain_request(task_id, **asdict(view))))
     for row in said:
         if row.seq == view.seen_by:
-            row.reason, row.explanation = "reply", "The model made this from the request above."
+            row.reason, row.explanation = "reply", "This is the reply itself."
     rows: list[Row] = []
     for are_steps, group in groupby(lined_up, _is_step):
         run = list(group)

@@ -2,24 +2,38 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
+from functools import cached_property
 from io import BytesIO
+from mimetypes import guess_extension
 from typing import Annotated, Any, get_args
+from zlib import crc32
 
 from flask import Blueprint, Response, redirect, render_template, send_file, url_for
 from flask.typing import ResponseReturnValue
-from msgspec import Meta
+from msgspec import Meta, convert
 
-from turnlog import Format, NotFound, Subtask, Version
+from turnlog import Format, Message, NotFound, RequestFacts, Subtask, ToolCall, Version
 from turnlog._tools.cli.tasks import require_own
 from turnlog._tools.comparison import Row, View, compare
-from turnlog._tools.inspector.reading import arguments, select, store, titles
+from turnlog._tools.inspector.reading import arguments, last_data, parent_of, select, store, titles
+from turnlog._tools.inspector.turns import Turn, unfinished
 
 pages = Blueprint("conversation", __name__, url_prefix="/task")
 
+PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+"""The types that a page may draw. They can hold no script."""
 _PAGE = 100
+_GROWN_PAGE = 500
+_VERSION = """
+    SELECT * FROM turnlog.explain_version(%s, format => %s, last_turns => %s::int,
+        max_bytes => %s::int, step => %s::int, max_tokens => %s::int, at_seq => %s::int,
+        seen_by => %s::int)
+"""
+_OUTCOMES = "SELECT * FROM unnest(%s::int[]) AS seq, turnlog.reply_outcome(%s, seq)"
+_COSTS = "SELECT * FROM turnlog.usage WHERE task_id = %s AND seq = ANY (%s::int[])"
 _LAST_MESSAGE_OF_TURN = """
-    SELECT max(seq) AS seq FROM turnlog.trace_events
+    SELECT min(seq) AS first, max(seq) AS seq FROM turnlog.trace_events
     WHERE task_id = %s AND turn_id = %s AND event_type = 'message'
       AND tenant = turnlog.current_tenant()
 """
@@ -29,11 +43,17 @@ _LAST_MESSAGE_OF_TURN = """
 class _Asked:
     id: str
     start: Annotated[int, Meta(ge=0)] | None = None
+    grow: bool = False
+    """Keep `start`, and take in the rows that have come since."""
     focus: int | None = None
     """The `seq` of a message or call to page to."""
+    q: str = ""
+    """The words of the search that led here."""
     row: str = ""
     turn: str = ""
     handle: str = ""
+    seq: int | None = None
+    sha256: str = ""
     cursor: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
 
 
@@ -43,6 +63,10 @@ class _Page:
     start: int
     total: int
     size: int = _PAGE
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.rows)
 
 
 def _keyed(rows: list[Row], prefix: str = "") -> list[tuple[str, Row]]:
@@ -62,6 +86,22 @@ def _has_seq(row: Row, seq: int) -> bool:
     return any(step.seq == seq for step in row.steps or [row])
 
 
+def _hidden_version(task_id: str, view: View) -> list[Row]:
+    """The user's side at a point of the past, unless that is on today's branch."""
+    if view.at_seq is None and view.seen_by is None:
+        return []
+    return [
+        Row(convert(message, Message | None), convert(call, ToolCall | None), [], [], *why)
+        for message, call, *why in select(_VERSION, task_id, *astuple(view))
+    ]
+
+
+def _stamp(cursor: int, subtasks: list[Subtask], turns: list[Turn]) -> str:
+    """A spawn and a lapse add nothing to the task's log, so its cursor is not enough."""
+    rest = ascii([subtasks, [(turn.entry.turn_id, turn.state) for turn in turns]])
+    return f"{cursor}_{crc32(rest.encode())}"
+
+
 class _Conversation:
     """What the templates know of the task that a request names."""
 
@@ -71,7 +111,9 @@ class _Conversation:
         self.id, self.focus = self.asked.id, self.asked.focus or self.view.seen_by
         self.store = store()
         require_own(self.store, self.id)
-        self.rows = _keyed(compare(self.store, self.id, self.view))
+        version = _hidden_version(self.id, self.view)
+        self.old_turns = {row.message.turn_id for row in version if row.message}
+        self.rows = _keyed(compare(self.store, self.id, self.view, version))
         self.subtasks: dict[str, list[Subtask]] = defaultdict(list)
         for subtask in self.store.subtasks(self.id):
             self.subtasks[subtask.call].append(subtask)
@@ -82,6 +124,8 @@ class _Conversation:
     def page(self, rows: list[tuple[str, Row]], *, from_end: bool) -> _Page:
         last_page = max(len(rows) - _PAGE, 0)
         start = self.asked.start
+        if self.asked.grow and start is not None and start < len(rows):
+            return _Page(rows[start : start + _GROWN_PAGE], start, len(rows))
         if start is None and (focus := self.focus):
             near = (n - _PAGE // 2 for n, (_, row) in enumerate(rows) if _has_seq(row, focus))
             start = next(near, None)
@@ -105,17 +149,54 @@ class _Conversation:
         if not row.message or row.message.role != "user":
             return []
         versions = self.store.versions(self.id, row.message.turn_id)
+        if self.old_turns:
+            versions = [Version(one.turn_id, one.turn_id in self.old_turns) for one in versions]
         return versions if len(versions) > 1 else []
 
-    def cursor(self) -> int:
-        return self.store.changes(self.id).cursor
+    def outcomes(self, rows: list[tuple[str, Row]]) -> dict[str, tuple[Any, Any, bool]]:
+        """By a reply's row: how it went, its usage, and whether the row is the reply's first."""
+        seqs = {key: row.seq for key, row in rows if row.is_reply}
+        went = {one.seq: one for one in select(_OUTCOMES, list(set(seqs.values())), self.id)}
+        last_seqs = [one.last_seq for one in went.values()]
+        costs = {one.seq: one for one in select(_COSTS, self.id, last_seqs)}
+        found, before = {}, None
+        for key, seq in seqs.items():
+            last = went[seq].last_seq or seq
+            found[key], before = (went[seq], costs.get(last), last != before), last
+        return found
+
+    def failure(self, notice: Message) -> Any:
+        return self.store.events(self.id, notice.seq - 1, max_rows=1)[0].data
+
+    def postponed_because(self) -> Any:
+        data = last_data(self.id, "delivery_postponed")
+        return data.get("reason") if isinstance(data, dict) else None
+
+    @cached_property
+    def turns(self) -> dict[str, Turn]:
+        return {turn.entry.turn_id: turn for turn in unfinished(self.id)}
+
+    def stamp(self) -> str:
+        cursor = self.store.changes(self.id).cursor
+        return _stamp(cursor, self.store.subtasks(self.id), list(self.turns.values()))
+
+
+def _facts(task_id: str, view: View) -> RequestFacts | None:
+    return store().explain_reply(task_id, view.seen_by) if view.seen_by else None
 
 
 @pages.get("")
 def page() -> str:
     task = _Conversation()
-    title = titles([task.id]).get(task.id)
-    return render_template("task.html", task=task, title=title, formats=get_args(Format))
+    parent = parent_of(task.id)
+    return render_template(
+        "task.html",
+        task=task,
+        parent=parent,
+        titles=titles([task.id, parent or task.id]),
+        facts=_facts(task.id, task.view),
+        formats=get_args(Format),
+    )
 
 
 @pages.get("/rows")
@@ -136,19 +217,23 @@ def whole() -> str:
     return render_template("whole.html", task=task, row=task.named_row())
 
 
-@pages.get("/cursor")
-def cursor() -> ResponseReturnValue:
-    """What the page polls. It differs from the cursor given if anything has changed."""
+@pages.get("/stamp")
+def stamp() -> ResponseReturnValue:
+    """What the page polls. It differs from the page's own if anything has changed."""
     asked = arguments(_Asked)
-    return Response(str(store().feed(asked.id, asked.cursor).cursor), mimetype="text/plain")
+    cursor = store().feed(asked.id, asked.cursor).cursor
+    text = _stamp(cursor, store().subtasks(asked.id), unfinished(asked.id))
+    return Response(text, mimetype="text/plain")
 
 
 @pages.get("/request")
-def request_json() -> ResponseReturnValue:
-    task_id = arguments(_Asked).id
+def request_json() -> str:
+    task_id, view = arguments(_Asked).id, arguments(View)
     require_own(store(), task_id)
-    text = json.dumps(arguments(View).context(store(), task_id), indent=2, ensure_ascii=False)
-    return Response(text.encode(errors="backslashreplace"), mimetype="application/json")
+    context = view.context(store(), task_id)
+    text = json.dumps(context, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    back = url_for(".page", id=task_id, **asdict(view))
+    return render_template("request.html", id=task_id, back=back, text=text, exact=context.exact)
 
 
 @pages.get("/version")
@@ -158,15 +243,31 @@ def version() -> ResponseReturnValue:
     (last,) = select(_LAST_MESSAGE_OF_TURN, asked.id, asked.turn)
     if last.seq is None:
         raise NotFound(f"there is no message in turn {asked.turn}")
-    return redirect(url_for(".page", id=asked.id, at_seq=last.seq, focus=asked.focus))
+    is_shown = Version(asked.turn, True) in store().versions(asked.id, asked.turn)
+    at_seq = None if is_shown else last.seq
+    return redirect(url_for(".page", id=asked.id, at_seq=at_seq, focus=last.first))
+
+
+def _download(name: str | None, media_type: str | None, content: bytes) -> ResponseReturnValue:
+    """Always a download, which an <img> can still draw: the bytes and type came from a user."""
+    name = "".join(filter(str.isprintable, name or "")) or "attachment"
+    if "." not in name:
+        name += guess_extension(media_type or "") or ""
+    served_as = media_type if media_type in PICTURES else "application/octet-stream"
+    return send_file(BytesIO(content), served_as, as_attachment=True, download_name=name)
 
 
 @pages.get("/attachment")
 def attachment() -> ResponseReturnValue:
-    """Always a download: the bytes and their type came from a user."""
     asked = arguments(_Asked)
-    found = store().attachment(asked.id, asked.handle)
-    name = "".join(filter(str.isprintable, found.name or "")) or "attachment"
-    return send_file(
-        BytesIO(found.content), "application/octet-stream", as_attachment=True, download_name=name
-    )
+    return _download(*astuple(store().attachment(asked.id, asked.handle)))
+
+
+@pages.get("/media")
+def media() -> ResponseReturnValue:
+    """An image or file on the model's side."""
+    asked = arguments(_Asked)
+    query = "SELECT * FROM turnlog.request_media(%s, %s, %s::int) WHERE content IS NOT NULL"
+    for found in select(query, asked.id, asked.sha256, asked.seq):
+        return _download(*found)
+    raise NotFound("the conversation has no such image or file")

@@ -1,5 +1,6 @@
 """What a request reads: its arguments, and one read-only snapshot of the database."""
 
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,13 +69,36 @@ def store() -> Store:
 
 
 def select(query: str, *values: Any) -> list[Any]:
-    """Rows of the public views, as named tuples."""
+    """Rows of the public views and functions, as named tuples."""
     return _connection().cursor(row_factory=namedtuple_row).execute(query, values).fetchall()
+
+
+def now() -> datetime:
+    """The database's clock, by which leases lapse."""
+    moment: datetime = select("SELECT now()")[0].now
+    return moment.astimezone(UTC)
 
 
 def titles(task_ids: list[str]) -> dict[str, str]:
     query = "SELECT task_id, title FROM turnlog.tasks WHERE task_id = ANY (%s) AND title <> ''"
     return dict(select(query, task_ids))
+
+
+def last_data(task_id: str, event_type: str) -> Any:
+    """The data of the task's last event of a type, if there is one."""
+    query = """
+        SELECT data FROM turnlog.trace_events
+        WHERE task_id = %s AND event_type = %s AND tenant = turnlog.current_tenant()
+        ORDER BY seq DESC LIMIT 1
+    """
+    return next((row.data for row in select(query, task_id, event_type)), None)
+
+
+def parent_of(task_id: str) -> str | None:
+    """The task that spawned a sub-agent's."""
+    parent: str | None = (last_data(task_id, "spawned") or {}).get("parent")
+    is_child = parent and any(one.task_id == task_id for one in store().subtasks(parent))
+    return parent if is_child else None
 
 
 def arguments(kind: type[T]) -> T:

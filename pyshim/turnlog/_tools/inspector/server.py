@@ -16,8 +16,8 @@ from werkzeug.exceptions import Forbidden, HTTPException
 
 from turnlog import InvalidInput, NotFound, TaskErased, TurnlogError
 from turnlog._tools.cli.terminal import counted, inert
-from turnlog._tools.comparison import as_json
-from turnlog._tools.inspector import conversation, overviews, reading
+from turnlog._tools.comparison import RECONSTRUCTION, as_json, how_made, what_was_shared
+from turnlog._tools.inspector import conversation, overviews, reading, text
 
 _HOST = "127.0.0.1"
 _HEADERS = {
@@ -53,12 +53,18 @@ def _refusal(error: HTTPException) -> ResponseReturnValue:
     return Response(error.description, error.code, mimetype="text/plain")
 
 
+def _is_any(error: Exception, *kinds: type[Exception]) -> bool:
+    """The store raises turnlog's errors, and a plain query psycopg's with the same codes."""
+    codes = [code for kind in kinds if issubclass(kind, TurnlogError) for code in kind.sqlstates]
+    return isinstance(error, kinds) or getattr(error, "sqlstate", None) in codes
+
+
 def _error_page(error: Exception) -> ResponseReturnValue:
     # PostgreSQL's details may quote a payload.
     cause = error.diag.message_primary if isinstance(error, psycopg.Error) else None
-    if isinstance(error, NotFound | TaskErased):
+    if _is_any(error, NotFound, TaskErased):
         status = 404
-    elif isinstance(error, InvalidInput | msgspec.ValidationError | psycopg.DataError):
+    elif _is_any(error, InvalidInput, msgspec.ValidationError, psycopg.DataError):
         status = 400
     else:
         status = 503
@@ -76,7 +82,10 @@ def _application(database: reading.Database, token: str, port: int) -> Flask:
     app.extensions["turnlog"] = database
     app.jinja_options = {"finalize": _spelled_out, "trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(counted=counted, as_json=as_json, number="{:,}".format)
-    app.jinja_env.globals["tenant"] = database.tenant
+    app.jinja_env.filters.update(indented=text.indented, split_at_terms=text.split_at_terms)
+    app.jinja_env.filters.update(how_made=how_made, what_was_shared=what_was_shared)
+    app.jinja_env.globals.update(tenant=database.tenant, RECONSTRUCTION=RECONSTRUCTION)
+    app.jinja_env.globals.update(PICTURES=conversation.PICTURES)
     # A browser shares cookies among the ports of a host.
     app.before_request(lambda: _admit(token, f"turnlog_{port}"))
     app.after_request(_with_headers)

@@ -50,13 +50,16 @@ async function fill(container) {
 }
 
 async function catchUp(marker) {
+  const { poll, stamp, stay, follow } = marker.dataset;
   const container = marker.parentElement;
-  const cursor = await get(`${marker.dataset.poll}&cursor=${marker.dataset.cursor}`);
-  if (cursor === marker.dataset.cursor) return;
+  const latest = await get(`${poll}&cursor=${stamp.split("_")[0]}`);
+  if (latest === stamp || !marker.isConnected || container.ariaBusy) return;
   const atEnd = scrollY > 0 && innerHeight + scrollY >= document.body.scrollHeight - 40;
+  const follows = follow && atEnd && !container.closest("details");
+  container.dataset.source = follows ? follow : stay;
   await fill(container);
-  container.querySelector(":scope > [data-poll]").dataset.cursor = cursor;
-  if (atEnd) scrollTo(0, document.body.scrollHeight);
+  container.querySelector(":scope > [data-poll]").dataset.stamp = latest;
+  if (follows) scrollTo(0, document.body.scrollHeight);
 }
 
 async function poll() {
@@ -66,19 +69,36 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
-const showFocus = (within) => within.querySelector(".focus")?.scrollIntoView({ block: "center" });
+const showFocus = (within) =>
+  (within.querySelector(".focus mark") ?? within.querySelector(".focus"))?.scrollIntoView({ block: "center" });
 
 function unfold(fold) {
   fill(contentOf(fold)).then(() => showFocus(fold), report);
 }
 
+async function copy(button) {
+  const text = button.closest(".bubble").querySelector(".text").textContent;
+  button.textContent = await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not copied");
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
+function showSize(image) {
+  if (image.matches?.(".file img") && image.naturalWidth) {
+    image.parentElement.dataset.size = `${image.naturalWidth} × ${image.naturalHeight}`;
+  }
+}
+
+document.addEventListener("load", ({ target }) => showSize(target), true);
 document.addEventListener("toggle", ({ target }) => target.open && unfold(target), true);
 
 document.addEventListener("click", ({ target }) => {
   if (target.dataset.turnTo) {
     const container = target.closest("[data-source]");
     container.dataset.source = target.dataset.turnTo;
-    fill(container).then(() => container.scrollIntoView(), report);
+    container.ariaBusy = true;
+    fill(container).then(() => container.scrollIntoView(), report).finally(() => (container.ariaBusy = null));
+  } else if (target.matches(".copy")) {
+    copy(target);
   } else if (!target.closest("a") && getSelection().isCollapsed) {
     target.closest(".reply")?.querySelector(".request").click();
   }
@@ -87,6 +107,7 @@ document.addEventListener("click", ({ target }) => {
 if (document.querySelector("[data-poll]")) {
   for (const row of document.querySelectorAll("[data-key]")) asServed.set(row, row.outerHTML);
   document.querySelectorAll("details[open]").forEach(unfold);
+  [...document.images].forEach(showSize);
   showFocus(document);
   poll();
 }
