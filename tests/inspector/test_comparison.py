@@ -131,6 +131,8 @@ def test_show_explains_the_past_and_a_replys_request(store, dsn):
     assert "last_turns 2" in seen and "reconstruction" not in seen
     assert "reconstruction" in show("show", "trip", "--seen-by", 6).stdout
     assert "[reply]" in seen and "by the way" not in seen
+    old = show("show", "trip", "--at", 11).stdout
+    assert old.count("For lunch or for dinner?") == 2 and "dinner tonight" not in old
     assert "no reply at seq 3" in show("show", "trip", "--seen-by", 3, exit_code=2).stderr
     assert "--seen-by" in show("show", "trip", "--seen-by", seq, "--at", 4, exit_code=2).stderr
 

@@ -8,7 +8,7 @@ from turnlog import Store
 from turnlog._tools.cli import database, options
 from turnlog._tools.cli.tasks import require_own
 from turnlog._tools.cli.views import print_facts, print_views
-from turnlog._tools.comparison import View, compare
+from turnlog._tools.comparison import View, compare, hidden_version
 
 
 @click.command()
@@ -35,8 +35,8 @@ def show(task: str, full: bool, **chosen: Any) -> None:
         raise click.UsageError("--seen-by has the reply's own format, window and point in time")
     store = Store(connection := database.snapshot(), database.tenant())
     require_own(store, task)
-    rows = compare(store, task, view)
     facts = store.explain_reply(task, view.seen_by) if view.seen_by else None
+    rows = compare(store, task, view, hidden_version(connection, task, view, store.tenant))
     connection.rollback()  # A pager may keep the command waiting for hours.
     if facts:
         print_facts(facts)

@@ -2,6 +2,7 @@
 
 from turnlog._tools.comparison.facts import RECONSTRUCTION, how_made, what_was_shared
 from turnlog._tools.comparison.rows import Piece, Row, View, as_json, compare
+from turnlog._tools.comparison.versions import hidden_version
 
 __all__ = [
     "RECONSTRUCTION",
@@ -10,6 +11,7 @@ __all__ = [
     "View",
     "as_json",
     "compare",
+    "hidden_version",
     "how_made",
     "what_was_shared",
 ]

@@ -11,12 +11,20 @@ from zlib import crc32
 
 from flask import Blueprint, Response, redirect, render_template, send_file, url_for
 from flask.typing import ResponseReturnValue
-from msgspec import Meta, convert
+from msgspec import Meta
 
-from turnlog import Format, Message, NotFound, RequestFacts, Subtask, ToolCall, Version
+from turnlog import Format, Message, NotFound, RequestFacts, Subtask, Version
 from turnlog._tools.cli.tasks import require_own
-from turnlog._tools.comparison import Row, View, compare
-from turnlog._tools.inspector.reading import arguments, last_data, parent_of, select, store, titles
+from turnlog._tools.comparison import Row, View, compare, hidden_version
+from turnlog._tools.inspector.reading import (
+    arguments,
+    connection,
+    last_data,
+    parent_of,
+    select,
+    store,
+    titles,
+)
 from turnlog._tools.inspector.turns import Turn, unfinished
 
 pages = Blueprint("conversation", __name__, url_prefix="/task")
@@ -25,11 +33,6 @@ PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """The types that a page may draw. They can hold no script."""
 _PAGE = 100
 _GROWN_PAGE = 500
-_VERSION = """
-    SELECT * FROM turnlog.explain_version(%s, format => %s, last_turns => %s::int,
-        max_bytes => %s::int, step => %s::int, max_tokens => %s::int, at_seq => %s::int,
-        seen_by => %s::int)
-"""
 _OUTCOMES = "SELECT * FROM unnest(%s::int[]) AS seq, turnlog.reply_outcome(%s, seq)"
 _COSTS = "SELECT * FROM turnlog.usage WHERE task_id = %s AND seq = ANY (%s::int[])"
 _LAST_MESSAGE_OF_TURN = """
@@ -86,16 +89,6 @@ def _has_seq(row: Row, seq: int) -> bool:
     return any(step.seq == seq for step in row.steps or [row])
 
 
-def _hidden_version(task_id: str, view: View) -> list[Row]:
-    """The user's side at a point of the past, unless that is on today's branch."""
-    if view.at_seq is None and view.seen_by is None:
-        return []
-    return [
-        Row(convert(message, Message | None), convert(call, ToolCall | None), [], [], *why)
-        for message, call, *why in select(_VERSION, task_id, *astuple(view))
-    ]
-
-
 def _stamp(cursor: int, subtasks: list[Subtask], turns: list[Turn]) -> str:
     """A spawn and a lapse add nothing to the task's log, so its cursor is not enough."""
     rest = ascii([subtasks, [(turn.entry.turn_id, turn.state) for turn in turns]])
@@ -111,7 +104,7 @@ class _Conversation:
         self.id, self.focus = self.asked.id, self.asked.focus or self.view.seen_by
         self.store = store()
         require_own(self.store, self.id)
-        version = _hidden_version(self.id, self.view)
+        version = hidden_version(connection(), self.id, self.view)
         self.old_turns = {row.message.turn_id for row in version if row.message}
         self.rows = _keyed(compare(self.store, self.id, self.view, version))
         self.subtasks: dict[str, list[Subtask]] = defaultdict(list)

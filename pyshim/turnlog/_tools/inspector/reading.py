@@ -46,13 +46,13 @@ def _database() -> Database:
     return database
 
 
-def _connection() -> psycopg.Connection[Any]:
+def connection() -> psycopg.Connection[Any]:
     if "connection" not in g:
         g.connection = _database().pool.getconn()
         g.connection.execute("SET LOCAL statement_timeout = '60s'")
         serve(g.connection, _database().tenant)
-    connection: psycopg.Connection[Any] = g.connection
-    return connection
+    held: psycopg.Connection[Any] = g.connection
+    return held
 
 
 def release(_: BaseException | None) -> None:
@@ -65,12 +65,12 @@ def release(_: BaseException | None) -> None:
 
 
 def store() -> Store:
-    return Store(_connection(), _database().tenant)
+    return Store(connection(), _database().tenant)
 
 
 def select(query: str, *values: Any) -> list[Any]:
     """Rows of the public views and functions, as named tuples."""
-    return _connection().cursor(row_factory=namedtuple_row).execute(query, values).fetchall()
+    return connection().cursor(row_factory=namedtuple_row).execute(query, values).fetchall()
 
 
 def now() -> datetime:
