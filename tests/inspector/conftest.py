@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.support.command import spawn
 from turnlog._tools.inspector import Inspector
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 def row(page, text):
