@@ -61,17 +61,12 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.explain(
-    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
-    step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL, max_tokens int DEFAULT NULL,
-    bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL, limits json DEFAULT NULL
-) RETURNS TABLE ("position" bigint, seq int, turn_id text, role text, sent boolean, reason text, explanation text)
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Each row of the transcript that is not among the hidden, and what becomes of it in a frame.
+CREATE FUNCTION turnlog._explained_lines(f turnlog.frame, hidden int8multirange)
+RETURNS TABLE ("position" bigint, seq int, turn_id text, role text, sent boolean, reason text, explanation text)
+LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_variable
 DECLARE
-    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
-    f turnlog.frame := turnlog._fitted(turnlog._frame_of(head, format,
-        ROW(last_turns, max_bytes, step, max_tokens, bytes_per_token, NULL), at_seq, seen_by), limits, NULL);
     task text := f.task_id;
     wanted text := f.format;
 BEGIN
@@ -89,8 +84,24 @@ BEGIN
           FROM turnlog._gated_transcript t, LATERAL (
               SELECT l.step, l.media, l.format, l.data FROM turnlog.trace_events l
               WHERE l.task_id = task AND l.seq = coalesce(t.message_seq, t.seq) OFFSET 0) e
-          WHERE t.task_id = task AND turnlog._is_visible(t.status) AND NOT t.position <@ head.hidden) r
+          WHERE t.task_id = task AND turnlog._is_visible(t.status) AND NOT t.position <@ hidden) r
     ORDER BY r.position;
+END
+$$;
+
+CREATE FUNCTION turnlog.explain(
+    task_id text, format text DEFAULT NULL, last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL,
+    step int DEFAULT NULL, tenant text DEFAULT NULL, at_seq int DEFAULT NULL, max_tokens int DEFAULT NULL,
+    bytes_per_token real DEFAULT NULL, seen_by int DEFAULT NULL, limits json DEFAULT NULL
+) RETURNS TABLE ("position" bigint, seq int, turn_id text, role text, sent boolean, reason text, explanation text)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    head turnlog.task_heads := turnlog._read_head(task_id, tenant);
+    f turnlog.frame := turnlog._fitted(turnlog._frame_of(head, format,
+        ROW(last_turns, max_bytes, step, max_tokens, bytes_per_token, NULL), at_seq, seen_by), limits, NULL);
+BEGIN
+    RETURN QUERY SELECT * FROM turnlog._explained_lines(f, head.hidden);
 END
 $$;
 

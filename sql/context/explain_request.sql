@@ -10,10 +10,15 @@ CREATE TYPE turnlog.request_part AS (
     kind        text,    -- instructions, tools, text, media, call, result, reasoning or other
     name        text,    -- of the tool, or the file
     text        text,    -- the words, the arguments or the result, as sent
-    media       json,    -- of each image or file: its type, media_type, name and bytes, and its url unless it is inline
+    media       json,    -- of each image or file: its type, media_type, name, bytes, and url or, if inline, sha256
     reason      text,    -- its repair, why it is not sent, or why the user does not see it
     explanation text
 );
+
+-- Names inline media, for request_media.
+CREATE FUNCTION turnlog._url_sha256(url text) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN starts_with(url, 'data:') THEN encode(sha256(convert_to(url, 'UTF8')), 'hex') END;
 
 CREATE FUNCTION turnlog._described_media(media turnlog.media[]) RETURNS json
 LANGUAGE plpgsql STABLE STRICT AS $$
@@ -21,7 +26,7 @@ BEGIN
     RETURN (SELECT json_strip_nulls(json_agg(json_build_object(
                 'type', m.type, 'media_type', turnlog._media_type(m.url), 'name', m.name, 'file_id', m.file_id,
                 'bytes', octet_length(rtrim(turnlog._inline_base64(m.url), '=')) * 3 / 4,
-                'url', CASE WHEN NOT starts_with(m.url, 'data:') THEN m.url END)))
+                'sha256', turnlog._url_sha256(m.url), 'url', CASE WHEN NOT starts_with(m.url, 'data:') THEN m.url END)))
             FROM unnest(media) m);
 END
 $$;
@@ -71,6 +76,7 @@ BEGIN
     SELECT l.role, l.turn_no, (
         SELECT t.position FROM turnlog.transcript t WHERE t.task_id = task AND t.position = CASE
             WHEN l.role IS NULL THEN l.step ELSE turnlog._own_position(l.role, l.turn_no, l.seq, l.row_position) END
+          AND turnlog._is_visible(t.status)
     ) AS position INTO e FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq = told.seq;
     told.position := CASE WHEN part.kind IN ('text', 'media') THEN e.position END;
     IF part.ref IS NOT NULL THEN

@@ -36,6 +36,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
     *("proceed", "postpone", "retry", "wake", "hand_off"),
     *("seen", "explain", "explain_request", "explain_reply"),
+    *("explain_version", "reply_outcome", "request_media"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),
     *("fail_json", "compact_json", "pop", "clear", "export", "configure", "configured"),
     *(

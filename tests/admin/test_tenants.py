@@ -86,6 +86,14 @@ def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argum
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     acme.append("t", user([image]))
     arguments["handle"] = acme.messages("t")[-1].attachments[0]["handle"]
+    acme.append("pictured", user([image]))
+    (sent,) = acme.explain_request("pictured")
+    hidden = acme.append("versioned", user("Hi"))
+    acme.regenerate("versioned", hidden.turn_id)
+    own_arguments = {
+        "request_media": {"task_id": "pictured", "seq": 1, "sha256": sent.media[0]["sha256"]},
+        "explain_version": {"task_id": "versioned", "at_seq": hidden.seq},
+    }
     tried = [f for f in functions(db) if role in f.roles and "tenant" in f.parameters]
     before = contents(db)
 
@@ -98,6 +106,7 @@ def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argum
                 (task, None) if "task_id" in function.parameters[function.required :] else (task,)
             ):
                 given = arguments | {"task_id": task_id, "tenant": argument}
+                given |= own_arguments.get(function.name, {})
                 own = outcome(connection, function.call(given | {"tenant": "acme"}))
                 absent = outcome(
                     connection, function.call(given | {"task_id": "absent", "tenant": "initech"})

@@ -78,6 +78,7 @@ def sample_arguments(task, filled):
         "data": "{}",
         "events": '[{"event_type": "record", "meta": {"key": "k"}}]',
         "handle": "1.1",
+        "sha256": "0",
         "note": "Follow up.",
         "owner": "owner",
     }
