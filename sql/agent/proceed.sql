@@ -4,7 +4,7 @@ CREATE TYPE turnlog.next_action AS (
     action text, reason text,
     task_id text, turn_id text, attempt int, tenant text, claims int, lease_until timestamptz, meta json,
     traceparent text, alone boolean,
-    calls json, context json, replaces int, next_cursor text, seq int
+    calls json, context json, replaces int, next_cursor text, seq int, tokens int
 );
 
 COMMENT ON TYPE turnlog.next_action IS
@@ -167,7 +167,8 @@ $$;
 CREATE FUNCTION turnlog.proceed(
     task_id text, turn_id text, attempt int, format text DEFAULT NULL, cursor text DEFAULT NULL,
     last_turns int DEFAULT NULL, max_bytes int DEFAULT NULL, step int DEFAULT NULL, max_tokens int DEFAULT NULL,
-    bytes_per_token real DEFAULT NULL, max_steps int DEFAULT NULL, done boolean DEFAULT false, tenant text DEFAULT NULL
+    bytes_per_token real DEFAULT NULL, max_steps int DEFAULT NULL, done boolean DEFAULT false, tenant text DEFAULT NULL,
+    limits json DEFAULT NULL
 ) RETURNS turnlog.next_action
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -184,18 +185,18 @@ BEGIN
     IF todo.action IS NOT NULL THEN
         RETURN todo;
     END IF;
-    SELECT c.context, c.replaces, c.next_cursor, c.seq, c.awaits_reply
-    INTO todo.context, todo.replaces, todo.next_cursor, todo.seq, awaits_reply
+    SELECT c.context, c.replaces, c.next_cursor, c.seq, c.tokens, c.awaits_reply
+    INTO todo.context, todo.replaces, todo.next_cursor, todo.seq, todo.tokens, awaits_reply
     FROM turnlog.context_since(task_id, cursor => cursor, format => format, last_turns => last_turns,
         max_bytes => max_bytes, step => step, max_tokens => max_tokens, bytes_per_token => bytes_per_token,
-        tenant => tenant) c;
+        limits => limits, tenant => tenant) c;
     failure := CASE WHEN NOT awaits_reply THEN NULL
                     WHEN turnlog._replied_nothing(so_far.turn) THEN 'empty'
                     WHEN turnlog._is_out_of_steps(so_far.turn, todo.seq, coalesce(max_steps, 500)) THEN 'max_steps' END;
     todo.action := CASE WHEN failure IS NOT NULL THEN 'stop' WHEN awaits_reply THEN 'reply' ELSE 'complete' END;
     IF failure IS NOT NULL THEN
         PERFORM turnlog.fail(task_id, todo.turn_id, todo.attempt, 'model', failure, tenant => tenant);
-        SELECT 'failed', NULL, NULL INTO todo.reason, todo.context, todo.next_cursor;
+        SELECT 'failed', NULL, NULL, NULL INTO todo.reason, todo.context, todo.next_cursor, todo.tokens;
     END IF;
     RETURN todo;
 END

@@ -7,10 +7,11 @@ from datetime import datetime
 from typing import Any
 
 from turnlog._operations.base import Base, Duration, operation
+from turnlog._operations.context import Trailer, assembled
 from turnlog._operations.statement import Statement, query
 from turnlog._operations.traces import current_traceparent
 from turnlog._shared.codec import decoder
-from turnlog.models import Action, Claim, Context, Format, Next, OpenCall, Receipt
+from turnlog.models import Action, Claim, Context, Format, Limits, Next, OpenCall, Receipt
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,19 +32,20 @@ class _Row:
     replaces: int | None
     next_cursor: str | None
     seq: int | None
+    tokens: int | None
 
 
 def _context(row: _Row, fragment: dict[str, Any], held: Context | None) -> Context:
     *_, key = fragment  # the list comes last
-    messages = fragment[key]
-    if held is not None and row.replaces is not None:
-        fragment = held.received
-        messages = fragment[key][: len(fragment[key]) - row.replaces] + messages
-    context = Context(fragment, **{key: messages})
-    context.received = {**fragment, key: list(messages)}
-    context.seq, context.cursor = row.seq or 0, row.next_cursor
-    context.awaits_reply = row.action == "reply"
-    return context
+    trailer = Trailer(
+        key,
+        row.seq or 0,
+        awaits_reply=row.action == "reply",
+        replaces=row.replaces,
+        cursor=row.next_cursor,
+        tokens=row.tokens,
+    )
+    return assembled(fragment, fragment[key], trailer, held)
 
 
 def _next(text: bytes, held: Context | None) -> Next:
@@ -71,6 +73,7 @@ class Loop(Base):
         step: int | None = None,
         max_tokens: int | None = None,
         bytes_per_token: float | None = None,
+        limits: Limits | None = None,
         max_steps: int | None = None,
         done: bool = False,
     ) -> Statement[Next]:
@@ -86,6 +89,7 @@ class Loop(Base):
             "step": step,
             "max_tokens": max_tokens,
             "bytes_per_token": bytes_per_token,
+            "limits": limits,
             "max_steps": max_steps,
             "done": done,
             "tenant": self.tenant,
