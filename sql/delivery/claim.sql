@@ -7,18 +7,34 @@ COMMENT ON TYPE turnlog.claim IS
     'A turn to answer, with its question''s meta. alone: it may be what kills its workers, so run no other beside it.';
 
 -- A turn that kills its worker takes the others in that process with it. So after two lapses, or before its last,
--- each runs alone, and only that one goes on to fail.
+-- each runs alone, and only that one goes on to fail. A holder that gave its lease up was alive, so that is no sign.
+CREATE FUNCTION turnlog._must_run_alone(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+    since int := coalesce(turn.retried_seq, turn.seq);
+    is_last boolean := turn.lapses + 1 >= turnlog._max_attempts((turnlog._event_at(task, turn.attempt)).data);
+BEGIN
+    IF turn.lapses < 2 AND NOT is_last THEN
+        RETURN false;
+    END IF;
+    RETURN (SELECT count(*) >= CASE WHEN is_last THEN 1 ELSE 2 END FROM turnlog.trace_events e
+            WHERE e.task_id = task AND e.seq > since AND e.seq < turn.attempt AND e.turn_no = turn.turn_no
+              AND e.event_type = 'delivery_expired' AND e.attempt IS NULL);
+END
+$$;
+
 CREATE FUNCTION turnlog._claim_of(turn turnlog.turns, tenant text) RETURNS turnlog.claim
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := turn.task_id;
-    taken turnlog.claim := ROW(task, turn.turn_id::text, turn.attempt, tenant, turn.claims, turn.due_at, NULL, NULL,
-                               turn.lapses >= 2);
+    taken turnlog.claim := ROW(
+        task, turn.turn_id::text, turn.attempt, tenant, turn.claims, turn.due_at, NULL, NULL, false);
 BEGIN
     SELECT e.meta, e.traceparent INTO taken.meta, taken.traceparent FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq = turn.seq;
-    IF turn.lapses = 1 THEN
-        taken.alone := turnlog._max_attempts((turnlog._event_at(task, turn.attempt)).data) = 2;
+    IF turn.lapses > 0 THEN
+        taken.alone := turnlog._must_run_alone(turn);
     END IF;
     RETURN taken;
 END
