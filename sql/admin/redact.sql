@@ -94,6 +94,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     waiting record := turnlog._lock_waiting_parent(task_id);
+    parent turnlog.task_heads := waiting.parent;
     head turnlog.task_heads := turnlog._lock_task(task_id, NULL);
     target turnlog.trace_events := turnlog._event_at(task_id, seq);
     targets int[];
@@ -120,7 +121,8 @@ BEGIN
     scrubbed := turnlog._redact_events(head, targets, sought);
     scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
     scrubbed := scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
-    report := turnlog._event_at(head.parent_task, (turnlog._find_call(waiting.parent, waiting.call)).result_seq);
+    parent.hidden := '{}'; -- a version that is not shown holds it too
+    report := turnlog._event_at(head.parent_task, (turnlog._find_call(parent, waiting.call)).result_seq);
     IF turnlog._repeats(turnlog._words_of(report), sought.words, may_be_extract => false) THEN
         scrubbed := scrubbed + turnlog.redact(head.parent_task, report.seq);
     END IF;

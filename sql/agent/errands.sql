@@ -17,6 +17,17 @@ BEGIN
 END
 $$;
 
+-- Whether a result that is still to come will open another turn.
+CREATE FUNCTION turnlog._awaits_late_results(head turnlog.task_heads) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM turnlog._unanswered_calls(head.task_id, range_merge(turnlog._every_position())) c
+        WHERE c.handed_seq IS NOT NULL AND NOT c.step <@ head.hidden
+          AND (turnlog._turn_at(c.task_id, turnlog._turn_of(c.step))).delivery_status = 'completed');
+END
+$$;
+
 -- Both tasks are locked. Of a failure, the parent's model is told what the child's would be.
 CREATE FUNCTION turnlog._report_to_parent(child turnlog.task_heads) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -27,6 +38,8 @@ DECLARE
 BEGIN
     IF turn.ending IS NULL AND turn.turn_no > 0 OR EXISTS (SELECT 1 FROM turnlog._queued_turns q WHERE q.task_id = task)
     THEN
+        RETURN;
+    ELSIF turn.ending = 'completed' AND turnlog._awaits_late_results(child) THEN
         RETURN;
     END IF;
     PERFORM turnlog._answer_if_open(turnlog._lock_task(child.parent_task, NULL), child.parent_call, CASE turn.ending

@@ -27,14 +27,27 @@ BEGIN
 END
 $$;
 
+-- The handle of the call that an event handed off.
+CREATE FUNCTION turnlog._handed_call(handed turnlog.trace_events) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := handed.task_id;
+    made_at int := turnlog._ref_seq(handed.answers[1]);
+BEGIN
+    RETURN (SELECT turnlog._call_handle(c.key, c.seq, c.part_no) FROM turnlog.calls c
+            WHERE c.task_id = task AND c.seq = made_at AND c.handed_seq = handed.seq);
+END
+$$;
+
 -- The sub-agent to which an event handed its call, if any.
 CREATE FUNCTION turnlog._awaited_child(handed turnlog.trace_events) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    call text := turnlog._handed_call(handed);
     child turnlog.task_heads;
 BEGIN
     FOR child IN SELECT * FROM turnlog._children_of(handed.task_id) LOOP
-        IF child.parent_waits AND handed.event_id = 'turnlog.hand_off:' || child.parent_call THEN
+        IF child.parent_waits AND child.parent_call = call THEN
             RETURN child.task_id;
         END IF;
     END LOOP;
@@ -45,7 +58,7 @@ $$;
 CREATE FUNCTION turnlog._time_out(head turnlog.task_heads, handed turnlog.trace_events, child text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF turnlog._answer_if_open(head, split_part(handed.event_id, ':', 2),
+    IF turnlog._answer_if_open(head, turnlog._handed_call(handed),
            'This tool call timed out. No result has come, and it may have run.', true) AND child IS NOT NULL THEN
         PERFORM turnlog._cancel_unfinished(member) FROM unnest(turnlog._lock_family(child)) AS member;
     END IF;

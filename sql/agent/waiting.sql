@@ -16,6 +16,14 @@ BEGIN
 END
 $$;
 
+-- Whether a call of the turn was handed off, and has no result yet.
+CREATE FUNCTION turnlog._awaits_results(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c WHERE c.handed_seq IS NOT NULL);
+END
+$$;
+
 -- Whether these calls are the last of a turn's that were handed off.
 CREATE FUNCTION turnlog._are_last_handed(turn turnlog.turns, settled bigint[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -69,12 +77,17 @@ $$;
 
 -- A turn that waits for approval holds up the later ones, until the user asks something new instead of deciding.
 -- A question that was sent before the user could see the request is no answer to it, and nor is a note.
+-- Only a turn that its last decision will requeue holds any up, since no other result updates the task's ready_at.
 -- This reads only projections, since the trigger asks before its event is in the log.
 CREATE FUNCTION turnlog._holds_up_others(turn turnlog.turns) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := turn.task_id;
 BEGIN
+    PERFORM FROM turnlog.calls c WHERE c.task_id = task AND c.seq > turn.seq AND c.asked_seq = turn.moved_seq LIMIT 1;
+    IF NOT FOUND OR turnlog._lacks_question(turn) THEN
+        RETURN false;
+    END IF;
     RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c WHERE turnlog._is_undecided(c)) AND NOT EXISTS (
         SELECT 1 FROM turnlog._queued_turns q
         WHERE q.task_id = task AND q.turn_no > turn.turn_no AND q.seq > turn.moved_seq
@@ -93,12 +106,10 @@ DECLARE
 BEGIN
     FOR turn IN SELECT q.* FROM turnlog._queued_turns q
                 WHERE q.task_id = task AND q.turn_no < next.turn_no AND q.delivery_status = 'waiting' LOOP
+        CONTINUE WHEN turnlog._last_move(turn) NOT IN ('approval_requested', 'delivery_parked');
         turn_id := turn.turn_id;
-        ending := CASE turnlog._last_move(turn) WHEN 'approval_requested' THEN 'turn_cancelled'
-                                                WHEN 'delivery_parked' THEN 'turn_completed' END;
-        IF ending IS NOT NULL THEN
-            RETURN NEXT;
-        END IF;
+        ending := CASE WHEN turnlog._awaits_results(turn) THEN 'turn_completed' ELSE 'turn_cancelled' END;
+        RETURN NEXT;
     END LOOP;
 END
 $$;

@@ -115,6 +115,18 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog._requeued(e turnlog.trace_events, turn turnlog.turns) RETURNS turnlog.trace_events
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF turnlog._lacks_question(turn) THEN
+        RETURN turnlog._end_turn(e, turn, 'cancelled');
+    END IF;
+    e.delivery := 'pending';
+    e.due_at := clock_timestamp();
+    RETURN e;
+END
+$$;
+
 CREATE FUNCTION turnlog._admit_requeue(e turnlog.trace_events, turn turnlog.turns, hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -128,15 +140,11 @@ BEGIN
     ELSIF turnlog._is_live(turn.delivery_status) THEN
         PERFORM turnlog._refuse('wrong_state',
             format('turn %s of task %s is %s, not waiting', turn.turn_id, e.task_id, turn.delivery_status));
-    ELSIF turnlog._lacks_question(turn) THEN
-        RETURN turnlog._end_turn(e, turn, 'cancelled');
-    ELSIF turnlog._is_overtaken(turn, hidden) THEN
+    ELSIF turnlog._is_overtaken(turn, hidden) AND NOT turnlog._lacks_question(turn) THEN
         PERFORM turnlog._refuse('wrong_state',
             format('a turn of task %s after %s has been claimed', e.task_id, turn.turn_id));
     END IF;
-    e.delivery := 'pending';
-    e.due_at := clock_timestamp();
-    RETURN e;
+    RETURN turnlog._requeued(e, turn);
 END
 $$;
 
@@ -177,6 +185,9 @@ BEGIN
         RETURN turnlog._admit_postponement(e, turn);
     ELSIF e.event_type IN ('delivery_suspended', 'delivery_parked') THEN
         e.delivery := 'waiting';
+        IF e.event_type = 'delivery_parked' AND NOT turnlog._awaits_results(turn) THEN -- the last has just come
+            e := turnlog._requeued(e, turn);
+        END IF;
         RETURN turnlog._settle_stream(e, e.turn_no, 'streaming', 'interrupted');
     ELSIF e.event_type = 'delivery_renewed' THEN
         e.delivery := turn.delivery_status;
