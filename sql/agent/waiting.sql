@@ -87,8 +87,10 @@ BEGIN
     PERFORM FROM turnlog.calls c WHERE c.task_id = task AND c.seq > turn.seq AND c.asked_seq = turn.moved_seq LIMIT 1;
     IF NOT FOUND OR turnlog._lacks_question(turn) THEN
         RETURN false;
+    ELSIF NOT EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c WHERE turnlog._is_undecided(c)) THEN
+        RETURN false; -- by itself, or Citus would run it on a worker
     END IF;
-    RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c WHERE turnlog._is_undecided(c)) AND NOT EXISTS (
+    RETURN NOT EXISTS (
         SELECT 1 FROM turnlog._queued_turns q
         WHERE q.task_id = task AND q.turn_no > turn.turn_no AND q.seq > turn.moved_seq
           AND (SELECT t.status <> 'blank' FROM turnlog.transcript t
