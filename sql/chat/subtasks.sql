@@ -119,6 +119,8 @@ DECLARE
     parent turnlog.task_heads := turnlog._lock_existing(task_id, tenant);
     made turnlog.calls := turnlog._required_call(parent, call);
     child turnlog.task_heads;
+    is_new boolean;
+    receipt turnlog.receipt;
 BEGIN
     PERFORM turnlog._check_id('child_task_id', child_task_id);
     IF turnlog._role_of(turnlog._known_format(format), coalesce(message, 'null'), meta) <> 'user' THEN
@@ -127,15 +129,17 @@ BEGIN
         PERFORM turnlog._refuse('invalid_input', 'a timeout goes with wait');
     END IF;
     child := turnlog._lock_task(child_task_id, parent.tenant);
-    IF (child.parent_task, child.parent_call) IS DISTINCT FROM (task_id, call) THEN
+    is_new := (child.parent_task, child.parent_call) IS DISTINCT FROM (task_id, call);
+    IF is_new THEN
         PERFORM turnlog._adopt_child(parent, made, child, wait);
-        IF wait THEN
-            attempt := coalesce(attempt, (turnlog._turn_at(task_id, turnlog._turn_of(made.step))).attempt);
-            PERFORM turnlog.hand_off(task_id, call, attempt, timeout, parent.tenant);
-        END IF;
     END IF;
-    RETURN turnlog._append_opener(child_task_id, message, format, meta, NULL,
+    receipt := turnlog._append_opener(child_task_id, message, format, meta, NULL,
         'turnlog.spawn:' || call || hashtext(task_id), NULL, queued, parent.tenant, traceparent);
+    IF is_new AND wait THEN -- last, so that a timeout that is already over finds the child's turn to cancel
+        attempt := coalesce(attempt, (turnlog._turn_at(task_id, turnlog._turn_of(made.step))).attempt);
+        PERFORM turnlog.hand_off(task_id, call, attempt, timeout, parent.tenant);
+    END IF;
+    RETURN receipt;
 END
 $$;
 

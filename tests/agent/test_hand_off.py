@@ -182,10 +182,11 @@ def test_a_sub_agent_that_ends_while_its_parent_is_locked_reports_afterwards(sto
     assert told(store) == ["Go", "Done"]
 
 
-def test_a_sub_agent_that_runs_out_of_time_is_cancelled(store):
+@pytest.mark.parametrize("timeout", [0, 50 * INSTANT])
+def test_a_sub_agent_that_runs_out_of_time_is_cancelled(store, timeout):
     claim = asked(store)
-    store.spawn("t", *called(store, claim, "a"), "child", user("Help"), wait=True, timeout=INSTANT)
-    time.sleep(2 * INSTANT)
+    store.spawn("t", *called(store, claim, "a"), "child", user("Help"), wait=True, timeout=timeout)
+    time.sleep(timeout)
     assert store.claim("worker") is None
     assert (told(store), store.queue("child")) == (["Go", TIMED_OUT], [])
 
