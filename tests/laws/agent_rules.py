@@ -22,12 +22,24 @@ class AgentRules(RuleBasedStateMachine):
             assert self.reader.events(self.task) == before
         return first
 
+    def provider_id(self, call):
+        """Of a call that `open_calls` does not list."""
+        query = """
+            SELECT id FROM turnlog.calls
+            WHERE task_id = %s AND turnlog._call_handle(key, seq, part_no) = %s"""
+        return self.owner.execute(query, [self.task, call.call]).fetchone()[0]
+
     def own_calls(self):
         return self.reader.open_calls(self.task, self.claim.turn_id)
 
     @rule(if_busy=st.sampled_from(["reject", "interrupt", "steer", "steer"]))
     def user_submits_to_a_task_that_may_be_busy(self, if_busy):
-        due = [e for e in self.reader.queue(self.task) if e.lease_until or e.pending_since]
+        due = [
+            entry
+            for entry in self.reader.queue(self.task)
+            if entry.lease_until
+            or (entry.delivery_status == "pending" and entry.waits_for != "earlier_turn")
+        ]
         message = talk.user(self.words())
         receipt = self.twice(self.store.submit, message, event_id=self.key(), if_busy=if_busy)
         assert (receipt is None) == (if_busy == "reject" and due != [])
@@ -108,12 +120,18 @@ class AgentRules(RuleBasedStateMachine):
     @invariant()
     def the_model_is_told_of_exactly_the_calls_that_have_not_run(self):
         calls = self.reader.open_calls(self.task)
-        listed = [c for c in self.reader.tool_calls(self.task) if c.result_seq is None]
+        states = self.reader.tool_calls(self.task)
+        listed = [c for c in states if c.state in ("open", "stopped", "unknown")]
         assert sorted(c.call for c in calls) == sorted(c.call for c in listed)
+        barred = [c for c in states if c.result_seq is None and c not in listed]
+        assert all(c.state in ("withdrawn", "error") and not c.dispatched for c in barred)
         unrun = {c.provider_id for c in calls if c.approval and not c.dispatched}
+        unrun |= {self.provider_id(c) for c in barred}
+        running = {c.provider_id for c in calls if c.handed_off}
         told = [e for e in talk.story(self.reader.context(self.task, "openai_chat")) if len(e) == 3]
         for _, id, text in told:
             assert text.startswith("This tool call has not run") == (id in unrun)
+            assert not text.startswith("This tool call is still running") or running
 
     @invariant()
     def no_turn_waits_for_approval_behind_a_claimed_one(self):

@@ -18,6 +18,7 @@ import turnlog
 from tests.laws.agent_rules import AgentRules
 from tests.laws.chat_rules import ChatRules
 from tests.laws.feed_rules import FeedRules
+from tests.laws.life_rules import LifeRules
 from tests.laws.past_rules import PastRules
 from tests.support import talk
 from tests.support.every_event import tables_holding
@@ -33,7 +34,8 @@ WINDOWS = [
     {"max_tokens": 1500},
 ]
 SAID = "said~"
-MODEL_ONLY = ("instruction", "Summary of", "(no text)")
+MODEL_ONLY = ("instruction", "Summary of", "(no text)", "In another version", "The tool calls that")
+FAILED = "Previous execution failed"
 
 numbers = itertools.count()
 picks = st.integers(0, 30)
@@ -71,7 +73,7 @@ def reply(format, text, ids, thinks):
     return [talk.assistant([thought(format), *blocks], format)]
 
 
-class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMachine):
+class Conversation(AgentRules, ChatRules, FeedRules, LifeRules, PastRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
         self.owner, self.tasks = owner, []
@@ -225,8 +227,9 @@ class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMa
     @rule(index=picks, redacts=st.booleans())
     def message_is_hidden(self, index, redacts):
         if event := self.pick(self.reader.events(self.task), index):
-            # A snapshot only quotes other events, which stay.
-            own = "" if event.event_type == "snapshot" else str(event.data)
+            # A snapshot or a note of hidden effects only quotes other events, which stay.
+            quotes = event.event_type == "snapshot" or "effects_of" in (event.meta or {})
+            own = "" if quotes else str(event.data)
             texts = re.findall(SAID + r"\d+w", own)
             with suppress(turnlog.InvalidInput):
                 if redacts and self.attempt(self.store.redact, event.seq) is not None:
@@ -332,9 +335,15 @@ class Conversation(AgentRules, ChatRules, FeedRules, PastRules, RuleBasedStateMa
                 [self.task],
             ).fetchone()[0]
             messages = [m for m in messages if m.position >> 32 <= claimed >> 32]
-        failed = ("user", "Previous execution failed: step=unknown; reason=unknown")
+        failures = {
+            e.seq: "{}: step={}; reason={}".format(
+                FAILED, *((e.data or {}).get(key) or "unknown" for key in ("step", "reason"))
+            )
+            for e in self.reader.events(self.task)
+            if e.seq in {m.seq for m in messages if m.status == "notice"}
+        }
         seen = [
-            failed if m.status == "notice" else (m.role, m.content.strip())
+            ("user", failures[m.seq]) if m.status == "notice" else (m.role, m.content.strip())
             for m in messages
             if not m.summarised and m.content.strip()
         ]
