@@ -3,14 +3,14 @@ CREATE VIEW turnlog._call_states AS
 SELECT c.*, CASE
            WHEN c.is_error THEN 'error' WHEN c.result_seq IS NOT NULL THEN 'answered'
            WHEN c.voided IS NOT NULL THEN 'error'
-           WHEN turnlog._is_withdrawn(c.asked_seq, c.dispatched_seq, t.ending) THEN 'withdrawn'
-           WHEN t.ending IN ('failed', 'cancelled') THEN 'stopped'
-           WHEN t.delivery_status = 'outcome_unknown' AND c.dispatched_seq IS NOT NULL AND c.handed_seq IS NULL
-               THEN 'unknown'
-           ELSE 'open'
+           ELSE (SELECT CASE WHEN turnlog._is_withdrawn(c.asked_seq, c.dispatched_seq, t.ending) THEN 'withdrawn'
+                             WHEN t.ending IN ('failed', 'cancelled') THEN 'stopped'
+                             WHEN t.delivery_status = 'outcome_unknown' AND c.dispatched_seq IS NOT NULL
+                                  AND c.handed_seq IS NULL THEN 'unknown'
+                             ELSE 'open' END
+                 FROM turnlog.turns t WHERE t.task_id = c.task_id AND t.turn_no = (c.step >> 32)::int)
        END AS state
-FROM turnlog.calls c -- a join, since Citus cannot tell that a subquery stays in the task's shard
-LEFT JOIN turnlog.turns t ON t.task_id = c.task_id AND t.turn_no = (c.step >> 32)::int;
+FROM turnlog.calls c;
 
 CREATE VIEW turnlog._every_tool_call AS
 SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name, c.state,
