@@ -25,12 +25,14 @@ SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_sta
        END AS claimed_at
 FROM turnlog._queued_turns q
 JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased
-JOIN turnlog.trace_events e ON e.task_id = q.task_id AND e.seq = coalesce(q.moved_seq, q.seq)
+CROSS JOIN LATERAL (SELECT m.event_type, m.created_at, m.timer_at FROM turnlog.trace_events m
+                    WHERE m.task_id = q.task_id AND m.seq = coalesce(q.moved_seq, q.seq) OFFSET 0) e
 UNION ALL
 SELECT t.task_id, e.turn_id, NULL, 'scheduled', NULL, NULL, 0, NULL, NULL, h.tenant, e.created_at, 'time', t.due_at, NULL
 FROM turnlog.timers t
 JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
-JOIN turnlog.trace_events e ON e.task_id = t.task_id AND e.seq = t.seq AND e.event_type = 'wake_scheduled';
+CROSS JOIN LATERAL (SELECT s.turn_id, s.created_at FROM turnlog.trace_events s
+                    WHERE s.task_id = t.task_id AND s.seq = t.seq AND s.event_type = 'wake_scheduled' OFFSET 0) e;
 
 CREATE OR REPLACE VIEW turnlog.all_queue AS
 SELECT * FROM turnlog._every_queue_entry;
