@@ -98,12 +98,12 @@ BEGIN
     ) AS touched (made) LOOP
         RETURN QUERY
         SELECT c.ref, c.shown FROM (
-            SELECT DISTINCT c.seq FROM turnlog.calls c
+            SELECT DISTINCT c.task_id, c.seq FROM turnlog.calls c
             WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
         ) reply, LATERAL (
-            SELECT turnlog._call_ref(v.seq, (row_number() OVER (ORDER BY v.part_no))::int) AS ref,
+            SELECT turnlog._call_ref(v.seq, (row_number() OVER (PARTITION BY v.task_id ORDER BY v.part_no))::int) AS ref,
                    ROW(v.*)::turnlog._every_tool_call AS shown, v.position
-            FROM turnlog._every_tool_call v WHERE v.task_id = task AND v.seq = reply.seq
+            FROM turnlog._every_tool_call v WHERE v.task_id = reply.task_id AND v.seq = reply.seq
         ) c
         WHERE c.position <@ wanted OR c.ref <@ refs ORDER BY c.ref;
     END LOOP;

@@ -17,6 +17,7 @@ def test_the_benchmark_gives_a_ratio_for_each_measure():
     sections = ["held-short", "append", "response", "step", "large", "translated", "streamed"]
     sections += ["rendered", "idle"]
     sections += ["scaling", "followers", "follower-bytes", "cancelled", "search", "tasks"]
+    sections += ["claim", "fairness"]
     options = ["--peer=none", "--size=0.002", "--rounds=0.01"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.bench", *sections, *options],
@@ -32,6 +33,7 @@ def test_the_benchmark_gives_a_ratio_for_each_measure():
         *("| 1 turns with 15% failed", "| claim, when large"),
         *("| a delta's commit", "| bytes to a follower", "| feed with a cancelled stream"),
         "| statements a second",
+        *("| claim beside", "| claim among", "| a quiet tenant's wait"),
         *("| search for a rare word, indexed", "| an owner's middle page"),
     ):
         assert re.search(r"\| \d+\.\d\dx", next(line for line in ratios if line.startswith(row)))

@@ -154,7 +154,7 @@ def test_a_call_shows_its_arguments_only_while_it_awaits_approval(store, ui):
     (screen := Screen("t")).catch_up(ui)
     first, second, _ = store.open_calls("t")
     store.request_approval(*held(claim), [first.call, second.call])
-    assert news(screen, ui)[-1] == TurnState("1", "waiting", None)
+    assert news(screen, ui)[-1] == TurnState("1", "waiting", None, "approval")
     assert [c.arguments for c in screen.rows("call")] == [first.arguments, second.arguments, None]
     store.decide("t", first.call, True)
     store.decide("t", second.call, False, "no")

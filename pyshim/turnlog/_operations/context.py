@@ -20,7 +20,7 @@ from turnlog.models import (
 
 
 @dataclass(frozen=True, slots=True)
-class _ContextTrailer:
+class Trailer:
     key: str
     seq: int
     awaits_reply: bool
@@ -38,12 +38,19 @@ _decode_list = decoder(list[Any])
 
 
 def _context(rows: list[bytes], held: Context | None) -> Context:
-    trailer = decoder(_ContextTrailer)(rows.pop())
+    trailer = decoder(Trailer)(rows.pop())
     messages = []
     for start in range(0, len(rows), 32):  # pieces this small never need fresh pages of memory
         messages += _decode_list(b"[%b]" % b",".join(rows[start : start + 32]))
     beside = {trailer.system_key: trailer.system, trailer.tools_key: trailer.tools}
     fragment = {key: value for key, value in beside.items() if value is not None}
+    return assembled(fragment, messages, trailer, held)
+
+
+def assembled(
+    fragment: dict[str, Any], messages: list[Any], trailer: Trailer, held: Context | None
+) -> Context:
+    """The context that an answer stands for, with what it left out because the caller holds it."""
     if held is not None and trailer.replaces is not None:
         fragment = dict(held.received)
         earlier = fragment[trailer.key]
