@@ -19,7 +19,22 @@ LOG = """SELECT task_id, seq, event_id, turn_id, event_type, format, data::text,
 UNORDERED = ("messages", "tasks", "tool_calls", "reasoning", "usage", "queue")
 ORDERED = ("status", "history", "changes", "snapshot")
 
-# All that the upgrade changes in the database of 0001, and why. In that of 0002, only TYPE.
+# All that the upgrade changes in the database of 0002, and why, but for TYPE.
+
+# The open call of a reply that was cut off is void. The model is told so, and its arguments are
+# made an object.
+CUT_OFF = {"cut-openai_chat", "cut-openai_responses", "cut-anthropic"}
+MAY_HAVE_RUN = (
+    "No result was recorded for this tool call. Its outcome is unknown, and it may have run."
+)
+HAS_NOT_RUN = (
+    "This tool call has not run, "
+    "because the reply that made it was cut off at a limit on its length."
+)
+HALF = '{"q":'
+AS_OBJECT = json.dumps({"input": HALF}, separators=(",", ":"))
+
+# The same for the database of 0001.
 
 # A fork holds nothing that was hidden when it was made: a retracted reply, a retracted stream
 # with the reply that went on from it, and a stream that the next attempt discarded.
@@ -67,6 +82,11 @@ def expected_context(upgraded, note):
         for old, new in REWRITTEN.get((task, format), []):
             assert old in context or "max_bytes" in window
             context = context.replace(old, new)
+    if task in CUT_OFF:
+        assert MAY_HAVE_RUN in context
+        context = context.replace(MAY_HAVE_RUN, HAS_NOT_RUN).replace(
+            f'"arguments":{json.dumps(HALF)}', f'"arguments":{json.dumps(AS_OBJECT)}'
+        )
     return context
 
 
@@ -144,6 +164,8 @@ def test_a_view_has_the_same_rows(db, upgraded, view):
         if upgraded.from_0001:
             then = [r for r in then if (view, r["task_id"], r.get("seq")) != COUNTED_TWICE]
             undo_changes_of_0002(view, now, then)
+        if view == "tool_calls":
+            then = [row | {"state": "error"} if row["task_id"] in CUT_OFF else row for row in then]
         assert now == then
 
 

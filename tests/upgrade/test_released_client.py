@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.talk import shown
 from tests.upgrade.old import COMMITS, released_files
 
 # Every method that the fixture's conversations use, and then every read.
@@ -64,6 +65,59 @@ def examples(page, language):
 def test_the_released_store_writes_and_reads_every_kind_of_event(revision, python, dsn_as, admin):
     python(EXERCISE.format(revision=revision), dsn_as("turnlog_admin"))
     assert admin.messages("long")[-1].content == "Again"
+    assert admin.verify() == []
+
+
+# Two turns: one streams, runs a tool and asks before another, and one fails.
+WORK = """
+import asyncio, sys, turnlog
+
+def call(name):
+    return dict(id=name, type="function", function=dict(name=name, arguments="{}"))
+
+async def words():
+    for word in ("All ", "done"):
+        yield word
+
+def model(context):
+    if context["messages"][-1]["content"] == "Break":
+        raise ValueError
+    if context["messages"][-1]["role"] == "tool":
+        return words()
+    return dict(role="assistant", content=None, tool_calls=[call("look"), call("refund")])
+
+async def handler(turn):
+    while calls := await turn.step(model, "openai_chat"):
+        for each in calls:
+            await turn.run(each, lambda: "ran", ask=each.name == "refund")
+
+async def main():
+    async with turnlog.AsyncStore(sys.argv[1]) as store, asyncio.timeout(120):
+        await store.submit("t", dict(role="user", content="Refund me"))
+        await store.submit("broken", dict(role="user", content="Break"))
+        working = asyncio.create_task(turnlog.Worker(store, handler).run())
+        while await store.queue():
+            for each in await store.open_calls("t"):
+                if each.approval == "asked":
+                    await store.decide("t", each.call, True)
+            await asyncio.sleep(0.05)
+        working.cancel()
+
+asyncio.run(main())
+"""
+
+
+def test_the_released_worker_answers_its_turns(revision, python, dsn_as, admin):
+    if revision == "0001":
+        pytest.skip("that release has no worker")
+    python(WORK, dsn_as("turnlog_service"))
+    assert shown(admin, "t") == [("user", "Refund me"), ("assistant", "All done")]
+    assert [(call.name, call.state, call.approval) for call in admin.tool_calls("t")] == [
+        ("look", "answered", None),
+        ("refund", "answered", "approved"),
+    ]
+    endings = [admin.messages(task)[0].delivery_status for task in ("t", "broken")]
+    assert endings == ["completed", "failed"]
     assert admin.verify() == []
 
 
