@@ -16,6 +16,20 @@ BEGIN
 END
 $$;
 
+-- The tasks that cannot wait their turn: until it is brought up to date, such a call could be handed out.
+CREATE FUNCTION turnlog._tasks_with_calls_to_void() RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT c.task_id
+        FROM turnlog.calls c JOIN turnlog.trace_events e ON e.task_id = c.task_id AND e.seq = c.seq
+        WHERE c.result_seq IS NULL AND c.dispatched_seq IS NULL AND c.voided IS NULL
+          -- The CASE names both tables, so that only the replies of those calls are parsed.
+          AND CASE WHEN c.result_seq IS NULL THEN turnlog._stored_finish(e.format, e.data) <> 'paused' END
+        ORDER BY c.task_id);
+END
+$$;
+
 CREATE FUNCTION turnlog.finish_upgrade(max_rows int DEFAULT 1) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -29,6 +43,9 @@ BEGIN
     SELECT p.after_task, p.through_task INTO after, through FROM turnlog.upgrade_progress p FOR UPDATE;
     IF NOT FOUND THEN
         RETURN true;
+    END IF;
+    IF after = '' THEN
+        PERFORM turnlog.rebuild(task) FROM unnest(turnlog._tasks_with_calls_to_void()) AS task;
     END IF;
     tasks := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.task_id > after AND h.task_id <= through
                    ORDER BY h.task_id LIMIT max_rows);

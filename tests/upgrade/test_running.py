@@ -19,9 +19,9 @@ from turnlog._schema import later
 
 LAST_TASK = "versions"
 LOCK_LAST_TASK = f"SELECT FROM turnlog.task_heads WHERE task_id = '{LAST_TASK}' FOR UPDATE"
-PROGRAM = """import pathlib, sys, turnlog.cli, turnlog.migrate
+PROGRAM = """import pathlib, runpy, sys, turnlog.migrate
 turnlog.migrate.ROOT = pathlib.Path(sys.argv.pop(1))
-turnlog.cli.main()"""
+runpy.run_module("turnlog", run_name="__main__")"""
 
 
 @pytest.fixture
@@ -63,13 +63,6 @@ def left(db):
     return [task for (task,) in db.execute("SELECT task_id FROM turnlog.verify()")]
 
 
-def wait_for_the_last_task(db):
-    deadline = time.monotonic() + 120
-    while left(db) != [LAST_TASK]:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 @pytest.mark.tampers
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_upgrade_lets_go_of_its_locks_in_the_middle_of_a_statement(
@@ -95,14 +88,15 @@ def test_a_replica_that_boots_during_an_upgrade_queues_behind_it(db, dsn, holder
 
 
 @pytest.mark.usefixtures("unfinished")
-def test_later_work_holds_up_no_replica_and_no_writer_and_resumes_after_a_kill(db, dsn):
+def test_later_work_holds_up_no_replica_and_no_writer_and_resumes_after_a_kill(db, dsn, caplog):
     (usage,) = notes("0002", "all_usage")
     with connect(dsn) as writer, writer.transaction(), command(dsn) as process:
         writer.execute(LOCK_LAST_TASK)
-        wait_for_the_last_task(db)
-        started = time.monotonic()
+        while left(db) != [LAST_TASK]:
+            assert process.poll() is None
+            time.sleep(0.2)
         assert migrate.upgrade(dsn) is False
-        assert time.monotonic() - started < later.PATIENCE_SECONDS
+        assert "keeps a task locked" not in caplog.text  # as it would be, had the replica waited
         turnlog.Store(db).append("agent-child", user("Meanwhile"))
         assert len(db.execute(usage["query"]).fetchall()) == len(usage["rows"])
         process.kill()
@@ -121,6 +115,19 @@ def test_a_task_that_stays_locked_is_left_for_the_next_run(db, dsn, monkeypatch,
         migrate.upgrade(dsn)
     assert "keeps a task locked" in caplog.text
     assert left(db) == [LAST_TASK]
+    migrate.upgrade(dsn)
+
+
+@pytest.mark.usefixtures("unfinished")
+def test_the_first_step_of_later_work_voids_every_open_call_of_a_cut_off_reply(db, dsn):
+    store = turnlog.Store(db)
+    db.execute("SELECT turnlog.finish_upgrade(1)")
+    for task in ("cut-openai_chat", "cut-openai_responses", "cut-anthropic"):
+        assert store.open_calls(task) == []
+        with pytest.raises(turnlog.WrongState, match="cut short"):
+            store.hand_off(task, store.tool_calls(task)[0].call)
+    assert store.open_calls("calls-anthropic") != []
+    assert LAST_TASK in left(db)
     migrate.upgrade(dsn)
 
 
