@@ -18,6 +18,15 @@ KEYS = """SELECT task_id, position, turnlog.search_keys(tenant, task_id, content
 SAMPLED = """SELECT tablename || '.' || attname FROM pg_stats s
              WHERE schemaname = 'turnlog' AND (s::text ~ %s OR tablename ~ '^transcript_search')"""
 RECORDED_TEXT = r"Looking\.|look_up|Versions|Second|\mworker\M.*\mworker\M|Hello"
+IDS_AND_NAMES = {
+    # What an application names.
+    *("tenant", "owner", "task_id", "parent_task", "root_task", "after_task", "through_task"),
+    *("turn_id", "event_id", "parent_call", "name", "model"),
+    *("event_type", "message_type", "message_types", "placeholder"),
+    # turnlog's own words.
+    *("format", "formats", "reply_format", "role", "kind", "placement", "reason", "voided"),
+    *("status", "row_status", "delivery", "delivery_status", "ending", "finish"),
+}
 
 
 @pytest.fixture
@@ -49,6 +58,14 @@ def test_analyze_takes_no_text_from_a_new_database(cluster, dbname, superuser_ds
     analyse(superuser_dsn)
     assert sampled(cluster, dbname, "task-one")
     assert sampled(cluster, dbname, "secret") == set()
+
+
+def test_only_ids_and_names_are_sampled_among_the_columns_of_text(db):
+    query = """SELECT DISTINCT attname FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+               WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'r' AND attlen = -1
+                 AND atttypid = ANY ('{text, text[], jsonb, bytea}'::regtype[])
+                 AND attstattarget IS DISTINCT FROM 0"""
+    assert {name for (name,) in db.execute(query)} == IDS_AND_NAMES
 
 
 @pytest.mark.parametrize(
