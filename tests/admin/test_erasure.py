@@ -191,6 +191,8 @@ REDACTIONS = {
     "rewound": set(),
     "summary": set(),
     "trace": set(),
+    "postponed": set(),
+    "reminder": set(),
     "working": set(),
     "queued": set(),
 }

@@ -9,7 +9,7 @@ import turnlog
 from tests.support.catalog import functions, outcome, sample_arguments
 from tests.support.cluster import ROLES
 from tests.support.every_event import contents, fill, relations, rows_of
-from tests.support.talk import assistant, said, shown, user
+from tests.support.talk import assistant, calls, said, shown, user
 
 OTHER_TENANT = "TL009"
 NOT_FOUND = "TL008"
@@ -52,6 +52,29 @@ def readable(db, role):
     return set(granted) - WHOLE_DATABASE
 
 
+def work_for_the_rest(store):
+    """By function, arguments for those that have nothing to do with the sample ones."""
+    store.submit("unclaimed", user("Hi"))
+    store.submit("cancelled", user("Hi"))
+    store.cancel("cancelled")
+    for task in ("asking", "parked"):
+        store.submit(task, user("Hi"), "working")
+        attempt = store.claim("worker", 3600, task_id=task).attempt
+        store.append(task, calls("openai_chat", "open"), attempt=attempt)
+    store.suspend("parked", "working", attempt)
+    (asked,) = (call.call for call in store.open_calls("asking"))
+    store.request_approval("asking", "working", attempt, [asked])
+    return {
+        "claim": {"task_id": "unclaimed"},
+        "retry": {"task_id": "cancelled"},
+        "decide": {"task_id": "asking", "call": asked},
+        "requeue": {"task_id": "parked", "attempt": attempt},
+        "snapshot": {"name": "new"},
+        "submit": {"turn_id": "new"},
+        "wake": {"turn_id": "new"},
+    }
+
+
 def test_every_function_that_takes_a_task_takes_a_tenant_or_is_the_admins(db):
     without = {
         function.name: function.roles
@@ -59,7 +82,21 @@ def test_every_function_that_takes_a_task_takes_a_tenant_or_is_the_admins(db):
         if function.roles and "tenant" not in function.parameters
         if any("task" in name for name in function.parameters)
     }
+    del without["nudge"]  # it reads no task, as the next test shows
     assert without == {name: ["turnlog_admin"] for name in ACROSS_TENANTS}
+
+
+def test_nudge_and_fitting_formats_need_no_tenant_because_they_touch_no_table(db, service):
+    """With every table locked, they would wait."""
+    service.execute("SET lock_timeout = '1s'")
+    with db.transaction():
+        for table in relations(db, "rp"):
+            db.execute(sql.SQL("LOCK turnlog.{}").format(sql.Identifier(table)))
+        assert outcome(service, "SELECT turnlog.nudge('{t}')") == [("",)]
+        gemini = """'[{"role": "model", "parts": [{"text": "Hi"}]}]'"""
+        fitting = f"SELECT format FROM turnlog.fitting_formats({gemini})"
+        assert outcome(service, fitting) == [("gemini",)]
+        assert outcome(service, "SELECT turnlog.context('t')") == "55P03"
 
 
 @pytest.mark.parametrize("role", READERS)
@@ -79,8 +116,9 @@ def test_every_table_and_view_serves_one_tenant(db, dsn_as, store, role, owner, 
     [("globex", None), (None, None), (None, "globex"), ("acme", "globex"), ("acme", "")],
 )
 def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argument):
-    arguments = sample_arguments("t", fill(acme, "t", "text"))
-    acme.submit("unclaimed", user("Hi"))
+    filled = fill(acme, "t", "text")
+    arguments = sample_arguments("t", filled)
+    instead = work_for_the_rest(acme)
     acme.configure("t", "Be brief.")
     acme.spawn("t", arguments["call"], "spawned", user("Hi"), queued=False)
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -101,17 +139,21 @@ def test_every_function_serves_one_tenant(db, dsn_as, acme, role, setting, argum
         serve(connection, setting)
         for function in tried:
             assert set(function.parameters[: function.required]) <= set(arguments), function.name
-            task = "unclaimed" if function.name == "claim" else "t"
+            sample = arguments | instead.get(function.name, {})
+            task = sample["task_id"]
             for task_id in (
                 (task, None) if "task_id" in function.parameters[function.required :] else (task,)
             ):
-                given = arguments | {"task_id": task_id, "tenant": argument}
+                given = sample | {"task_id": task_id, "tenant": argument}
                 given |= own_arguments.get(function.name, {})
                 own = outcome(connection, function.call(given | {"tenant": "acme"}))
-                absent = outcome(
-                    connection, function.call(given | {"task_id": "absent", "tenant": "initech"})
-                )
+                nowhere = {"task_id": "absent", "owner": "absent", "tenant": "initech"}
+                nowhere["turns"] = sample_arguments("absent", filled)["turns"]
+                absent = outcome(connection, function.call(given | nowhere))
+                if function.name == "beat":  # it names the task that it reports as lost
+                    absent = [(row.replace("absent", task),) for (row,) in absent]
                 foreign = outcome(connection, function.call(given), keep=True)
+                assert isinstance(own, list), f"{function.name} refuses its own tenant: {own}"
                 assert own != absent, f"the arguments do not exercise {function.name}"
                 assert foreign in (OTHER_TENANT, NOT_FOUND, absent), function.name
 

@@ -1,5 +1,6 @@
 """The schema's functions as the catalog lists them, so that no test can overlook a new one."""
 
+import json
 from dataclasses import dataclass
 
 import psycopg
@@ -16,6 +17,7 @@ SELECT p.oid, p.proname AS name, p.prosecdef AS definer, coalesce(p.proconfig, '
                AND has_function_privilege(r.oid, p.oid, 'EXECUTE')) AS roles
 FROM pg_proc p WHERE p.pronamespace = 'turnlog'::regnamespace ORDER BY p.proname
 """
+DELTA = {"text": "Hi"}
 
 
 @dataclass
@@ -81,6 +83,9 @@ def sample_arguments(task, filled):
         "sha256": "0",
         "note": "Follow up.",
         "owner": "owner",
+        "through_seq": filled.seqs["answer"],
+        "task_ids": [task],
+        "turns": json.dumps([{"task_id": task, "attempt": filled.attempt, "deltas": [DELTA]}]),
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from psycopg import sql
 
@@ -11,8 +12,10 @@ SHOWN = {"title", "question", "attachment", "answer", "partial", "working", "que
 WITHHELD = {
     *("instructions", "meta", "musing", "thinking", "arguments", "result", "gated", "retracted"),
     *("rewound", "abandoned", "step", "reason", "detail", "summary", "trace"),
+    *("postponed", "reminder"),
 }
 PLACES = SHOWN | WITHHELD
+FAR_OFF = datetime(2200, 1, 1, tzinfo=UTC)
 
 
 @dataclass
@@ -38,6 +41,7 @@ def fill(store, task, mark):
         **_failed_turn(store, task, say),
         **_hidden_messages(store, task, say),
         "trace": store.append_event(task, "trace.note", {"note": say["trace"]}),
+        "reminder": store.wake(task, say["reminder"], FAR_OFF, "scheduled"),
     }
     store.snapshot(task, "whole")
     receipts["summary"] = store.compact(task, say["summary"], "failed")
@@ -56,6 +60,8 @@ def _answered_turn(store, task, say):
     lost = store.claim("worker", 3600, task_id=task).attempt
     store.delta(task, say["abandoned"], attempt=lost)
     store.append_event(task, "delivery_expired", attempt=lost)
+    refused = store.claim("worker", 3600, task_id=task).attempt
+    receipts["postponed"] = store.postpone(task, "answered", refused, 0, reason=say["postponed"])
 
     attempt = store.claim("worker", 3600, task_id=task).attempt
     store.delta(task, say["thinking"], kind="reasoning", attempt=attempt)
@@ -63,6 +69,7 @@ def _answered_turn(store, task, say):
     call["content"].insert(0, {"type": "thinking", "thinking": say["thinking"], "signature": "c2"})
     receipts["thinking"] = store.append(task, call, "anthropic", attempt=attempt)
     store.dispatch(task, "answered", attempt)
+    store.hand_off(task, store.open_calls(task)[0].call, attempt, 3600)
     receipts["result"] = store.append(
         task, result("anthropic", "toolu_1", say["result"]), "anthropic"
     )
@@ -78,6 +85,8 @@ def _answered_turn(store, task, say):
 
 def _failed_turn(store, task, say):
     store.append(task, user("Go on"), turn_id="failed")
+    store.cancel(task, "failed")
+    store.retry(task)
     failure = {"step": say["step"], "reason": say["reason"], "detail": {"stack": say["detail"]}}
     return {
         "musing": store.delta(task, say["musing"], kind="reasoning"),
