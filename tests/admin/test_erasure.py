@@ -216,7 +216,7 @@ def test_redact_removes_the_text_from_every_row_of_the_task(store, admin, dump, 
 
 def test_every_event_but_a_claim_can_be_redacted_in_turn(store, admin, dump):
     attempt = fill(store, "t", "text").attempt
-    (claimed, _pending), paid = (
+    (claimed, _pending, scheduled), paid = (
         store.queue("t"),
         [replace(row, owner=None) for row in store.usage("t")],
     )
@@ -225,7 +225,8 @@ def test_every_event_but_a_claim_can_be_redacted_in_turn(store, admin, dump):
             admin.redact("t", event.seq)
             assert admin.verify("t") == [], event
     assert places_in(dump(), "text") == set()
-    assert store.queue("t") == [claimed]  # no worker is handed a question that is gone
+    # No worker is handed a question that is gone. The timer stays, and opens nothing.
+    assert store.queue("t") == [claimed, scheduled]
     assert [replace(row, owner=None) for row in store.usage("t")] == paid
     store.complete("t", "working", attempt)
     store.append("t", user("Still there?"))

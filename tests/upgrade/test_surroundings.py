@@ -158,7 +158,7 @@ def test_a_dbas_additions_stay_and_their_trigger_sleeps_through_the_table_change
             USING (turnlog.current_tenant() <> 'x');
         CREATE FUNCTION turnlog.mine_refuse() RETURNS trigger LANGUAGE plpgsql
             AS $$ BEGIN RAISE 'no'; END $$;
-        CREATE TRIGGER mine_guard BEFORE UPDATE ON turnlog.trace_events
+        CREATE TRIGGER mine_guard BEFORE UPDATE OF meta ON turnlog.trace_events
             FOR EACH ROW EXECUTE FUNCTION turnlog.mine_refuse();
         CREATE VIEW turnlog.mine_view AS SELECT count(*) FROM turnlog.tasks;
         CREATE PUBLICATION mine_pub FOR TABLE turnlog.trace_events, turnlog.transcript,
