@@ -242,7 +242,8 @@ $$;
 
 -- Citus picks the shard from a statement's values, so it cannot make a generic plan for most. It reads a worker's
 -- binary results as if they were in the client's encoding, which garbles text unless that is UTF8. And a trigger may
--- read through a view that Citus cannot narrow to the task's shard.
+-- read through a view that Citus cannot narrow to the task's shard. So may what deletes several tasks, and that read
+-- fails if the shards of one worker were written over several connections.
 DO $$
 DECLARE
     entry record;
@@ -252,7 +253,9 @@ BEGIN
             CASE WHEN 'plan_cache_mode=force_generic_plan' = ANY (proconfig) THEN ' SET plan_cache_mode = auto' END,
             CASE WHEN prosecdef THEN ' SET citus.enable_binary_protocol = off' END,
             CASE WHEN prosecdef AND prorettype = 'trigger'::regtype
-                THEN ' SET citus.allow_nested_distributed_execution = on' END) AS settings
+                THEN ' SET citus.allow_nested_distributed_execution = on' END,
+            CASE WHEN proname IN ('delete', 'delete_owner', 'erase', 'expire')
+                THEN ' SET citus.multi_shard_modify_mode = sequential' END) AS settings
         FROM pg_proc WHERE pronamespace = 'turnlog'::regnamespace ORDER BY oid
     LOOP
         CONTINUE WHEN entry.settings = '';
