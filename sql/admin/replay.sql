@@ -188,7 +188,8 @@ BEGIN
             CASE WHEN head.task_id IS NULL THEN turnlog._new_head(task, e.tenant, false) ELSE head END, e);
     END LOOP;
     IF NOT head.erased THEN
-        head.ready_at := turnlog._ready_at(task, (SELECT h.ready_at FROM turnlog.task_heads h WHERE h.task_id = task));
+        SELECT h.ready_at INTO head.ready_at FROM turnlog.task_heads h WHERE h.task_id = task;
+        head.ready_at := turnlog._ready_at(task, head.ready_at); -- apart, or Citus would send it to the shard
     END IF;
     RETURN CASE WHEN head.task_id IS NOT NULL THEN head END;
 END

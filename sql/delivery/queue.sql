@@ -13,26 +13,33 @@ RETURN CASE delivery_status
     WHEN 'waiting' THEN CASE last_move WHEN 'approval_requested' THEN 'approval' WHEN 'delivery_parked' THEN 'results'
                                        ELSE 'requeue' END END;
 
+-- Each event is looked up by its key. A plan that was made for a short log would join by reading all of the task's.
 CREATE VIEW turnlog._every_queue_entry AS
 SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_status, q.worker, q.attempt,
        coalesce(q.claims, 0) AS claims,
        CASE WHEN q.delivery_status = 'pending' THEN q.due_at END AS pending_since,
-       CASE WHEN turnlog._is_live(q.delivery_status) THEN q.due_at END AS lease_until, h.tenant, e.created_at AS since,
-       turnlog._waits_for(q.delivery_status, q.due_at, e.event_type, h.live_turn, h.ready_at) AS waits_for,
-       CASE WHEN e.event_type = 'delivery_postponed' THEN e.timer_at END AS due_at,
+       CASE WHEN turnlog._is_live(q.delivery_status) THEN q.due_at END AS lease_until, h.tenant,
+       (SELECT e.created_at FROM turnlog.trace_events e
+        WHERE e.task_id = q.task_id AND e.seq = coalesce(q.moved_seq, q.seq)) AS since,
+       turnlog._waits_for(q.delivery_status, q.due_at,
+           (SELECT e.event_type FROM turnlog.trace_events e WHERE e.task_id = q.task_id AND e.seq = q.moved_seq),
+           h.live_turn, h.ready_at) AS waits_for,
+       (SELECT CASE WHEN e.event_type = 'delivery_postponed' THEN e.timer_at END FROM turnlog.trace_events e
+        WHERE e.task_id = q.task_id AND e.seq = q.moved_seq) AS due_at,
        CASE WHEN turnlog._is_live(q.delivery_status) THEN (
            SELECT c.created_at FROM turnlog.trace_events c WHERE c.task_id = q.task_id AND c.seq = q.attempt)
        END AS claimed_at
 FROM turnlog._queued_turns q
 JOIN turnlog.task_heads h ON h.task_id = q.task_id AND NOT h.erased
-CROSS JOIN LATERAL (SELECT m.event_type, m.created_at, m.timer_at FROM turnlog.trace_events m
-                    WHERE m.task_id = q.task_id AND m.seq = coalesce(q.moved_seq, q.seq) OFFSET 0) e
 UNION ALL
-SELECT t.task_id, e.turn_id, NULL, 'scheduled', NULL, NULL, 0, NULL, NULL, h.tenant, e.created_at, 'time', t.due_at, NULL
+SELECT t.task_id, (SELECT e.turn_id FROM turnlog.trace_events e WHERE e.task_id = t.task_id AND e.seq = t.seq),
+       NULL, 'scheduled', NULL, NULL, 0, NULL, NULL, h.tenant,
+       (SELECT e.created_at FROM turnlog.trace_events e WHERE e.task_id = t.task_id AND e.seq = t.seq),
+       'time', t.due_at, NULL
 FROM turnlog.timers t
 JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
-CROSS JOIN LATERAL (SELECT s.turn_id, s.created_at FROM turnlog.trace_events s
-                    WHERE s.task_id = t.task_id AND s.seq = t.seq AND s.event_type = 'wake_scheduled' OFFSET 0) e;
+WHERE (SELECT e.event_type FROM turnlog.trace_events e WHERE e.task_id = t.task_id AND e.seq = t.seq)
+      = 'wake_scheduled';
 
 CREATE OR REPLACE VIEW turnlog.all_queue AS
 SELECT * FROM turnlog._every_queue_entry;
