@@ -29,6 +29,10 @@ BEGIN
     IF NOT FOUND OR turnlog._updated_at(task) >= since THEN
         RETURN false;
     END IF;
+    PERFORM FROM turnlog.timers t WHERE t.task_id = task LIMIT 1; -- such as a follow-up, which is still to be said
+    IF FOUND THEN
+        RETURN false;
+    END IF;
     FOR child IN SELECT * FROM turnlog._children_of(task) LOOP
         IF NOT turnlog._lock_if_idle(child.task_id, since) THEN
             RETURN false;

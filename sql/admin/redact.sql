@@ -89,6 +89,21 @@ BEGIN
 END
 $$;
 
+-- Hiding a result opens its call again. In a turn that a worker may go on with, the tool would then run a second time.
+CREATE FUNCTION turnlog._close_redacted_calls(task text, result turnlog.trace_events) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads := turnlog._lock_task(task, NULL);
+    turn turnlog.turns := turnlog._turn_at(task, result.turn_no);
+BEGIN
+    IF result.role = 'tool' AND turn.delivery_status <> 'completed' THEN
+        PERFORM turnlog._answer_if_open(head, turnlog._call_handle(c.key, c.seq, c.part_no),
+                                        'This tool call had a result, which has been removed.', true)
+        FROM turnlog._unanswered_calls(turn) c WHERE turnlog._call_ref(c.seq, c.nth) = ANY (result.answers);
+    END IF;
+END
+$$;
+
 CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -119,6 +134,7 @@ BEGIN
     targets := turnlog._with_repeats(target);
     sought := turnlog._redaction_of(task_id, targets);
     scrubbed := turnlog._redact_events(head, targets, sought);
+    PERFORM turnlog._close_redacted_calls(task_id, target);
     scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
     scrubbed := scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
     parent.hidden := '{}'; -- a version that is not shown holds it too

@@ -74,3 +74,13 @@ def test_ten_times_the_versions_cost_about_ten_times_as_much_to_redact(store, db
             assert db.execute("SELECT turnlog.redact(%s, 1)", [task]).fetchone() == (versions,)
             blocks.append(db.execute(BLOCKS_READ).fetchone()[0] - before)
     assert blocks[1] < 15 * blocks[0]
+
+
+def test_a_tool_whose_result_is_redacted_does_not_run_again(store, admin):
+    store.submit("t", user("q"))
+    claim = store.claim("worker")
+    store.append("t", calls("openai_chat", "a"), attempt=claim.attempt)
+    admin.redact("t", store.answer("t", store.open_calls("t")[0].call, SECRET).seq)
+    told = store.proceed("t", claim.turn_id, claim.attempt)
+    assert told.action == "reply"
+    assert "has been removed" in told.context["messages"][-1]["content"]

@@ -172,3 +172,11 @@ def test_delete_owner_sees_a_fork_that_was_made_while_it_waited(store, db, dsn):
         connection.commit()
         assert deleted.result() == 2
     assert listed(store) == []
+
+
+def test_expire_spares_a_chat_until_its_follow_up_is_withdrawn(store, admin):
+    talk(store, "t")
+    store.wake("t", "Ask how it went.", at=datetime.now(UTC) + YEAR, turn_id="follow-up")
+    assert admin.expire(YEAR) == 0
+    store.cancel("t", "follow-up")
+    assert admin.expire(YEAR) == 1
