@@ -21,8 +21,10 @@ DECLARE
     deltas json := CASE WHEN json_array_length(readable -> 'deltas') > 0
         THEN turnlog._member_as_written(entry, 'deltas') END;
     given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL THEN turnlog._member_as_written(entry, 'meta') END;
+    cursor text := readable ->> 'seen';
     is_due boolean;
     delta json;
+    request json;
 BEGIN
     IF task IS NULL OR holder IS NULL THEN
         PERFORM turnlog._refuse('invalid_input', 'each turn of a beat needs a "task_id" and an "attempt"');
@@ -43,8 +45,12 @@ BEGIN
         VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
     END IF;
     FOR delta IN SELECT json_array_elements(deltas) LOOP
-        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, meta, tenant)
-        VALUES (task, 'delta', delta, holder, given_meta, for_tenant);
+        IF cursor IS NOT NULL THEN -- only a delta that may begin a stream names the request
+            request := CASE WHEN (turnlog._whole_number(turnlog._readable(delta), 'offset') > 0) IS NOT TRUE
+                            THEN cursor::json END;
+        END IF;
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, meta, tenant, seen)
+        VALUES (task, 'delta', delta, holder, given_meta, for_tenant, request);
     END LOOP;
     RETURN NULL;
 END

@@ -128,3 +128,22 @@ def test_bad_input_is_named(store):
     assert ["task_id" in problems[0], "whole number" in problems[1]] == [True, True]
     with pytest.raises(turnlog.InvalidInput, match="positive lease"):
         store.beat([], 0)
+
+
+def test_text_and_reasoning_each_name_the_request_with_their_first_delta(store, db):
+    store.append("t", user("Earlier"))
+    claim = claimed(store, "t")
+    context = store.context("t", "anthropic", last_turns=1)
+    starts = [("reasoning", 0), ("text", 0), ("reasoning", 2), ("text", 2)]
+    deltas = [{"kind": kind, "text": "ab", "offset": offset} for kind, offset in starts]
+    assert store.beat([entry(claim, deltas=deltas, seen=context.cursor)]) == []
+    naming = db.execute("SELECT seq FROM turnlog.trace_events WHERE seen IS NOT NULL").fetchall()
+    assert sorted(naming) == [(claim.attempt + 1,), (claim.attempt + 2,)]
+    for (seq,) in naming:
+        assert (store.seen("t", seq), store.seen("t", seq).exact) == (context, True)
+
+
+@pytest.mark.parametrize("seen", ["no cursor", "{}"])
+def test_a_seen_that_is_no_cursor_refuses_only_its_own_turn(store, seen):
+    turns = [entry(claimed(store, "a"), "Hi", seen=seen), entry(claimed(store, "b"), "Hi")]
+    assert outcomes(store.beat(turns)) == {"a": "refused"}

@@ -1,6 +1,7 @@
 """How a worker uses the beat."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -187,3 +188,33 @@ async def test_an_idle_worker_sends_no_beat_and_is_woken_by_a_nudge(store, async
         assert beats == []
         store.submit("other", user("Go"))
         await until(lambda: states(store, "other") == ["completed"])
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["first try", "second try"])
+async def test_a_reply_that_is_unfinished_remembers_its_request(store, async_store, restarts):
+    store.cancel("t", "q")
+    store.submit("t", user("Go on"), "later")
+    told = []
+
+    async def tokens(context):
+        told.append(context)
+        yield f"Try {len(told)}"
+        await until(lambda: streaming(store) == f"Try {len(told)}")
+        if restarts and len(told) == 1:
+            raise ConnectionError
+        yield "."
+        await asyncio.Event().wait()
+
+    async def handler(turn):
+        with suppress(ConnectionError):
+            await turn.step(tokens, "anthropic", last_turns=2)
+        await turn.step(tokens, "anthropic", last_turns=1)
+
+    async with working(async_store, handler):
+        await until(lambda: streaming(store) == f"Try {1 + restarts}.")
+        seq = events(store, "delta")[0].seq
+        while_streaming = store.seen("t", seq)
+        store.cancel("t", "later")
+    for seen in while_streaming, store.seen("t", seq):
+        assert (seen, seen.exact) == (told[-1], True)
+    assert store.explain_reply("t", seq).last_turns == (1 if restarts else 2)

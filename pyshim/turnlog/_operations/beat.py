@@ -17,6 +17,6 @@ class Beats(Base):
     ) -> Statement[list[Setback]]:
         """Store the turns' deltas and renew the leases that are due. List those that failed.
 
-        Each turn has `task_id` and `attempt`, and may have `tenant`, `deltas` and `meta`.
+        Each turn has `task_id` and `attempt`, and may have `tenant`, `deltas`, `meta` and `seen`.
         """
         return many(Setback, "beat", turns=Json(list(turns)), lease=lease, tenant=self.tenant)

@@ -26,6 +26,7 @@ class Deltas:
     def __init__(self, hurry: Callable[[], None]) -> None:
         self._hurry = hurry
         self._meta: Any = None
+        self._seen: str | None = None
         self._unsent: dict[Kind, list[str]] = {}
         self._offsets: Counter[Kind] = Counter()
         self._on_its_way: dict[str, Any] = {}
@@ -33,9 +34,10 @@ class Deltas:
         self.is_open = self.has_first_piece = False
 
     @contextmanager
-    def stream(self, meta: Any) -> Iterator[None]:
+    def stream(self, meta: Any, seen: str | None) -> Iterator[None]:
         """Take the pieces of one reply. A `meta` that is no JSON fails here, and not the beat."""
         self._meta = None if meta is None else json.loads(encode(meta, "meta"))
+        self._seen = seen
         self._offsets.clear()
         self.is_open = True
         try:
@@ -66,6 +68,8 @@ class Deltas:
         if self._unsent and not self._on_its_way:
             deltas = [self._next_delta(kind) for kind in list(self._unsent)]
             self._on_its_way = {"deltas": deltas, "meta": self._meta}
+            if any(delta["offset"] == 0 for delta in deltas):
+                self._on_its_way["seen"] = self._seen
             self._has_landed.clear()
         return self._on_its_way
 

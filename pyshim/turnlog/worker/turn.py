@@ -240,7 +240,7 @@ class Turn:
             deltas.add(kind, text)
 
         try:
-            with model_span(self.claim, reply), deltas.stream(meta):
+            with model_span(self.claim, reply), deltas.stream(meta, context.cursor):
                 async with unless_silent(silence) as heard:
                     messages, format = await reply.read(model, context, show)
         except BaseException as error:
