@@ -30,6 +30,10 @@ def beats(monkeypatch):
     return sent
 
 
+def streamed(beats):
+    return [delta["text"] for turns in beats for turn in turns for delta in turn.get("deltas", [])]
+
+
 def streaming(store, task="t"):
     return "".join(m.content for m in store.messages(task) if m.status == "streaming")
 
@@ -58,7 +62,7 @@ async def test_the_turns_of_all_tenants_share_their_beats(store, async_store, be
     assert {shown(own, task)[-1][1] for task, own in tenants.items()} == {"ab"}
 
 
-async def test_a_first_piece_does_not_wait_for_the_beat(store, async_store, monkeypatch):
+async def test_a_first_piece_does_not_wait_for_the_beat(store, async_store, beats, monkeypatch):
     monkeypatch.setattr(beat, "_BEAT_SECONDS", 3600)
     monkeypatch.setattr(beat, "_WATCH_SECONDS", 3600)
 
@@ -69,7 +73,7 @@ async def test_a_first_piece_does_not_wait_for_the_beat(store, async_store, monk
         await asyncio.sleep(0.1)
 
     await drain(async_store, agent(Script(tokens)), lease=36000)
-    assert [event.data["text"] for event in events(store, "delta")] == ["First"]
+    assert streamed(beats) == ["First"]
 
 
 @pytest.mark.parametrize("is_lost", [False, True], ids=["slow", "unanswered"])
@@ -137,13 +141,13 @@ async def test_a_meta_that_is_no_json_fails_only_its_own_turn(store, async_store
     assert not any("deltas" in turn for turns in beats for turn in turns)
 
 
-async def test_a_flood_goes_in_deltas_of_a_bounded_size(store, async_store):
+async def test_a_flood_goes_in_deltas_of_a_bounded_size(store, async_store, beats):
     async def tokens():
         yield "é" * 70_000
         await until(lambda: len(streaming(store)) == 70_000)
 
     await drain(async_store, agent(Script(tokens)))
-    assert [len(event.data["text"]) for event in events(store, "delta")] == [32_000, 32_000, 6_000]
+    assert [len(text) for text in streamed(beats)] == [32_000, 32_000, 6_000]
 
 
 async def test_slow_beats_grow_fuller_and_keep_every_lease(store, async_store, beats):

@@ -220,9 +220,11 @@ async def test_tokens_are_gathered_and_shown_while_they_stream(store, async_stor
             for piece in batch:
                 yield piece
             await until(lambda b=batch: shown(store, "t")[-1][1].endswith(b[-1]))
+        deltas.extend(events(store, "delta"))
 
+    deltas = []
     await drain(async_store, agent(Script(tokens)))
-    assert len(events(store, "delta")) == 2
+    assert len(deltas) == 2
     assert shown(store, "t")[1:] == [("assistant", "é😀\ufffd" + "x" * 2000 + "end")]
 
 
