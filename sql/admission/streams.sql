@@ -65,24 +65,27 @@ BEGIN
 END
 $$;
 
+-- What placing a delta needs to know of the one before it.
+CREATE TYPE turnlog.earlier_delta AS (seq int, target_seq int, text_range int[], scrubbed boolean);
+
 -- The delta that a new one continues, if any. Each attempt starts afresh. After a message, so do reasoning and
 -- a stream that has only been blank.
 CREATE FUNCTION turnlog._previous_delta(turn turnlog.turns, stream turnlog._lines, of_text boolean)
-RETURNS turnlog.trace_events
+RETURNS turnlog.earlier_delta
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     since int := greatest(turn.attempt, turn.seq);
-    delta turnlog.trace_events;
+    delta turnlog.earlier_delta;
 BEGIN
     IF NOT of_text OR stream.status = 'blank' THEN
         since := greatest(since, (turnlog._last_message(turn.task_id, turn.turn_no)).seq);
     END IF;
     IF of_text THEN
-        SELECT d.* INTO delta FROM turnlog.trace_events d
+        SELECT d.seq, d.target_seq, d.text_range, d.scrubbed INTO delta FROM turnlog.trace_events d
         WHERE d.task_id = turn.task_id AND d.target_seq BETWEEN stream.seq AND stream.seq AND d.event_type = 'delta'
         ORDER BY d.target_seq DESC, d.seq DESC LIMIT 1;
     ELSE
-        SELECT d.* INTO delta FROM turnlog.trace_events d
+        SELECT d.seq, d.target_seq, d.text_range, d.scrubbed INTO delta FROM turnlog.trace_events d
         WHERE d.task_id = turn.task_id AND d.seq > since AND d.turn_no = turn.turn_no AND d.event_type = 'delta'
           AND d.text_range IS NOT NULL AND d.row_position IS NULL
         ORDER BY d.seq DESC LIMIT 1;
@@ -97,7 +100,7 @@ RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stream turnlog._lines := CASE WHEN of_text THEN turnlog._last_stream(e.task_id, e.turn_no) END;
-    previous turnlog.trace_events;
+    previous turnlog.earlier_delta;
     streamed int;
     status text;
 BEGIN

@@ -8,8 +8,7 @@ COMMENT ON TYPE turnlog.setback IS 'A turn whose beat did not go through. outcom
 -- A member as it was written, with any NUL or half a surrogate pair: its escapes are hidden from the parser meanwhile.
 CREATE FUNCTION turnlog._member_as_written(source json, key text) RETURNS json
 LANGUAGE sql STABLE
-RETURN replace(replace(
-    (replace(replace(source::text, '\/', '\//'), '\u', '\/u')::json -> key)::text, '\/u', '\u'), '\//', '\/')::json;
+RETURN turnlog._unshielded((turnlog._shielded(source::text)::json -> key)::text)::json;
 
 -- Stores one turn's deltas, and renews its lease once a third of that has passed. NULL if all is well.
 CREATE FUNCTION turnlog._beat_turn(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
@@ -18,8 +17,8 @@ DECLARE
     readable json := turnlog._readable(entry);
     task text := readable ->> 'task_id';
     holder int := turnlog._whole_number(readable, 'attempt');
-    deltas json := CASE WHEN json_array_length(readable -> 'deltas') > 0
-        THEN turnlog._member_as_written(entry, 'deltas') END;
+    size int := coalesce(json_array_length(readable -> 'deltas'), 0);
+    deltas json := turnlog._member_as_written(entry, 'deltas');
     given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL THEN turnlog._member_as_written(entry, 'meta') END;
     cursor text := readable ->> 'seen';
     is_due boolean;
@@ -28,6 +27,8 @@ DECLARE
 BEGIN
     IF task IS NULL OR holder IS NULL THEN
         PERFORM turnlog._refuse('invalid_input', 'each turn of a beat needs a "task_id" and an "attempt"');
+    ELSIF size > 10000 THEN
+        PERFORM turnlog._refuse('too_large', 'a turn of a beat has more than 10000 deltas');
     END IF;
     for_tenant := coalesce(readable ->> 'tenant', for_tenant);
     SELECT t.due_at < clock_timestamp() + lease * 2 / 3 INTO is_due
@@ -36,7 +37,7 @@ BEGIN
       AND NOT turnlog._is_closed_to(holder, t.attempt, t.delivery_status, t.due_at, t.ending);
     IF NOT FOUND THEN
         RETURN ROW(task, holder, 'lost'::text, NULL::text);
-    ELSIF deltas IS NULL AND NOT is_due THEN
+    ELSIF size = 0 AND NOT is_due THEN
         RETURN NULL;
     ELSIF (turnlog._try_lock(task)).task_id IS NULL THEN
         RETURN ROW(task, holder, 'locked'::text, NULL::text);
@@ -44,7 +45,7 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)
         VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
     END IF;
-    FOR delta IN SELECT json_array_elements(deltas) LOOP
+    FOREACH delta IN ARRAY turnlog._elements(deltas) LOOP
         IF cursor IS NOT NULL THEN -- only a delta that may begin a stream names the request
             request := CASE WHEN (turnlog._whole_number(turnlog._readable(delta), 'offset') > 0) IS NOT TRUE
                             THEN cursor::json END;

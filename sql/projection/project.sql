@@ -62,13 +62,18 @@ BEGIN
 END
 $$;
 
--- A delta that only extends its row writes nothing: text is joined on read.
+-- A delta that only extends its row writes nothing: text is joined on read. The first test passes over most of
+-- them, so whatever next_head learns to do for a delta needs a term there too.
 CREATE FUNCTION turnlog._project_other(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
 DECLARE
     turn turnlog.turns;
     done boolean;
 BEGIN
+    IF e.event_type = 'delta' AND num_nonnulls(e.row_status, e.meta, head.summaries) = 0
+       AND e.created_at <@ head.active THEN
+        RETURN e;
+    END IF;
     IF e.row_status IS NOT NULL OR e.ending = 'failed' THEN
         done := turnlog._project_lines(e, NULL);
     END IF;

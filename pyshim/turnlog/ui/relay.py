@@ -19,11 +19,12 @@ HEADERS = {
 }
 FAILED = "Task execution failed."
 KEEP_ALIVE_SECONDS = 15
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def framed(events: Iterable[Event]) -> bytes:
     """Server-sent events in ASCII, so that no character of a text is taken for a line's end."""
-    return "".join(f"data: {json.dumps(e, separators=(',', ':'))}\n\n" for e in events).encode()
+    return "".join(f"data: {_compact(e)}\n\n" for e in events).encode()
 
 
 class Relay(ABC):
