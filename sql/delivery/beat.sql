@@ -5,11 +5,6 @@ CREATE TYPE turnlog.setback AS (task_id text, attempt int, outcome text, problem
 
 COMMENT ON TYPE turnlog.setback IS 'A turn whose beat did not go through. outcome is lost, locked or refused.';
 
--- A member as it was written, with any NUL or half a surrogate pair: its escapes are hidden from the parser meanwhile.
-CREATE FUNCTION turnlog._member_as_written(source json, key text) RETURNS json
-LANGUAGE sql STABLE
-RETURN turnlog._unshielded((turnlog._shielded(source::text)::json -> key)::text)::json;
-
 -- Stores one turn's deltas, and renews its lease once a third of that has passed. NULL if all is well.
 CREATE FUNCTION turnlog._beat_turn(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
 LANGUAGE plpgsql AS $$
@@ -18,8 +13,9 @@ DECLARE
     task text := readable ->> 'task_id';
     holder int := turnlog._whole_number(readable, 'attempt');
     size int := coalesce(json_array_length(readable -> 'deltas'), 0);
-    deltas json := turnlog._member_as_written(entry, 'deltas');
-    given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL THEN turnlog._member_as_written(entry, 'meta') END;
+    shielded json := turnlog._shielded(entry::text)::json; -- so a NUL or half a surrogate pair is stored as sent
+    given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL
+        THEN turnlog._unshielded((shielded -> 'meta')::text)::json END;
     cursor text := readable ->> 'seen';
     is_due boolean;
     delta json;
@@ -45,7 +41,8 @@ BEGIN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)
         VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
     END IF;
-    FOREACH delta IN ARRAY turnlog._elements(deltas) LOOP
+    FOREACH delta IN ARRAY turnlog._elements(shielded -> 'deltas') LOOP
+        delta := turnlog._unshielded(delta::text)::json;
         IF cursor IS NOT NULL THEN -- only a delta that may begin a stream names the request
             request := CASE WHEN (turnlog._whole_number(turnlog._readable(delta), 'offset') > 0) IS NOT TRUE
                             THEN cursor::json END;
