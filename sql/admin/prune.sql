@@ -64,15 +64,17 @@ DECLARE
     first int := (SELECT coalesce(h.deleted_seq, 0) + 1 FROM turnlog.task_heads h WHERE h.task_id = task);
     last int := turnlog._last_seq(task);
     removed int;
+    kept int[];
     span tstzrange;
 BEGIN
     DELETE FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq BETWEEN low AND high AND e.seq <@ seqs AND e.seq NOT IN (first, last)
       AND num_nonnulls(e.event_id, e.row_status, e.seen) = 0 AND (strpos(e.meta::text, '"usage"') > 0) IS NOT TRUE;
     GET DIAGNOSTICS removed = ROW_COUNT;
-    removed := removed + turnlog._scrub(task, ARRAY(
-        SELECT e.seq FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq BETWEEN low AND high AND e.seq <@ seqs
-    ), keep_checksum => true);
+    kept := ARRAY(
+        SELECT e.seq FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq BETWEEN low AND high AND e.seq <@ seqs);
+    removed := removed + turnlog._scrub(task, kept, keep_checksum => true);
     span := turnlog._next_span(NULL, turnlog._updated_at(task)); -- a delta may have been the last thing said
     UPDATE turnlog.task_heads h SET active = span WHERE h.task_id = task AND NOT h.active @> span;
     RETURN removed;
