@@ -98,7 +98,9 @@ BEGIN
             SELECT e.seq FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.step >= lower(steps) AND e.step < upper(steps) ORDER BY e.step) s;
     END IF;
-    IF high > low + 1 THEN
+    PERFORM FROM turnlog.trace_events e
+    WHERE e.task_id = task AND e.seq BETWEEN low AND high AND e.event_type IN ('delta', 'delivery_renewed') LIMIT 1;
+    IF FOUND THEN
         seqs := turnlog._prunable(task, low, high, turn.turn_no, NULL, NULL);
     END IF;
     IF seqs IS NOT NULL THEN
