@@ -32,7 +32,10 @@ BEGIN
         SELECT e.seq FROM turnlog.trace_events e
         JOIN turnlog.transcript t ON t.task_id = e.task_id AND t.position = e.row_position
         WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated') AND NOT turnlog._is_visible(t.status));
-    RETURN (SELECT range_agg(int4range(seq, seq + 1)) FROM unnest(hidden || turnlog._prunable(task, NULL, NULL)) AS seq);
+    RETURN (SELECT range_agg(seqs) FROM (
+        SELECT int4range(seq, seq + 1) FROM unnest(hidden) AS seq
+        UNION ALL SELECT unnest(turnlog._prunable(task, 1, turnlog._last_seq(task), NULL, NULL, NULL))
+    ) AS unseen (seqs));
 END
 $$;
 

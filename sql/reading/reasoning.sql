@@ -50,11 +50,6 @@ SELECT h.task_id, h.tenant,
        (SELECT e.seq FROM turnlog.trace_events e WHERE e.task_id = h.task_id ORDER BY e.seq LIMIT 1) AS seq
 FROM turnlog.task_heads h;
 
-CREATE VIEW turnlog._reasoning_streams AS
-SELECT f.task_id, s.seq, s.superseded_by FROM turnlog._first_events f, LATERAL (
-    SELECT s.seq, s.superseded_by FROM turnlog._reasoning_sources s
-    WHERE s.task_id = f.task_id AND s.from_seq = f.seq AND s.streamed OFFSET 0) s;
-
 CREATE VIEW turnlog._every_reasoning AS
 SELECT f.task_id, r.seq, r.turn_id, r.content, r.streamed, r.position, r.created_at, f.tenant
 FROM turnlog._first_events f, LATERAL (

@@ -15,6 +15,10 @@ def test_at_seq_gives_what_was_read_at_the_time(store, format):
         read.extend((store.context("t", f, **w), f, w) for f in FORMATS for w in windows)
         return receipt
 
+    def assert_as_read():
+        for context, target, window in read:
+            assert store.context("t", target, at_seq=context.seq, **window) == context
+
     windows = [{}, {"last_turns": 1}, {"max_tokens": 400}]
     then(store.append("t", system("rules", format), format))
     then(store.append("t", user("q1", format), format, turn_id="1"))
@@ -25,16 +29,18 @@ def test_at_seq_gives_what_was_read_at_the_time(store, format):
     then(store.submit("t", user("q2", format), format=format, turn_id="2"))
     claim = then(store.claim("w"))
     then(store.submit("t", user("q3", format), format=format, turn_id="3"))
-    then(store.delta("t", "par", attempt=claim.attempt))
+    first = then(store.delta("t", "par", attempt=claim.attempt))
     then(store.append("t", result(format, "a", "late"), format))
     then(store.delta("t", "tial", attempt=claim.attempt))
-    then(store.append("t", assistant("partial reply", format), format, attempt=claim.attempt))
+    whole = assistant("partial reply", format)
+    reply = then(store.append("t", whole, format, attempt=claim.attempt))
+    assert_as_read()
     then(store.complete(*held(claim)))
+    read[:] = [each for each in read if not first.seq <= each[0].seq < reply.seq]  # reclaimed
     then(store.compact("t", "gist", "1"))
     then(store.rewind("t", "2"))
     then(store.append("t", user("q4", format), format))
-    for context, target, window in read:
-        assert store.context("t", target, at_seq=context.seq, **window) == context
+    assert_as_read()
 
 
 def assert_the_past_stays(store, *moves):

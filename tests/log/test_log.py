@@ -51,6 +51,7 @@ def test_a_plain_insert_is_a_complete_client(client, store, statements):
     for batch in [events] if statements == "one" else [[event] for event in events]:
         insert(client, *batch)
     log = store.events("t")
+    events[4] = ("delta", {})  # its turn's ending has reclaimed its text
     assert [(e.event_type, e.data) for e in log] == events
     assert [e.seq for e in log] == list(range(1, 11))
     assert [e.turn_id for e in log] == ["~0"] + ["~1"] * 7 + ["~2"] * 2
