@@ -37,7 +37,8 @@ GRANT EXECUTE ON FUNCTION
     turnlog.proceed, turnlog.postpone, turnlog.retry, turnlog.wake, turnlog.hand_off, turnlog.beat,
     turnlog.full_feed, turnlog.append_events, turnlog.records, turnlog.nudge, turnlog.branch,
     -- For the views, as above.
-    turnlog._is_live, turnlog._waits_for, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of, turnlog._may_report,
+    turnlog._is_live, turnlog._waits_for, turnlog._hides, turnlog._reasoning_text, turnlog._usage_of,
+        turnlog._may_report,
     turnlog._mentions_usage, turnlog._counts_of, turnlog._day_of
 TO turnlog_service, turnlog_admin;
 

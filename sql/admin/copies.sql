@@ -13,7 +13,8 @@ BEGIN
             SELECT e.seq, t.follows = place AND e.turn_no <> message.turn_no AND e.seq <= t.seq AS is_version,
                    bool_or(turnlog._readable(e.meta) ->> 'repeated' = 'true') OVER () AS is_repeated
             FROM turnlog.trace_events e LEFT JOIN turnlog.turns t ON t.task_id = e.task_id AND t.turn_no = e.turn_no
-            WHERE e.task_id = task AND e.role = message.role AND e.scrubbed IS NULL AND e.data::text = message.data::text
+            WHERE e.task_id = task AND e.role = message.role AND e.scrubbed IS
+                NULL AND e.data::text = message.data::text
         ) AS same WHERE same.seq <> message.seq AND (same.is_version OR same.is_repeated) ORDER BY same.seq);
 END
 $$;
@@ -64,7 +65,8 @@ BEGIN
         END IF;
         IF coalesce(message.step, line.position) IS NOT NULL THEN
             sought.turn_ids := sought.turn_ids || target.turn_id::text;
-            sought.texts := turnlog._with_new(sought.texts, to_json(nullif((turnlog._reading_of(message)).text, ''))::text);
+            sought.texts := turnlog._with_new(sought.texts,
+                to_json(nullif((turnlog._reading_of(message)).text, ''))::text);
         ELSIF target.event_type NOT IN ('compacted', 'configured') THEN
             CONTINUE;
         END IF;

@@ -7,7 +7,8 @@ DECLARE
 BEGIN
     FOREACH at_seq IN ARRAY seqs LOOP
         e := turnlog._with_digests_cut(turnlog._event_at(task, at_seq));
-        UPDATE turnlog.trace_events l SET (data, checksum) = (e.data, e.checksum) WHERE l.task_id = task AND l.seq = at_seq;
+        UPDATE turnlog.trace_events l SET (data, checksum) = (e.data, e.checksum)
+        WHERE l.task_id = task AND l.seq = at_seq;
     END LOOP;
 END
 $$;

@@ -10,7 +10,8 @@ RETURN turnlog._line_at((e).task_id, CASE
 CREATE FUNCTION turnlog._admit_hiding(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    target turnlog.trace_events := turnlog._event_at(e.task_id, turnlog._whole_number(turnlog._readable(e.data), 'seq'));
+    target turnlog.trace_events := turnlog._event_at(e.task_id,
+        turnlog._whole_number(turnlog._readable(e.data), 'seq'));
     line turnlog._lines := turnlog._line_of(target);
     turn turnlog.turns := turnlog._turn_at(e.task_id, target.turn_no);
 BEGIN
@@ -43,7 +44,8 @@ DECLARE
     running int := CASE WHEN head.live_turn >= e.turn_no THEN head.live_turn
                         ELSE (turnlog._last_shown_turn(head)).turn_no END;
 BEGIN
-    RETURN CASE WHEN running >= e.turn_no THEN turnlog._settle_stream(e, running, 'streaming', 'interrupted') ELSE e END;
+    RETURN CASE WHEN running >= e.turn_no THEN turnlog._settle_stream(e, running, 'streaming', 'interrupted')
+        ELSE e END;
 END
 $$;
 
@@ -51,7 +53,8 @@ $$;
 CREATE FUNCTION turnlog._admit_rewind(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turn turnlog.turns := turnlog._required_turn(e.task_id, coalesce(turnlog._readable(e.data) ->> 'turn_id', e.turn_id));
+    turn turnlog.turns := turnlog._required_turn(e.task_id,
+        coalesce(turnlog._readable(e.data) ->> 'turn_id', e.turn_id));
     latest int := (turnlog._turn_at(e.task_id, NULL)).turn_no;
 BEGIN
     IF turn.turn_no = 0 THEN

@@ -64,7 +64,8 @@ BEGIN
         RETURN NULL;
     END IF;
     PERFORM FROM turnlog.trace_events l
-    WHERE l.task_id = task AND l.seq > reply_seq AND (l.role IS NOT NULL OR turnlog._changes_branch(l.event_type)) LIMIT 1;
+    WHERE l.task_id = task AND l.seq > reply_seq AND (l.role IS NOT NULL OR turnlog._changes_branch(l.event_type))
+    LIMIT 1;
     IF NOT FOUND THEN
         INSERT INTO turnlog.trace_events (task_id, event_type, data, turn_id, attempt, created_at, tenant, no_answer)
         VALUES (task, 'turn_failed', failure, e.turn_id, e.attempt, e.created_at, e.tenant, e.no_answer);

@@ -24,7 +24,8 @@ BEGIN
     IF turnlog._is_plainly_too_large(payload) OR octet_length(payload::text) > turnlog._max_payload() THEN
         PERFORM turnlog._refuse('too_large', format('%s is larger than 64 MiB', name));
     ELSIF NOT any_json AND json_typeof(payload) <> 'object' THEN
-        PERFORM turnlog._refuse('invalid_input', format('%s must be a JSON object, not %s', name, json_typeof(payload)));
+        PERFORM turnlog._refuse('invalid_input',
+            format('%s must be a JSON object, not %s', name, json_typeof(payload)));
     ELSIF turnlog._nests_too_deep(payload::text) THEN
         PERFORM turnlog._refuse('too_large', format('%s nests more than 200 levels deep', name));
     END IF;

@@ -61,7 +61,8 @@ BEGIN
           AND (result.id IS NULL OR c.key = turnlog._id_key(NULL))
           AND (c.name = result.name OR turnlog._turn_of(c.step) = e.turn_no)
           AND (turnlog._call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE
-        ORDER BY c.name = result.name DESC, turnlog._turn_of(c.step) = e.turn_no DESC, c.step DESC, c.seq, c.nth LIMIT 1;
+        ORDER BY c.name = result.name DESC, turnlog._turn_of(c.step) = e.turn_no DESC, c.step DESC, c.seq, c.nth
+        LIMIT 1;
     END IF;
     RETURN call;
 END

@@ -22,7 +22,8 @@ RETURN (e).event_type = event_type AND CASE
     WHEN ((e).format, (e).data::text, (e).meta::text) IS NOT DISTINCT FROM (format, data::text, meta::text) THEN true
     WHEN (e).checksum IS NOT NULL -- a redaction has cut a provider's summary out of it
         THEN (e).checksum = turnlog._checksum(event_type, format, turnlog._without_digests(format, data), meta)
-    ELSE turnlog._checksum(event_type, (e).format, (e).data, (e).meta) = turnlog._checksum(event_type, format, data, meta)
+    ELSE turnlog._checksum(event_type, (e).format, (e).data, (e).meta)
+        = turnlog._checksum(event_type, format, data, meta)
 END;
 
 -- The stored event that holds a retry key: the event_id if that is taken, else the opener of the turn.

@@ -51,7 +51,8 @@ BEGIN
     IF stream.status IN ('streaming', 'interrupted') THEN
         e.row_status := 'complete';
         PERFORM FROM turnlog.transcript t
-        WHERE t.task_id = e.task_id AND t.position > stream.position AND t.position < turnlog._position_of(e.turn_no + 1)
+        WHERE t.task_id = e.task_id AND t.position > stream.position
+          AND t.position < turnlog._position_of(e.turn_no + 1)
         LIMIT 1;
         e.step := CASE WHEN FOUND THEN stream.position ELSE e.step END;
     ELSIF stream.status = 'retracted' AND turnlog._resumes_hidden(e.task_id, stream.seq, words) THEN

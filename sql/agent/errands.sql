@@ -1,4 +1,4 @@
--- A sub-agent whose parent waits is on an errand: when it has nothing left to do, its outcome answers the parent's call.
+-- A sub-agent whose parent waits is on an errand: when it has nothing left to do, its outcome answers that call.
 
 CREATE FUNCTION turnlog._may_end_errand(event_type text, ending text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
@@ -12,7 +12,8 @@ DECLARE
 BEGIN
     RETURN (SELECT left(m.content, 8000000) FROM turnlog._every_message m
             WHERE m.task_id = task AND m.role = 'assistant'
-              AND m.position > turnlog._position_of(turn.turn_no) AND m.position < turnlog._position_of(turn.turn_no + 1)
+              AND m.position > turnlog._position_of(turn.turn_no)
+                  AND m.position < turnlog._position_of(turn.turn_no + 1)
             ORDER BY m.position DESC LIMIT 1);
 END
 $$;

@@ -102,7 +102,8 @@ BEGIN
         PERFORM turnlog.append_event(task, 'delivery_parked', '{}', turn.turn_id, NULL, turn.attempt,
                                      tenant => head.tenant);
     ELSIF done AND open.calls > 0 THEN
-        PERFORM turnlog.fail(task, turn.turn_id, turn.attempt, 'handler', 'a call was left open', tenant => head.tenant);
+        PERFORM turnlog.fail(task, turn.turn_id, turn.attempt, 'handler', 'a call was left open',
+            tenant => head.tenant);
     ELSIF done THEN
         PERFORM turnlog.complete(task, turn.turn_id, turn.attempt, head.tenant);
     ELSIF open.calls = 0 THEN
@@ -123,7 +124,8 @@ $$;
 
 -- All but the model's part: the claim in force, and stop or run if it is one of those.
 CREATE FUNCTION turnlog._next_without_model(
-    task text, name text, attempt int, done boolean, for_tenant text, OUT todo turnlog.next_action, OUT turn turnlog.turns
+    task text, name text, attempt int, done boolean, for_tenant text, OUT todo turnlog.next_action,
+        OUT turn turnlog.turns
 ) LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads := turnlog._read_head(task, for_tenant);
@@ -158,7 +160,8 @@ BEGIN
     SELECT c.* INTO todo.task_id, todo.turn_id, todo.attempt, todo.tenant, todo.claims, todo.lease_until, todo.meta,
                     todo.traceparent, todo.alone
     FROM turnlog._claim_of(turn, head.tenant) c;
-    SELECT json_agg(c) INTO todo.calls FROM turnlog._open_calls(head, turnlog._whole_turns(turn.turn_no, turn.turn_no)) c
+    SELECT json_agg(c) INTO todo.calls
+    FROM turnlog._open_calls(head, turnlog._whole_turns(turn.turn_no, turn.turn_no)) c
     WHERE NOT c.dispatched AND c.approval IS DISTINCT FROM 'asked';
     todo.action := CASE WHEN todo.calls IS NOT NULL THEN 'run' END;
 END

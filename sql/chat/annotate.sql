@@ -3,7 +3,8 @@
 CREATE FUNCTION turnlog._admit_annotation(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    target turnlog.trace_events := turnlog._event_at(e.task_id, turnlog._whole_number(turnlog._readable(e.meta), 'seq'));
+    target turnlog.trace_events := turnlog._event_at(e.task_id,
+        turnlog._whole_number(turnlog._readable(e.meta), 'seq'));
     line turnlog._lines := turnlog._line_of(target);
 BEGIN
     IF octet_length(e.data::text) > 64 * 1024 THEN -- every read of its message carries it

@@ -1,4 +1,4 @@
--- Turns that follow the same turn are versions of each other, so a task's turns are a tree, of which one branch is shown.
+-- Turns that follow the same turn are versions of each other, so a task's turns are a tree. One branch is shown.
 -- The rest is task_heads.hidden. A rewind cuts the branch, and a switch moves it; neither touches a row.
 
 -- The rewind or switch that last hid a turn, or showed it again.
@@ -53,7 +53,8 @@ $$;
 CREATE FUNCTION turnlog._admit_switch(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    turn turnlog.turns := turnlog._required_turn(e.task_id, coalesce(turnlog._readable(e.data) ->> 'turn_id', e.turn_id));
+    turn turnlog.turns := turnlog._required_turn(e.task_id,
+        coalesce(turnlog._readable(e.data) ->> 'turn_id', e.turn_id));
 BEGIN
     IF NOT turnlog._is_rewound(turn.turn_no, head.hidden) THEN
         RETURN NULL;

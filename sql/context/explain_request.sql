@@ -114,7 +114,8 @@ BEGIN
     FROM (VALUES (NULL, 'tools', (turnlog._written_configuration(f)).tools),
                  (CASE WHEN (f.rules).preamble_key IS NULL THEN 0 END, 'instructions',
                   CASE WHEN given.prompt IS NOT NULL
-                       THEN turnlog._joined_text(turnlog._read(given.format, given.prompt)) END)) AS c (item, kind, words)
+                       THEN turnlog._joined_text(turnlog._read(given.format, given.prompt)) END))
+                           AS c (item, kind, words)
     WHERE c.words IS NOT NULL;
 END
 $$;

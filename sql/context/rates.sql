@@ -52,7 +52,8 @@ BEGIN
     IF NOT EXISTS (SELECT FROM turnlog.usage_reports u WHERE u.task_id = task) THEN
         RETURN NULL;
     END IF;
-    RETURN (SELECT l.model FROM turnlog._reporting_replies(f, 0, upper(f.standing), 4) r, turnlog._lesson_of(task, r.seq) l
+    RETURN (SELECT l.model FROM turnlog._reporting_replies(f, 0, upper(f.standing), 4) r,
+        turnlog._lesson_of(task, r.seq) l
             WHERE l.model IS NOT NULL LIMIT 1);
 END
 $$;

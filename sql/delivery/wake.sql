@@ -93,7 +93,8 @@ BEGIN
     ELSIF at IS NOT NULL THEN
         RETURN turnlog._schedule(task_id, note, at, turn_id, queued IS NOT FALSE, meta, head.tenant, traceparent);
     END IF;
-    RETURN turnlog._open_with_note(task_id, to_json(note), meta, turn_id, queued IS NOT FALSE, head.tenant, traceparent);
+    RETURN turnlog._open_with_note(task_id, to_json(note), meta, turn_id, queued IS
+        NOT FALSE, head.tenant, traceparent);
 END
 $$;
 

@@ -67,6 +67,7 @@ BEGIN
     -- The format that a message given under this name is stored in. NULL if the name is no format's.
     EXECUTE format('CREATE FUNCTION turnlog._stored_format(format text) RETURNS text LANGUAGE sql IMMUTABLE '
                    'RETURN %L::jsonb ->> format',
-        (SELECT jsonb_object_agg(name, coalesce((turnlog._traits(name)).stored_as, name)) FROM unnest(formats) AS name));
+        (SELECT jsonb_object_agg(name, coalesce((turnlog._traits(name)).stored_as, name))
+            FROM unnest(formats) AS name));
 END
 $$;

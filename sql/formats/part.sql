@@ -63,8 +63,10 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF turnlog._is_blank(arguments) THEN
         RETURN '{}';
-    ELSIF (length(arguments) < 400 OR NOT turnlog._nests_too_deep(arguments)) AND turnlog._is_json_object(arguments) THEN
-        RETURN CASE WHEN turnlog._has_escapes(arguments) THEN turnlog._readable(arguments::json)::text ELSE arguments END;
+    ELSIF (length(arguments) < 400 OR NOT turnlog._nests_too_deep(arguments))
+        AND turnlog._is_json_object(arguments) THEN
+        RETURN CASE WHEN turnlog._has_escapes(arguments) THEN turnlog._readable(arguments::json)::text
+            ELSE arguments END;
     END IF;
     RETURN format('{"input":%s}', to_json(arguments));
 END

@@ -126,7 +126,8 @@ BEGIN
                (task_id, event_type, data, turn_id, event_id, attempt, meta,
                 expected_seq, created_at, format, tenant, seen, batch, placement, batch_index, followed)
         VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
-                expected, at, in_format, for_tenant, cursor, next.batch, next.placement, next.batch_index, next.followed)
+                expected, at, in_format, for_tenant, cursor, next.batch, next.placement, next.batch_index,
+                    next.followed)
         RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
         retry_key := NULL;
         expected := CASE WHEN expected IS NOT NULL THEN receipt.seq END;

@@ -70,7 +70,8 @@ BEGIN
     IF e.answers IS NOT NULL THEN
         FOREACH answer IN ARRAY turnlog._answers_of(e.answers, said) LOOP
             UPDATE turnlog.calls c SET result_seq = e.seq, is_error = answer.is_error, output = answer.output
-            WHERE c.task_id = e.task_id AND c.seq = turnlog._ref_seq(answer.ref) AND c.nth = turnlog._ref_nth(answer.ref);
+            WHERE c.task_id = e.task_id AND c.seq = turnlog._ref_seq(answer.ref)
+              AND c.nth = turnlog._ref_nth(answer.ref);
         END LOOP;
     END IF;
     IF said.has_item_ids THEN

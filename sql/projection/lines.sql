@@ -69,7 +69,8 @@ END
 $$;
 
 -- One of its touched_rows after one event. line is NULL if there is no such row yet, and so may the result be.
-CREATE FUNCTION turnlog._next_line(line turnlog._lines, at_position bigint, e turnlog.trace_events, said turnlog.reading)
+CREATE FUNCTION turnlog._next_line(line turnlog._lines, at_position bigint, e turnlog.trace_events,
+    said turnlog.reading)
 RETURNS turnlog._lines
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -81,7 +81,8 @@ BEGIN
     END IF;
     IF e.answers IS NOT NULL AND e.role <> 'assistant' AND e.step = turnlog._position_of(e.turn_no, e.seq) THEN
         needed := needed || ARRAY(
-            SELECT DISTINCT turnlog._repair(e, 'guest', (turnlog._event_at(e.task_id, turnlog._ref_seq(ref))).step, e.seq)
+            SELECT DISTINCT turnlog._repair(e, 'guest', (turnlog._event_at(e.task_id, turnlog._ref_seq(ref))).step,
+                e.seq)
             FROM unnest(e.answers) AS ref WHERE ref IS NOT NULL);
     END IF;
     RETURN needed;
@@ -94,7 +95,8 @@ CREATE FUNCTION turnlog._mended_by(e turnlog.trace_events) RETURNS turnlog.repai
 LANGUAGE sql IMMUTABLE AS $$ -- a string, or Citus would see a cycle
     SELECT CASE WHEN (e).role = 'assistant' THEN
         CASE WHEN (e).row_status IS NOT NULL THEN ARRAY[turnlog._repair(e, 'stream', (e).row_position, NULL)] END
-        || CASE WHEN turnlog._slot_of((e).step) <> (e).seq THEN ARRAY[turnlog._repair(e, 'stranded', (e).step, NULL)] END
+        || CASE WHEN turnlog._slot_of((e).step) <> (e).seq
+            THEN ARRAY[turnlog._repair(e, 'stranded', (e).step, NULL)] END
     END
 $$;
 

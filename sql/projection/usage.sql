@@ -42,7 +42,8 @@ CREATE FUNCTION turnlog._project_usage(e turnlog.trace_events) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     report turnlog.usage_report := CASE WHEN turnlog._mentions_usage(e.data) OR turnlog._mentions_usage(e.meta)
-        THEN turnlog._report_of(e.format, CASE WHEN turnlog._may_report(e.role, e.plain, e.wire) THEN e.data END, e.meta)
+        THEN turnlog._report_of(e.format, CASE WHEN turnlog._may_report(e.role, e.plain, e.wire)
+            THEN e.data END, e.meta)
     END;
 BEGIN
     IF report.usage IS NULL OR e.event_type = 'record' OR e.copied THEN

@@ -101,7 +101,8 @@ BEGIN
             SELECT DISTINCT c.task_id, c.seq FROM turnlog.calls c
             WHERE c.task_id = task AND c.seq >= lower(seqs) AND c.seq < coalesce(upper(seqs), 2147483647)
         ) reply, LATERAL (
-            SELECT turnlog._call_ref(v.seq, (row_number() OVER (PARTITION BY v.task_id ORDER BY v.part_no))::int) AS ref,
+            SELECT turnlog._call_ref(v.seq, (row_number() OVER (PARTITION BY v.task_id ORDER BY v.part_no))::int)
+                AS ref,
                    ROW(v.*)::turnlog._every_tool_call AS shown, v.position
             FROM turnlog._every_tool_call v WHERE v.task_id = reply.task_id AND v.seq = reply.seq
         ) c
@@ -136,7 +137,8 @@ BEGIN
         END IF;
         IF payloads AND result.seq IS DISTINCT FROM call.result_seq THEN
             result := turnlog._event_at(task, call.result_seq);
-            outputs := ARRAY(SELECT p.output FROM unnest((turnlog._reading_of(result)).parts) p WHERE p.kind = 'result');
+            outputs := ARRAY(SELECT p.output FROM unnest((turnlog._reading_of(result)).parts) p
+                WHERE p.kind = 'result');
         END IF;
         output := outputs[array_position(result.answers, touched.ref)];
         RETURN NEXT ('call'::text, 'replaced'::text, call.position,
@@ -189,7 +191,8 @@ BEGIN
         RETURN;
     END IF;
     RETURN QUERY SELECT * FROM turnlog._removals('reasoning', gone);
-    SELECT least(news.since + 1, min(turnlog._earliest_seq(task, lower(span)))) INTO first_seq FROM unnest(gone) AS span;
+    SELECT least(news.since + 1, min(turnlog._earliest_seq(task, lower(span)))) INTO first_seq
+    FROM unnest(gone) AS span;
     -- from_seq must name an event that is there, and prune leaves gaps.
     SELECT e.seq INTO first_seq FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq >= first_seq ORDER BY e.seq LIMIT 1;

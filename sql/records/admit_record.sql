@@ -34,7 +34,8 @@ $$;
 CREATE FUNCTION turnlog._one_spelling(source json) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN turnlog._has_escapes(source::text) THEN turnlog._readable(source)::jsonb::text ELSE source::text END;
+    RETURN CASE WHEN turnlog._has_escapes(source::text) THEN turnlog._readable(source)::jsonb::text
+        ELSE source::text END;
 EXCEPTION WHEN numeric_value_out_of_range THEN
     RETURN source::text;
 END

@@ -15,7 +15,8 @@ DECLARE
     head turnlog.task_heads;
     last int;
 BEGIN
-    PERFORM turnlog._check_id('task_id', task), turnlog._check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
+    PERFORM turnlog._check_id('task_id', task),
+        turnlog._check_id('tenant', coalesce(nullif(for_tenant, ''), 'default'));
     head := turnlog._lock_task(task, for_tenant);
     IF head.deleted_seq IS NOT NULL THEN
         PERFORM turnlog._require_undeleted(head, read_seq);

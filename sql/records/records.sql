@@ -98,7 +98,8 @@ DECLARE
     has_hidden boolean;
 BEGIN
     SELECT min(e.nonce) FILTER (WHERE e.seq = since),
-           bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted') OR turnlog._changes_branch(e.event_type)))
+           bool_or(e.seq > since AND (e.event_type IN ('retracted', 'redacted')
+               OR turnlog._changes_branch(e.event_type)))
     INTO its_nonce, has_hidden FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq >= since;
     RETURN its_nonce IS NULL OR has_hidden OR turnlog._records_cursor(since, its_nonce, head.message_types) <> cursor;
 END

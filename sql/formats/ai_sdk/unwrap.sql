@@ -6,7 +6,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     messages json[] := turnlog._elements(step #> '{response,messages}');
 BEGIN
-    IF json_typeof(step -> 'content') = 'array' AND NOT EXISTS ( -- it has said nothing, so the last reply is not its own
+    IF json_typeof(step -> 'content') = 'array' AND NOT EXISTS ( -- it said nothing, so the last reply is not its own
         SELECT FROM json_array_elements(step -> 'content') AS part
         WHERE part ->> 'type' <> 'source' AND (part ->> 'type', part ->> 'text') IS DISTINCT FROM ('text', '')
     ) THEN

@@ -19,7 +19,8 @@ DECLARE
     is_image boolean := turnlog._is_showable(m);
     is_inline boolean := starts_with(m.url, 'data:');
     source text := to_json(CASE WHEN is_inline THEN turnlog._bare_base64(m.url) WHEN m.url ~ '^https?:' THEN m.url END);
-    label text := CASE WHEN is_inline OR NOT is_image THEN ',"mediaType":' || to_json(turnlog._likely_type(m))::text END;
+    label text := CASE WHEN is_inline OR NOT is_image
+        THEN ',"mediaType":' || to_json(turnlog._likely_type(m))::text END;
     name text := CASE WHEN NOT is_image THEN ',"filename":' || to_json(m.name)::text END;
 BEGIN
     RETURN CASE

@@ -92,7 +92,8 @@ BEGIN
         signed := CASE WHEN b.type = 'thinking'
             THEN b.signature::text LIKE '"_%"' AND json_typeof(b.thinking) = 'string'
                        ELSE b.data::text LIKE '"_%"' END IS TRUE;
-        RETURN turnlog._new_part(role, 'reasoning', block, b.thinking #>> '{}', signed => signed, changed => NOT signed);
+        RETURN turnlog._new_part(role, 'reasoning', block, b.thinking #>> '{}', signed => signed,
+            changed => NOT signed);
     END IF;
     RETURN turnlog._anthropic_read_other(role, b, block);
 END

@@ -36,6 +36,7 @@ BEGIN
             WHEN block -> 'cachePoint' IS NULL OR lifetimes[nth] >= turnlog._bedrock_lifetime(block) THEN block::text
             WHEN lifetimes[nth] IS NOT NULL THEN '{"cachePoint":{"type":"default"}}' END;
     END LOOP;
-    RETURN turnlog._with_keys(message, format('{"%s":%s}', turnlog._bedrock_list_key(message), turnlog._as_list(blocks)));
+    RETURN turnlog._with_keys(message,
+        format('{"%s":%s}', turnlog._bedrock_list_key(message), turnlog._as_list(blocks)));
 END
 $$;

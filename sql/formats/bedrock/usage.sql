@@ -11,7 +11,8 @@ CREATE FUNCTION turnlog._bedrock_tokens(usage json) RETURNS turnlog.token_counts
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ROW(
-        turnlog._token_sum(usage ->> 'inputTokens', usage ->> 'cacheReadInputTokens', usage ->> 'cacheWriteInputTokens'),
+        turnlog._token_sum(usage ->> 'inputTokens', usage ->> 'cacheReadInputTokens',
+            usage ->> 'cacheWriteInputTokens'),
         turnlog._token_count(usage ->> 'outputTokens'),
         turnlog._token_count(usage ->> 'cacheReadInputTokens'),
         turnlog._token_count(usage ->> 'cacheWriteInputTokens'),

@@ -29,7 +29,8 @@ BEGIN
         RETURN CASE WHEN NOT turnlog._is_blank(part.text) THEN turnlog._bedrock_text(part.text) END;
     ELSIF part.kind = 'media' THEN
         RETURN CASE WHEN part.role = 'user' THEN coalesce(
-            turnlog._bedrock_renamed(part.raw, part, NULL), turnlog._bedrock_write_media(part.media[1], part, NULL)) END;
+            turnlog._bedrock_renamed(part.raw, part, NULL),
+                turnlog._bedrock_write_media(part.media[1], part, NULL)) END;
     END IF;
     RETURN part.raw::text;
 END

@@ -83,7 +83,8 @@ BEGIN
         FROM (SELECT *, count(*) FILTER (WHERE NOT is_response) OVER (ORDER BY n) AS run FROM given) AS numbered
         GROUP BY run, is_response
     )
-    SELECT array_agg(turnlog._gemini_without_extras(message)::text ORDER BY first, nth), bool_and(is_alone AND is_stream)
+    SELECT array_agg(turnlog._gemini_without_extras(message)::text ORDER BY first, nth),
+        bool_and(is_alone AND is_stream)
     INTO messages, is_one_stream
     FROM runs, turnlog._gemini_is_stream(chunks, is_alone) AS is_stream,
          unnest(CASE WHEN is_stream THEN ARRAY[turnlog._gemini_assembled(chunks)] ELSE members END)

@@ -33,7 +33,8 @@ DECLARE
     type text;
     parts turnlog.part[] := '{}';
 BEGIN
-    FOREACH block IN ARRAY CASE json_typeof(content) WHEN 'string' THEN ARRAY[content] ELSE turnlog._elements(content) END
+    FOREACH block IN ARRAY CASE json_typeof(content) WHEN 'string' THEN ARRAY[content]
+        ELSE turnlog._elements(content) END
     LOOP
         type := CASE WHEN json_typeof(block) = 'string' THEN 'string' ELSE block ->> 'type' END;
         IF type IN ('string', 'text', 'input_text', 'output_text', 'refusal') THEN
@@ -73,7 +74,8 @@ $$;
 CREATE FUNCTION turnlog._langchain_read(message json) RETURNS turnlog.part[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    m turnlog.langchain_fields := json_populate_record(NULL::turnlog.langchain_fields, turnlog._langchain_fields_of(message));
+    m turnlog.langchain_fields := json_populate_record(NULL::turnlog.langchain_fields,
+        turnlog._langchain_fields_of(message));
     kind text := lower(replace(coalesce(m.type, message ->> 'type'), 'MessageChunk', '') COLLATE "C");
     role text := CASE
         WHEN kind = 'human' OR kind = 'chat' AND m.role IN ('user', 'human') THEN 'user'

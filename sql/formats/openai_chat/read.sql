@@ -20,7 +20,8 @@ DECLARE
     unfit boolean := m.relabelled OR m.text IS NOT NULL
         OR type = 'file' AND starts_with(m.url, 'data:') AND NOT starts_with(m.url, 'data:application/pdf;');
 BEGIN
-    RETURN turnlog._new_part(role, 'media', CASE WHEN unfit IS NOT TRUE THEN block END, media => media, changed => unfit,
+    RETURN turnlog._new_part(role, 'media', CASE WHEN unfit IS
+        NOT TRUE THEN block END, media => media, changed => unfit,
         doubtful => block ->> type IS NULL,
         problem => CASE WHEN block ->> type IS NULL
             THEN (turnlog._lacking(role, format('"%s" object', type))).problem END);

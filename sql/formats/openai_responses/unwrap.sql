@@ -67,7 +67,8 @@ BEGIN
         IF item ->> 'type' = 'reasoning' AND item ->> 'status' IS NOT NULL THEN
             item := turnlog._dropping_keys(item, '{status}');
         END IF;
-        items := items || CASE WHEN turnlog._openai_responses_may_be_dump(item) THEN turnlog._openai_responses_clean(item)
+        items := items || CASE WHEN turnlog._openai_responses_may_be_dump(item)
+            THEN turnlog._openai_responses_clean(item)
                                ELSE item::text END;
     END LOOP;
     RETURN items;

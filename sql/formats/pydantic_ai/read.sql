@@ -36,7 +36,8 @@ BEGIN
     ELSIF coalesce(json_typeof(content), '') NOT IN ('array', 'object') THEN
         RETURN ARRAY[turnlog._problem_part(role, 'a part''s "content" must be a string or a list')];
     END IF;
-    FOREACH value IN ARRAY CASE json_typeof(content) WHEN 'array' THEN turnlog._elements(content) ELSE ARRAY[content] END
+    FOREACH value IN ARRAY CASE json_typeof(content) WHEN 'array' THEN turnlog._elements(content)
+        ELSE ARRAY[content] END
     LOOP
         media := turnlog._pydantic_ai_media(value);
         IF media IS NOT NULL THEN
