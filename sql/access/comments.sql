@@ -40,7 +40,8 @@ COMMENT ON TABLE turnlog.wire_ids IS 'Internal. The item ids in use, which a req
 COMMENT ON TABLE turnlog.retired_ids IS
     'Internal. Hashes of the ids that a task used before it was deleted, so that a late retry is refused.';
 COMMENT ON TABLE turnlog.repairs IS 'Internal. The few steps that cannot be sent to a model as stored, and why.';
-COMMENT ON TABLE turnlog.timers IS 'Internal. What claim has to do later: postponed turns, scheduled turns and timeouts.';
+COMMENT ON TABLE turnlog.timers IS
+    'Internal. What claim has to do later: postponed turns, scheduled turns and timeouts.';
 COMMENT ON TABLE turnlog.usage_reports IS
     'Internal. One row per response that reports what it cost. See turnlog.usage.';
 COMMENT ON TABLE turnlog.kept_usage IS

@@ -7,14 +7,20 @@ import pytest
 from tests.support.every_event import tables_holding
 from tests.support.talk import assistant, calls, shown, user
 
-SECRET = "My card is 4111 1111,\nplease keep it"
+SECRET = "My card is 41x11 1111,\nplease keep it"
 BLOCKS_READ = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
                  WHERE relnamespace = 'turnlog'::regnamespace"""
 
 
 @pytest.mark.parametrize(
     "title",
-    [SECRET, "My card is 4111 1111, ple…", "my card is 4111...", f'Re: "{SECRET}"', "card is 4111"],
+    [
+        SECRET,
+        "My card is 41x11 1111, ple…",
+        "my card is 41x11...",
+        f'Re: "{SECRET}"',
+        "card is 41x11",
+    ],
 )
 def test_a_title_that_repeats_the_message_goes_and_the_owner_stays(store, admin, db, title):
     store.append("t", user(SECRET))
@@ -23,7 +29,7 @@ def test_a_title_that_repeats_the_message_goes_and_the_owner_stays(store, admin,
     [task] = store.tasks("ann")
     assert task.title is None
     assert task.details == {"owner": "ann", "pinned": True, "folder": "please keep"}
-    assert tables_holding(db, "4111") == []
+    assert tables_holding(db, "41x11") == []
 
 
 def test_an_earlier_title_goes_from_the_log_and_an_innocent_one_stays(store, admin, db):
@@ -31,7 +37,7 @@ def test_an_earlier_title_goes_from_the_log_and_an_innocent_one_stays(store, adm
     store.describe("t", title="card")
     admin.redact("t", store.append("t", user(SECRET)).seq)
     assert [task.details for task in store.tasks()] == [{"owner": "ann", "title": "card"}]
-    assert tables_holding(db, "4111") == []
+    assert tables_holding(db, "41x11") == []
 
 
 def spawn(store, task, child, text, arguments="{}"):
@@ -48,7 +54,7 @@ def test_sub_agents_at_any_depth_lose_what_they_were_told_of_it(store, admin, db
     spawn(store, "t", "child", SECRET)
     store.describe("innocent", title=SECRET)
     admin.redact("t", 1)
-    assert tables_holding(db, "4111") == []
+    assert tables_holding(db, "41x11") == []
     assert shown(store, "innocent") == [("user", "Find trains")]
     assert [entry.task_id for entry in store.queue()] == ["innocent"]
 
@@ -57,7 +63,7 @@ def test_redacting_a_call_reaches_the_errand_that_its_arguments_were(store, admi
     store.append("t", user("q"))
     spawn(store, "t", "child", SECRET, json.dumps({"errand": SECRET}))
     admin.redact("t", 2)
-    assert tables_holding(db, "4111") == []
+    assert tables_holding(db, "41x11") == []
 
 
 @pytest.mark.not_on_citus("reads one node's statistics")
