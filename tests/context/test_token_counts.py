@@ -63,6 +63,7 @@ def assert_holds(requests):
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep(sample=4)
 def test_a_context_is_never_over_its_budget_and_a_cut_one_fills_most(store, tokenizer, kind):
     requests = run(store, counter(tokenizer), [kind] * 28, random.Random(kind))
     assert_holds(requests)

@@ -106,6 +106,7 @@ def test_a_message_withdraws_the_request_for_approval_unless_it_is_blank(chat, s
     chat.calls_are("done", "withdrawn")
 
 
+@pytest.mark.sweep
 def test_a_message_during_a_tool_steers_the_next_step(chat, start, store):
     start("worker.py", "--delay=0.5")
     chat.send("Refund order 7")
@@ -229,6 +230,7 @@ def test_messages_sent_while_the_service_is_down_outlast_their_tab(page, serve):
 
 
 @pytest.mark.not_on_citus("starts a server of its own")
+@pytest.mark.sweep
 def test_messages_sent_while_the_database_is_down_outlast_a_reload(page, serve):
     with durable_server(fsync="off") as server:
         _, web = serve(dsn=dsn_of(server, "turnlog_service"))
@@ -241,6 +243,7 @@ def test_messages_sent_while_the_database_is_down_outlast_a_reload(page, serve):
         they_arrive_in_order(chat)
 
 
+@pytest.mark.sweep
 def test_the_page_outlasts_the_death_of_its_worker_and_its_service(
     page, serve, start, store, admin
 ):

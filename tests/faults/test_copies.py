@@ -103,6 +103,7 @@ def succeed(server, program, *arguments):
 
 
 @pytest.mark.parametrize("format", ["custom", "plain"])
+@pytest.mark.sweep(sample=1)
 def test_the_owner_dumps_and_restores_into_another_cluster(
     server, elsewhere, attempt, tmp_path, format
 ):

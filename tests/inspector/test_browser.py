@@ -85,6 +85,7 @@ def test_the_page_follows_the_conversation_and_keeps_a_fold_open(page, visit, st
     expect(page.get_by_role("status")).to_contain_text("Not live")
 
 
+@pytest.mark.sweep
 def test_a_turn_of_2000_steps_is_folded_and_paged(page, visit, store):
     store.append("t", user("Go"))
     for first in range(0, 2000, 200):

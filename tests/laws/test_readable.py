@@ -150,6 +150,7 @@ class OddInput(RuleBasedStateMachine):
 
 @pytest.mark.slow
 @pytest.mark.seeded
+@pytest.mark.sweep
 def test_whatever_is_admitted_every_read_works(admin, dsn_as):
     # Hypothesis draws large numbers partly from the modules that happen to be imported.
     chance = random.Random(os.environ["TURNLOG_SEED"])

@@ -60,6 +60,7 @@ def test_of_a_completion_and_a_cancel_that_race_one_wins(dsn, store):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_eight_workers_with_lapsing_leases_answer_a_thousand_turns_once_each_in_order(dsn, db):
     tasks, turns = [f"task{n}" for n in range(40)], range(25)
     store = Store(db)

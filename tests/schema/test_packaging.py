@@ -59,6 +59,7 @@ def test_the_wheel_has_the_inspectors_templates_and_static_files(tmp_path):
 
 
 @pytest.mark.not_on_citus("compares dumps with an undistributed schema")
+@pytest.mark.sweep(sample=1)
 def test_an_installed_package_migrates_and_plays_the_demo(
     command, pg_bin, dsn, empty_dsn, private_home, monkeypatch
 ):

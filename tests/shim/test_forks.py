@@ -20,6 +20,7 @@ def play(dsn, *arguments):
 
 
 @pytest.mark.parametrize("reader", ["store", "async_store", "session"])
+@pytest.mark.sweep(sample=1)
 def test_each_process_reads_its_own_tenant_and_leaves_the_parent_connected(dsn, store, reader):
     for tenant in forking.TENANTS:
         store.for_tenant(tenant).append(tenant, user(tenant), "openai_responses")

@@ -77,6 +77,7 @@ def test_a_killed_upgrade_lets_go_of_its_locks_in_the_middle_of_a_statement(
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_replica_that_boots_during_an_upgrade_queues_behind_it(db, dsn, holder):
     with command(dsn) as first, ThreadPoolExecutor() as pool:
         wait_until_blocked_by(db, holder)
