@@ -5,7 +5,38 @@ CREATE TYPE turnlog.setback AS (task_id text, attempt int, outcome text, problem
 
 COMMENT ON TYPE turnlog.setback IS 'A turn whose beat did not go through. outcome is lost, locked or refused.';
 
--- Stores one turn's deltas, and renews its lease once a third of that has passed. NULL if all is well.
+-- Renews a turn's lease once a third of that has passed. If that is due, or it has deltas to store, this takes the
+-- task's lock. Returns why the turn can go no further, if it cannot.
+CREATE FUNCTION turnlog._keep_lease(task text, holder int, lease interval, for_tenant text, has_deltas boolean)
+RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads := CASE WHEN has_deltas THEN turnlog._try_lock(task) END;
+    due_before timestamptz := clock_timestamp() + lease * 2 / 3;
+    is_due boolean;
+BEGIN
+    IF head.tenant = for_tenant AND head.ready_at >= due_before THEN
+        RETURN NULL; -- a fresh lease. If it is somebody else's, the trigger refuses the deltas
+    END IF;
+    SELECT t.due_at < due_before INTO is_due
+    FROM turnlog.task_heads h JOIN turnlog.turns t ON t.task_id = h.task_id AND t.turn_no = h.live_turn
+    WHERE h.task_id = task AND h.tenant = for_tenant AND NOT h.erased
+      AND NOT turnlog._is_closed_to(holder, t.attempt, t.delivery_status, t.due_at, t.ending);
+    IF NOT FOUND THEN
+        RETURN 'lost';
+    ELSIF NOT (has_deltas OR is_due) THEN
+        RETURN NULL;
+    ELSIF (turnlog._try_lock(task)).task_id IS NULL THEN
+        RETURN 'locked';
+    ELSIF is_due THEN
+        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)
+        VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+-- Stores one turn's deltas, and keeps its lease. NULL if all is well.
 CREATE FUNCTION turnlog._beat_turn(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -17,7 +48,7 @@ DECLARE
     given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL
         THEN turnlog._unshielded((shielded -> 'meta')::text)::json END;
     cursor text := readable ->> 'seen';
-    is_due boolean;
+    outcome text;
     delta json;
     request json;
 BEGIN
@@ -27,19 +58,9 @@ BEGIN
         PERFORM turnlog._refuse('too_large', 'a turn of a beat has more than 10000 deltas');
     END IF;
     for_tenant := coalesce(readable ->> 'tenant', for_tenant);
-    SELECT t.due_at < clock_timestamp() + lease * 2 / 3 INTO is_due
-    FROM turnlog.task_heads h JOIN turnlog.turns t ON t.task_id = h.task_id AND t.turn_no = h.live_turn
-    WHERE h.task_id = task AND h.tenant = for_tenant AND NOT h.erased
-      AND NOT turnlog._is_closed_to(holder, t.attempt, t.delivery_status, t.due_at, t.ending);
-    IF NOT FOUND THEN
-        RETURN ROW(task, holder, 'lost'::text, NULL::text);
-    ELSIF size = 0 AND NOT is_due THEN
-        RETURN NULL;
-    ELSIF (turnlog._try_lock(task)).task_id IS NULL THEN
-        RETURN ROW(task, holder, 'locked'::text, NULL::text);
-    ELSIF is_due THEN
-        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, tenant)
-        VALUES (task, 'delivery_renewed', json_build_object('lease', extract(epoch FROM lease)), holder, for_tenant);
+    outcome := turnlog._keep_lease(task, holder, lease, for_tenant, size > 0);
+    IF outcome IS NOT NULL THEN
+        RETURN ROW(task, holder, outcome, NULL::text);
     END IF;
     FOREACH delta IN ARRAY turnlog._elements(shielded -> 'deltas') LOOP
         delta := turnlog._unshielded(delta::text)::json;

@@ -19,30 +19,21 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog._feed_messages(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+-- Whether the user may read a stream's text. One in a turn that has since been hidden is among the lines to redraw.
+CREATE FUNCTION turnlog._is_stream_shown(task text, stream bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    stream bigint;
-    added json;
 BEGIN
-    FOREACH stream IN ARRAY news.streams LOOP
-        CONTINUE WHEN stream <@ news.lines OR NOT EXISTS (
-            SELECT FROM turnlog._every_message m WHERE m.task_id = task AND m.position = stream AND NOT m.gated);
-        added := turnlog._text_added(task, turnlog._slot_of(stream), news.since);
-        IF added IS NULL THEN
-            news.lines := news.lines + int8multirange(turnlog._only_step(stream));
-        ELSE
-            RETURN NEXT ('message'::text, 'extended'::text, stream, added);
-        END IF;
-    END LOOP;
-    IF isempty(news.lines) THEN
-        RETURN;
-    END IF;
-    RETURN QUERY
+    PERFORM FROM turnlog._gated_transcript t
+    WHERE t.task_id = task AND t.position = stream AND turnlog._is_visible(t.status) AND NOT t.gated;
+    RETURN FOUND;
+END
+$$;
+
+CREATE FUNCTION turnlog._feed_messages(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
+LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
     SELECT 'message', CASE WHEN (r.shown).position IS NULL THEN 'removed' ELSE 'replaced' END, (r.line).position,
            coalesce(to_json(r.shown), json_build_object('through', (r.line).position))
-    FROM turnlog._redrawn_lines(task, news.lines, news.since) r;
-END
+    FROM turnlog._redrawn_lines(task, (news).lines, (news).since) r
 $$;
 
 CREATE FUNCTION turnlog._feed_turns(task text, news turnlog.news) RETURNS SETOF turnlog.feed_part
@@ -222,8 +213,23 @@ BEGIN
         RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_reasoning(task_id, news) p;
         has_parts := FOUND;
     END IF;
-    RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_messages(task_id, news) p;
-    has_parts := has_parts OR FOUND;
+    next_seq := news.next_seq;
+    kind := 'message';
+    change := 'extended';
+    FOREACH "position" IN ARRAY news.streams LOOP
+        CONTINUE WHEN "position" <@ news.lines OR NOT turnlog._is_stream_shown(task_id, "position");
+        data := turnlog._text_added(task_id, turnlog._slot_of("position"), news.since);
+        IF data IS NULL THEN
+            news.lines := news.lines + int8multirange(turnlog._only_step("position"));
+        ELSE
+            RETURN NEXT;
+            has_parts := true;
+        END IF;
+    END LOOP;
+    IF NOT isempty(news.lines) THEN
+        RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_messages(task_id, news) p;
+        has_parts := has_parts OR FOUND;
+    END IF;
     IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
         RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_calls(task_id, news, payloads) p
            UNION ALL SELECT news.next_seq, p.* FROM turnlog._feed_turns(task_id, news) p;

@@ -57,26 +57,25 @@ $$;
 CREATE FUNCTION turnlog._text_added(task text, stream_seq int, since int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    literals text[];
-    starts int[];
-    ends int[];
+    delta record;
+    start int;
+    literals text[] := '{}';
     before text;
     after text;
 BEGIN
-    -- From the last delta that the reader has had and that said something.
-    SELECT array_agg(turnlog._delta_literal(d.data)), array_agg(d.text_range[1]), array_agg(d.text_range[2])
-    INTO literals, starts, ends FROM (
-        SELECT d.data, d.text_range FROM turnlog.trace_events d
-        WHERE d.task_id = task AND d.target_seq = stream_seq AND d.event_type = 'delta' AND d.seq >= (
-            SELECT s.seq FROM turnlog.trace_events s
-            WHERE s.task_id = task AND s.target_seq BETWEEN stream_seq AND stream_seq AND s.seq <= since
-              AND s.event_type = 'delta' AND s.text_range[1] < s.text_range[2]
-            ORDER BY s.target_seq DESC, s.seq DESC LIMIT 1)
-        ORDER BY d.target_seq, d.seq) d;
-    IF starts[2:] = trim_array(ends, 1) THEN
-        before := turnlog._shown_text(literals[1]);
-        after := turnlog._shown_text(array_to_string(literals, ''));
-    END IF;
+    -- Back to the last delta that the reader has had and that said something.
+    FOR delta IN SELECT d.seq, d.text_range, d.data FROM turnlog.trace_events d
+                 WHERE d.task_id = task AND d.target_seq BETWEEN stream_seq AND stream_seq AND d.event_type = 'delta'
+                 ORDER BY d.target_seq DESC, d.seq DESC LOOP
+        EXIT WHEN delta.text_range[2] <> start;
+        start := delta.text_range[1];
+        literals := turnlog._delta_literal(delta.data) || literals;
+        IF delta.seq <= since AND start < delta.text_range[2] THEN
+            before := turnlog._shown_text(literals[1]);
+            after := turnlog._shown_text(array_to_string(literals, ''));
+            EXIT;
+        END IF;
+    END LOOP;
     RETURN CASE WHEN starts_with(after, before) THEN json_build_object('text', substr(after, length(before) + 1))
                 WHEN after IS NOT NULL THEN json_build_object('drop', 1, 'text', substr(after, length(before))) END;
 END
