@@ -25,7 +25,7 @@ ON turnlog.trace_events TO turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.append, turnlog.append_event, turnlog.retract, turnlog.rewind, turnlog.compact, turnlog.fork,
     turnlog.submit, turnlog.claim, turnlog.renew, turnlog.dispatch, turnlog.suspend, turnlog.requeue,
-    turnlog.complete, turnlog.fail, turnlog.cancel, turnlog.fail_json, turnlog.compact_json,
+    turnlog.complete, turnlog.fail, turnlog.cancel, turnlog.stop, turnlog.fail_json, turnlog.compact_json,
     turnlog.open_calls, turnlog.answer, turnlog.answer_json, turnlog.request_approval, turnlog.decide, turnlog.advance,
     turnlog.configure, turnlog.configured, turnlog.seen, turnlog.explain, turnlog.pop, turnlog.clear, turnlog.export,
     turnlog.explain_request, turnlog.explain_reply, turnlog.explain_version, turnlog.reply_outcome,

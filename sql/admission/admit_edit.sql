@@ -28,8 +28,9 @@ BEGIN
     IF line.status IN ('streaming', 'interrupted') THEN
         e.text_range := ARRAY[0, length(turnlog._streamed_prefix(e.task_id, line.seq, e.seq))];
     END IF;
-    -- No worker is handed a question that is gone.
-    IF line.delivery_status IN ('pending', 'waiting', 'outcome_unknown') THEN
+    -- No worker is handed a question that is gone, and no turn waits for calls that are.
+    IF line.delivery_status IN ('pending', 'waiting', 'outcome_unknown')
+       OR turnlog._waits_only_for_reply(turn, e.target_seq) THEN
         e.ending := 'cancelled';
         e.delivery := 'cancelled';
     END IF;

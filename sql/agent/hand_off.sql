@@ -27,6 +27,15 @@ BEGIN
 END
 $$;
 
+-- For a guarded call that must not be handed out again.
+CREATE FUNCTION turnlog._answer_as_lost(head turnlog.task_heads, call turnlog.calls) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN turnlog._answer_if_open(head, turnlog._call_handle(call.key, call.seq, call.part_no),
+                                   'This tool call was started, but its result was lost. It may have run.', true);
+END
+$$;
+
 -- The handle of the call that an event handed off.
 CREATE FUNCTION turnlog._handed_call(handed turnlog.trace_events) RETURNS text
 LANGUAGE plpgsql STABLE AS $$

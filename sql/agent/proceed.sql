@@ -89,8 +89,7 @@ DECLARE
     steering int;
 BEGIN
     IF NOT done THEN
-        PERFORM turnlog._answer_if_open(head, turnlog._call_handle(c.key, c.seq, c.part_no),
-                                        'This tool call was started, but its result was lost. It may have run.', true)
+        PERFORM turnlog._answer_as_lost(head, c)
         FROM turnlog._unanswered_calls(turn) c WHERE c.dispatched_seq IS NOT NULL AND c.handed_seq IS NULL;
     END IF;
     SELECT count(*) AS calls, bool_and(c.handed_seq IS NOT NULL OR turnlog._is_undecided(c)) AS all_wait,

@@ -55,6 +55,17 @@ BEGIN
 END
 $$;
 
+-- Whether all the calls that a turn is waiting for are those of one message.
+CREATE FUNCTION turnlog._waits_only_for_reply(turn turnlog.turns, reply_seq int) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    calls bigint[] := ARRAY(
+        SELECT turnlog._call_ref(c.seq, c.nth) FROM turnlog._unanswered_calls(turn) c WHERE c.seq = reply_seq);
+BEGIN
+    RETURN calls <> '{}' AND turnlog._waits_only_for(turn, calls);
+END
+$$;
+
 -- An approval or a result requeues its turn if it settles the last such call, and requeue would be allowed.
 -- If the turn was completed without it, the last result of those handed off sets a timer, which opens another.
 CREATE FUNCTION turnlog._requeued_if_settled(e turnlog.trace_events, settled bigint[], hidden int8multirange)

@@ -1,4 +1,4 @@
--- Each of these appends one event, and holds no rule of its own.
+-- These only append events, and hold no rule of their own.
 
 CREATE FUNCTION turnlog.renew(
     task_id text, turn_id text DEFAULT NULL, attempt int DEFAULT NULL,
@@ -80,3 +80,23 @@ $$;
 
 COMMENT ON FUNCTION turnlog.cancel IS
     'Ends the turn and adds no message, or withdraws one that is scheduled. Its worker learns of it at its next write.';
+
+-- Under the task's lock, so that no worker takes the next turn meanwhile.
+CREATE FUNCTION turnlog.stop(task_id text, tenant text DEFAULT NULL) RETURNS int
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    task text := task_id;
+    turns text[];
+BEGIN
+    IF (turnlog._read_head(task, tenant)).task_id IS NULL THEN
+        RETURN 0;
+    END IF;
+    PERFORM turnlog._lock_task(task, turnlog.current_tenant(tenant));
+    turns := ARRAY(SELECT q.turn_id FROM turnlog._queued_turns q WHERE q.task_id = task ORDER BY q.turn_no);
+    PERFORM turnlog.cancel(task, turn, tenant => tenant) FROM unnest(turns) AS turn;
+    RETURN cardinality(turns);
+END
+$$;
+
+COMMENT ON FUNCTION turnlog.stop IS
+    'Cancels every submitted turn of the task that has not ended, and returns how many. Scheduled ones stay.';

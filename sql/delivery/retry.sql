@@ -40,6 +40,18 @@ BEGIN
 END
 $$;
 
+-- Whether the whole turn has been dispatched since it opened or was last retried, so any of its calls may have run.
+CREATE FUNCTION turnlog._was_dispatched(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+    since int := coalesce(turn.retried_seq, turn.seq);
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq > since
+                   AND e.turn_no = turn.turn_no AND e.event_type = 'delivery_dispatched');
+END
+$$;
+
 CREATE FUNCTION turnlog.retry(task_id text, tenant text DEFAULT NULL) RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -58,6 +70,10 @@ BEGIN
             format('the question of turn %s of task %s was removed', turn.turn_id, task_id));
     END IF;
     PERFORM turnlog._clear_for_retry(turn, head.tenant);
+    IF turnlog._was_dispatched(turn) THEN
+        PERFORM turnlog._answer_as_lost(head, c) FROM turnlog._unanswered_calls(turn) c
+        WHERE c.handed_seq IS NULL AND NOT turnlog._is_undecided(c);
+    END IF;
     INSERT INTO turnlog.trace_events AS e (task_id, event_type, turn_id, trusted, tenant)
     VALUES (task_id, 'turn_retried', turn.turn_id, true, head.tenant)
     RETURNING e.task_id, e.turn_id, e.seq, e.seq INTO receipt;

@@ -55,6 +55,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     receipt turnlog.receipt;
     timer timestamptz;
+    ended text;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     -- Citus would refuse a NULL task_id before the trigger could.
@@ -63,11 +64,11 @@ BEGIN
             expected_seq, created_at, format, delivery, tenant, seen)
     VALUES (coalesce(task_id, ''), event_type, data, turn_id, event_id, attempt, meta,
             expected_seq, created_at, format, delivery, tenant, seen::json)
-    RETURNING e.task_id, e.turn_id, e.seq, e.seq, e.timer_at
-    INTO receipt.task_id, receipt.turn_id, receipt.first_seq, receipt.seq, timer;
+    RETURNING e.task_id, e.turn_id, e.seq, e.seq, e.timer_at, e.ending
+    INTO receipt.task_id, receipt.turn_id, receipt.first_seq, receipt.seq, timer, ended;
     IF NOT FOUND THEN
         RETURN turnlog._receipt_of(turnlog._repeated_event(task_id, event_type, data, turn_id, event_id, attempt));
-    ELSIF event_type IN ('turn_cancelled', 'rewound', 'switched') THEN
+    ELSIF ended = 'cancelled' OR turnlog._changes_branch(event_type) THEN
         PERFORM turnlog._cancel_subtasks(task_id, receipt.seq);
     END IF;
     -- Not after a rewind, which a new version of the turn may be about to follow.

@@ -34,7 +34,7 @@ SERVICE_CALLS = UI_CALLS | {
     *("append_events", "records", "branch", "beat", "nudge"),
     *("context", "context_since", "context_rows", "snapshot", "load_snapshot"),
     *("history", "list_events", "list_queue", "list_reasoning", "list_usage", "full_feed"),
-    *("proceed", "postpone", "retry", "wake", "hand_off"),
+    *("proceed", "postpone", "retry", "stop", "wake", "hand_off"),
     *("seen", "explain", "explain_request", "explain_reply"),
     *("explain_version", "reply_outcome", "request_media"),
     *("open_calls", "answer", "answer_json", "request_approval", "decide", "advance"),

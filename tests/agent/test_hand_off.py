@@ -210,3 +210,10 @@ def test_redacting_a_sub_agents_reply_takes_it_from_its_parent(store, admin, db,
         store.regenerate("t", "q")
     admin.redact("child", store.messages("child")[-1].seq)
     assert tables_holding(db, "4111 1111") == []
+
+
+@pytest.mark.parametrize("seq", [1, 3], ids=["question", "reply"])
+def test_retracting_what_a_sub_agent_works_for_cancels_it(store, seq):
+    delegated(store, asked(store))
+    store.retract("t", seq)
+    assert store.queue() == []

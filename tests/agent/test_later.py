@@ -227,3 +227,46 @@ def test_redacting_a_result_takes_it_from_what_each_version_was_told(store, admi
     store.regenerate("t", store.regenerate("t", "q").turn_id)
     admin.redact("t", result.seq)
     assert tables_holding(db, "Refunded") == []
+
+
+@pytest.mark.parametrize("ending", ["fail", "cancel"])
+def test_a_retry_hands_out_no_call_of_a_turn_that_was_dispatched_whole(store, ending):
+    claim = asked(store)
+    called(store, claim, "a")
+    store.dispatch(*held(claim))
+    getattr(store, ending)(*held(claim))
+    store.retry("t")
+    assert store.proceed(*held(store.claim("worker"))).action == "reply"
+    assert told(store)[-1].endswith("It may have run.")
+
+
+def test_stop_cancels_each_unfinished_turn_with_its_sub_agents_but_no_scheduled_one(store):
+    claim = asked(store)
+    [call] = called(store, claim, "a")
+    store.spawn("t", call, "child", user("Help"), wait=True)
+    store.submit("t", user("And this"), "next")
+    store.wake("t", "Follow up", datetime.now(UTC) + timedelta(days=1), "later")
+    assert store.for_tenant("other").stop("t") == store.stop("unknown") == 0
+    assert (store.stop("t"), store.stop("t")) == (2, 0)
+    assert [m.turn_ending for m in store.messages("t")] == ["cancelled"] * 2
+    assert (causes(store), store.claim("worker")) == ([("later", "time")], None)
+
+
+@pytest.mark.parametrize("hide", ["retract", "redact"])
+@pytest.mark.parametrize("cause", ["approval", "results", "outcome"])
+def test_hiding_the_reply_that_a_turn_waits_on_cancels_the_turn(store, admin, db, cause, hide):
+    claim = asked(store)
+    [call] = called(store, claim, "a")
+    if cause == "approval":
+        store.request_approval(*held(claim), [call])
+    elif cause == "results":
+        store.hand_off("t", call, claim.attempt)
+        store.proceed(*held(claim))
+    else:
+        store.dispatch(*held(claim), call)
+        insert(db, "delivery_expired", {}, claim.attempt)
+    assert causes(store) == [("q", cause)]
+    getattr(admin, hide)("t", store.tool_calls("t")[0].seq)
+    assert (causes(store), store.messages("t")[0].turn_ending) == ([], "cancelled")
+    store.retry("t")
+    assert store.proceed(*held(store.claim("worker"))).action == "reply"

@@ -248,7 +248,7 @@ def test_a_poll_reads_no_more_of_a_long_task_turn_and_stream(store, db):
             costs.append(rows_read(db, lambda s, options=options: s.feed(task, **options)))
         return costs
 
-    assert cost("long", 200) == cost("short", 5)
+    assert cost("long", 200) == cost("short", 20)  # PL/pgSQL fetches ten rows ahead
 
 
 @pytest.mark.fresh_database

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from turnlog._operations.base import ALL, All, Base, Duration, narrowed, operation
 from turnlog._operations.sdks import from_sdk
-from turnlog._operations.statement import Json, Statement, many, query
+from turnlog._operations.statement import Json, Statement, many, query, write
 from turnlog._operations.traces import current_traceparent
 from turnlog._shared.codec import decoder
 from turnlog.models import (
@@ -125,6 +125,11 @@ class Delivery(Base):
     ) -> Statement[Receipt]:
         """End the turn and add no message. Its worker's next write raises `TurnEnded`."""
         return self._write("cancel", task_id=task_id, turn_id=turn_id, attempt=attempt)
+
+    @operation
+    def stop(self, task_id: str) -> Statement[int]:
+        """Cancel every submitted turn of the task that has not ended, and return how many."""
+        return write(int, "stop", {"task_id": task_id, "tenant": self.tenant})
 
     @operation
     def queue(
