@@ -11,6 +11,8 @@ from turnlog.worker.lease import Lease
 from turnlog.worker.outages import PAUSE_SECONDS, log, may_pass
 
 _BEAT_SECONDS = 0.05
+_SECONDS_A_TURN = 0.0007
+"""Each turn that is held adds so much between beats, which bounds their share of the server."""
 _WATCH_SECONDS = 0.5
 _STRETCH = 3
 """Beats are at least this many times as far apart as the last one took."""
@@ -54,7 +56,8 @@ class Beat:
             await self._send([lease for lease in self._leases if lease.deltas.has_news])
         else:  # between beats, only first pieces go
             return await self._send([each for each in self._leases if each.deltas.has_first_piece])
-        self._news_at = began + max(_BEAT_SECONDS, _STRETCH * (monotonic() - began))
+        usual = _BEAT_SECONDS + _SECONDS_A_TURN * len(self._leases)
+        self._news_at = began + max(usual, _STRETCH * (monotonic() - began))
 
     async def _rest(self) -> None:
         is_live = any(lease.deltas.is_open or lease.deltas.has_news for lease in self._leases)
