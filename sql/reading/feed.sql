@@ -41,7 +41,6 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span int8range;
 BEGIN
-    RETURN QUERY SELECT * FROM turnlog._removals('turn', news.swept);
     IF NOT isempty(news.moved + news.swept) THEN -- those that are queued may now wait for something else
         SELECT news.moved + coalesce(range_agg(turnlog._only_step(turnlog._position_of(q.turn_no))), '{}')
         INTO news.moved FROM turnlog._queued_turns q WHERE q.task_id = task AND q.delivery_status = 'pending';
@@ -115,7 +114,6 @@ DECLARE
     outputs json[];
     output json;
 BEGIN
-    RETURN QUERY SELECT * FROM turnlog._removals('call', news.swept);
     FOR touched IN SELECT * FROM turnlog._touched_calls(task, news) LOOP
         call := touched.shown;
         arguments := NULL;
@@ -229,6 +227,11 @@ BEGIN
     IF NOT isempty(news.lines) THEN
         RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_messages(task_id, news) p;
         has_parts := has_parts OR FOUND;
+    END IF;
+    IF NOT isempty(news.swept) THEN
+        RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._removals('call', news.swept) p
+           UNION ALL SELECT news.next_seq, p.* FROM turnlog._removals('turn', news.swept) p;
+        has_parts := true;
     END IF;
     IF NOT isempty(news.added + news.swept + news.moved) OR news.calls IS NOT NULL THEN
         RETURN QUERY SELECT news.next_seq, p.* FROM turnlog._feed_calls(task_id, news, payloads) p
