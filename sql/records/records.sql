@@ -5,6 +5,31 @@ CREATE TYPE turnlog.stored AS (
 
 CREATE TYPE turnlog.found_records AS (seq int, cursor text, stale boolean, records json, events json);
 
+-- A summary may repeat any message before it, and does not outlast one. A record that "covers" them all also rests on
+-- which of their turns are shown. Any other is one branch's, so going to another branch takes nothing from it.
+CREATE FUNCTION turnlog._is_outdated_summary(summary turnlog.trace_events) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := summary.task_id;
+    made_at int := summary.seq;
+    meta json := turnlog._readable(summary.meta);
+    covered int8multirange;
+BEGIN
+    IF meta ->> 'summary' IS DISTINCT FROM 'true' THEN
+        RETURN false;
+    ELSIF meta -> 'covers' IS NOT NULL THEN
+        covered := (SELECT turnlog._whole_turns(0, t.turn_no) FROM turnlog.turns t
+                    WHERE t.task_id = task AND t.seq < made_at ORDER BY t.turn_no DESC LIMIT 1);
+    END IF;
+    RETURN EXISTS (
+        SELECT FROM turnlog.trace_events e
+        WHERE e.task_id = task AND e.seq > made_at AND CASE
+            WHEN e.event_type = 'retracted'
+                THEN e.target_seq < made_at AND turnlog._readable(e.data) -> 'branched' IS NULL
+            WHEN turnlog._changes_branch(e.event_type) THEN e.covers && covered END);
+END
+$$;
+
 -- An event as a framework may load it: through the gate, and with word of what hides it.
 CREATE FUNCTION turnlog._loadable(e turnlog.trace_events, hidden int8multirange) RETURNS turnlog.stored
 LANGUAGE plpgsql STABLE AS $$
@@ -21,6 +46,8 @@ BEGIN
         SELECT r.data INTO loaded.retraction FROM turnlog.trace_events r
         WHERE r.task_id = task AND r.target_seq BETWEEN at_seq AND at_seq AND r.event_type = 'retracted'
         ORDER BY r.target_seq DESC, r.seq DESC LIMIT 1;
+    ELSIF e.event_type = 'record' AND turnlog._mentions(e.meta, '{%summary%}') THEN
+        loaded.data := CASE WHEN NOT turnlog._is_outdated_summary(e) THEN loaded.data END;
     END IF;
     IF e.message_type IS NOT NULL AND e.scrubbed IS NULL THEN
         place := (turnlog._line_of(e)).position;

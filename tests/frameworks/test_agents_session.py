@@ -350,6 +350,20 @@ async def test_a_redaction_takes_the_text_and_any_summary_of_it(session, admin, 
     assert copies(db, "secret") == copies(db, "opaque") == 0
 
 
+@pytest.mark.parametrize(
+    ("hide", "what", "lasts"),
+    [("retract", 2, False), ("rewind", "~2", False), ("retract", 5, True), ("rewind", "~3", True)],
+)
+async def test_a_compaction_lasts_until_what_it_covers_is_hidden(session, store, hide, what, lasts):
+    await session.add_items([user("a"), assistant("b"), user("c")])
+    await compacting(session).run_compaction({"force": True})
+    await session.add_items([user("d")])
+    getattr(store, hide)("t", what)
+    items = await session.get_items()
+    assert ("opaque" in str(items)) is lasts
+    assert lasts or [item["content"] for item in items] == [text for _, text in shown(store, "t")]
+
+
 @pytest.mark.parametrize("hide", ["redact", "retract"])
 async def test_a_compaction_item_goes_with_a_message_before_it(session, admin, hide):
     item = {"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"}

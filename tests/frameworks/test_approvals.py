@@ -1,12 +1,25 @@
 """A framework's run that waits for approval shows as asked, and is decided in the framework."""
 
+from contextlib import suppress
+from datetime import timedelta
+
 import pytest
 from agents import Agent, Runner
 from agents.testing import ScriptedModel, function_call
+from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import ToolException, tool
 from langgraph.types import Command
 from openai.types.responses import ResponseCompactionItem
-from pydantic_ai import DeferredToolResults, RunContext, ToolReturn
+from pydantic_ai import (
+    CallToolsNode,
+    DeferredToolResults,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolFailed,
+    ToolReturn,
+)
 
 import turnlog
 from tests.frameworks.test_agents_session import refund, reply
@@ -14,6 +27,7 @@ from tests.frameworks.test_langgraph import T, agent_on, ask, shown
 from tests.frameworks.test_langgraph_states import DURABILITIES, deep_agent_on
 from tests.frameworks.test_pydantic_ai import clerk, talk
 from tests.support.every_event import tables_holding
+from tests.support.graphs import Scripted, looks_up_then_answers
 from turnlog.agents import TurnlogSession
 from turnlog.langgraph import TurnlogSaver
 from turnlog.pydantic_ai import TurnlogConversationStore
@@ -40,9 +54,38 @@ def test_a_graph_s(store, durability, mode, decision, shows):
     assert approvals(store) == [shows] and shown(store) == ["Ask 1", "Answer 1"]
 
 
-def test_a_deep_agent_closes_a_call_that_the_user_moved_on_from(store):
+def failing_agent_on(saver, error, **options):
+    @tool
+    def look_up(n: str) -> str:
+        """Fails."""
+        raise error("Down")
+
+    look_up.handle_tool_error = True
+    middleware = [HumanInTheLoopMiddleware({"look_up": True}, **options)]
+    model = Scripted(script=looks_up_then_answers)
+    return create_agent(model, [look_up], middleware=middleware, checkpointer=saver)
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+@pytest.mark.parametrize(
+    ("error", "durability"), [(ToolException, "async"), (ToolException, "exit"), (OSError, "async")]
+)
+def test_a_graph_s_tool_that_raises_was_still_approved(store, mode, error, durability):
+    agent = failing_agent_on(TurnlogSaver(store), error, interrupt_mode=mode)
+    ask(agent, 1)
+    answer = {"type": "approve"} if mode == "per_call" else {"decisions": [{"type": "approve"}]}
+    with suppress(OSError):
+        agent.invoke(Command(resume=answer), T, durability=durability)
+    assert approvals(store) == ["approved"]
+    agent.checkpointer.copy_thread("t", "copy")
+    assert durability == "exit" or [c.approval for c in store.tool_calls("copy")] == ["approved"]
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_deep_agent_closes_a_call_that_the_user_moved_on_from(store, durability):
     agent = deep_agent_on(TurnlogSaver(store), interrupt_on={"look_up": True})
-    ask(agent, 1, 2)
+    for number in (1, 2):
+        agent.invoke({"messages": f"Ask {number}"}, T, durability=durability)
     assert approvals(store) == ["denied", "asked"]
     assert len(store.versions("t", store.messages("t")[-1].turn_id)) == 1
 
@@ -69,19 +112,61 @@ async def test_pydantic_ai_s(store, dsn, decision, shows):
     assert approvals(store) == [shows] and "Thanks" in shown(store)
 
 
-@pytest.mark.parametrize("user_writes", [False, True])
-async def test_a_tool_s_content_is_for_the_model_alone_but_not_the_user_s(store, dsn, user_writes):
+@pytest.mark.parametrize("enqueues", [False, True])
+async def test_what_a_tool_adds_is_for_the_model_alone_however_slow_it_was(store, dsn, enqueues):
     def weather(context: RunContext, of: str):
-        if user_writes:
-            context.enqueue("And tomorrow?")
-            return "Rain"
+        if enqueues:
+            context.enqueue("A hint")
         return ToolReturn("Rain", content="A chart")
 
     agent = clerk()
     with agent.override(tools=[weather]):
-        await talk(TurnlogConversationStore(dsn), "Weather?", agent=agent)
-    assert shown(store)[:-1] == ["Weather?", *["And tomorrow?"] * user_writes]
-    assert user_writes or "A chart" in str(store.context("t", "anthropic"))
+        run = await agent.run("Weather?", conversation_id="t")
+    run.all_messages()[2].parts[-1].timestamp += timedelta(minutes=1)
+    await TurnlogConversationStore(dsn).save(run)
+    assert shown(store) == ["Weather?", "Reply 3"]
+    assert "A chart" in str(store.context("t", "anthropic"))
+
+
+async def test_what_a_user_enqueues_while_a_tool_runs_is_shown(store, dsn):
+    async with clerk().iter("Weather?", conversation_id="t") as run:
+        async for node in run:
+            if len(run.all_messages()) == 2 and isinstance(node, CallToolsNode):
+                run.enqueue("And tomorrow?")
+    await TurnlogConversationStore(dsn).save(run.result)
+    assert shown(store)[:-1] == ["Weather?", "And tomorrow?"]
+
+
+@pytest.mark.parametrize("error", [ModelRetry, ToolFailed])
+async def test_pydantic_ai_s_tool_that_fails_was_still_approved(store, dsn, error):
+    def refund(of: str):
+        raise error("No such order")
+
+    conversations, agent = TurnlogConversationStore(dsn), clerk()
+    await talk(conversations, "Refund?")
+    with agent.override(tools=[Tool(refund, requires_approval=True)]):
+        results = DeferredToolResults(approvals={"c1": True})
+        await talk(conversations, None, agent=agent, deferred_tool_results=results)
+    assert approvals(store) == ["approved"]
+
+
+async def test_a_branch_that_was_left_while_paused_waits_again(store, dsn):
+    conversations = TurnlogConversationStore(dsn)
+    paused = await talk(conversations, "Hi", "Refund?")
+    waiting = paused.deferred_tool_requests
+    await conversations.branch("t", at=2, expected_revision=paused.revision)
+    other = await talk(conversations, "Never mind")
+    (listed,) = await conversations.list_conversations()
+    (tip,) = listed.branches
+    assert listed.branch_deferred_tool_requests == {tip: waiting}
+    fork = await conversations.fork("t", from_entry=tip)
+    back = await conversations.branch("t", from_entry=tip, expected_revision=other.revision)
+    assert fork.deferred_tool_requests == back.deferred_tool_requests == waiting
+    assert approvals(store) == ["asked"]
+    results = DeferredToolResults(approvals={"c3": True})
+    await talk(conversations, None, deferred_tool_results=results)
+    assert approvals(store) == ["approved"]
+    assert (await conversations.read_record("t")).branch_deferred_tool_requests == {}
 
 
 async def test_the_sdk_s_summary_of_what_is_redacted_during_the_run_is_not_stored(admin, db, dsn):

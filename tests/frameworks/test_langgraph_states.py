@@ -182,6 +182,29 @@ def test_a_graph_loads_what_others_append_between_its_runs(store, build):
     assert shown(store) == exchanges(1, 2, 3, 4)
 
 
+@pytest.mark.parametrize("state", [MessagesState, Delta])
+@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize(("said", "runs_before"), [(user, 0), (user, 1), (assistant, 1)])
+def test_the_next_run_loads_what_others_append_during_one(
+    store, db, state, durability, said, runs_before
+):
+    def answer_slowly(state):
+        store.append("t", said("Meanwhile"))
+        return echo(state)
+
+    saver = TurnlogSaver(store)
+    for _ in range(runs_before):
+        ask(graph_on(saver, echo, state=state), 0)
+    graph = graph_on(saver, answer_slowly, lambda _: {}, state=state)
+    graph.invoke({"messages": [HumanMessage("Ask 1")]}, T, durability=durability)
+    graph = graph_on(TurnlogSaver(store), echo, state=state)
+    assert texts(graph.get_state(T).values) == shown(store)
+    for number, each in enumerate([graph_on(saver, echo, state=state), graph], 2):
+        assert texts(ask(each, number)) == shown(store)
+    assert sorted(shown(store)) == sorted([*exchanges(*range(1 - runs_before, 4)), "Meanwhile"])
+    assert copies(db, "Meanwhile") == 1 and "Meanwhile" in sent(store)
+
+
 def test_a_run_is_refused_if_the_graph_would_not_get_a_message(store):
     store.append("t", {"role": "user", "content": [{"type": "text", "text": "Hi"}]}, "anthropic")
     with pytest.raises(turnlog.WrongState, match="seq 1"):

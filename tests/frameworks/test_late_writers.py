@@ -1,5 +1,6 @@
 """A framework that is still at work when its conversation is deleted brings none of it back."""
 
+import asyncio
 import uuid
 
 import pytest
@@ -176,7 +177,8 @@ async def test_a_run_s_question_is_refused_if_its_history_was_deleted(
     assert len(store.events("t")) == 1
 
 
-@pytest.mark.parametrize(("stored", "restarted"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("restarted", [False, True])
 async def test_a_paused_run_cannot_be_resumed(pooled, assert_left, stored, restarted):
     model = ScriptedModel([[function_call("refund", {"order": 1}, call_id="c")], reply("secret")])
     agent = Agent("clerk", model=model, tools=[refund])
@@ -226,6 +228,26 @@ async def test_a_conversation_loaded_before_cannot_be_saved(pooled, assert_left,
     with pytest.raises(ConversationConflict):
         await conversations.save(result)
     assert_left(["Hi", "Reply 1"] * restarted)
+
+
+@pytest.mark.parametrize("deleted_before", [False, True])
+async def test_a_conversation_that_is_deleted_during_its_first_run_cannot_be_saved(
+    pooled, assert_left, deleted_before
+):
+    conversations = TurnlogConversationStore(pooled)
+    if deleted_before:
+        await talk(conversations, "Hi")
+        await conversations.delete("t")
+    assert await conversations.load("t") is None
+    result = await clerk().run("My secret", conversation_id="t")
+    await asyncio.create_task(TurnlogConversationStore(pooled).delete("t"))
+    await asyncio.create_task(conversations.load("t"))  # another request's
+    with pytest.raises(ConversationConflict):
+        await conversations.save(result)
+    assert_left([])
+    await talk(conversations, "Hi")
+    await TurnlogConversationStore(pooled, "another tenant").delete("t")
+    assert_left(["Hi", "Reply 1"])
 
 
 async def test_a_save_s_instructions_do_not_outlive_a_delete(pooled, assert_left):

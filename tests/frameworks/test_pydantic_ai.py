@@ -163,6 +163,8 @@ async def test_the_user_keeps_what_is_trimmed_or_summarised(summary, ours, store
     await talk(ours, "Next")
     assert texts(store)[:5] == ["Secret", "Reply 1", "Recent", "Reply 3", "Next"]
     assert copies(db, "Recent") == 1
+    admin.retract("t", 1)
+    assert words(await ours.load("t"))[0] == "Recent"
     admin.redact("t", 1)
     assert words(await ours.load("t"))[0] == "Recent"
     assert copies(db, "In short") == 0

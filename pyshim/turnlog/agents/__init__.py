@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from agents import RunContextWrapper, TResponseInputItem
+from agents import TResponseInputItem
 from agents.memory.session import SessionABC, _CompactionSnapshot, await_session_mutation
 from agents.memory.session_settings import (
     SessionSettings,
@@ -127,17 +127,21 @@ class TurnlogSession(SessionABC):
         if items and by.compacts:
             await self._rewrite(lambda view: view.replaced(len(view.items), items))
         elif items:
-            event = {"event_type": "message", "format": FORMAT, "data": items} | self._rests_on(by)
-            events = [dated(event | {"seen": event["read_seq"]})]
-            if by.run is not None:
-                asked, resumed = unpaired_calls(items)
-                approved = approval("call_approved", await self._approved(by.run, resumed))
-                events = [
-                    *(e | self._rests_on(by) for e in approved),
-                    *events,
-                    *approval("approval_requested", asked),
-                ]
+            rests_on, ran = self._rests_on(by), []
             is_restored = by.run_reads == {}  # a run from a stored RunState, which read nothing
+            asked, resumed = unpaired_calls(items) if by.run else ([], [])
+            if by.run and resumed:
+                names = await self._names_of(resumed)
+                ran = [c for c in names if by.run.is_tool_approved(names[c], c) is not False]
+                if is_restored and names.keys() != set(resumed):
+                    rests_on = {"read_seq": 0}  # any delete may have taken its calls
+            event = {"event_type": "message", "format": FORMAT, "data": items}
+            events = [
+                *approval("call_approved", ran),
+                dated(event | {"seen": rests_on["read_seq"]}),
+            ]
+            events[0] |= rests_on
+            events += approval("approval_requested", asked)
             await self._write(lambda store: self._append(store, events, is_restored))
 
     async def pop_item(self) -> TResponseInputItem | None:
@@ -238,14 +242,12 @@ class TurnlogSession(SessionABC):
                     raise
             expected = (await store.records(self.session_id)).seq
 
-    async def _approved(self, run: RunContextWrapper[Any], call_ids: list[str]) -> list[str]:
-        if not call_ids:
-            return []
+    async def _names_of(self, call_ids: list[str]) -> dict[str, str]:
+        """Return the tool of each of these calls that the session has."""
         async with self._store() as store:
             view, _ = await read_view(store, self.session_id, Items)
-        calls = (item.value for item in view.items if item.value.get("type") == "function_call")
-        names = {call["call_id"]: call["name"] for call in calls}
-        return [id for id in call_ids if run.is_tool_approved(names.get(id, ""), id) is not False]
+        calls = (i.value for i in view.messages.values() if i.value.get("type") == "function_call")
+        return {call["call_id"]: call["name"] for call in calls if call["call_id"] in call_ids}
 
     def _note_read(self, seq: int) -> None:
         by = caller()

@@ -130,12 +130,9 @@ class Items:
             return type(self)(standing, list(standing.values()))
         if self.record is not None and self.record.seq == record.seq:
             return type(self)(standing, [*self.items, *new.values()], record)
-        # The summary may repeat a message that has since been hidden, and then it no longer holds.
-        covered = [seq for seq in standing if seq < record.seq]
-        if [len(covered), sum(covered)] != record.meta["covers"]:
-            return type(self)(standing, list(standing.values()))
         items = [_followed(pointer, standing) for pointer in record.data["items"]]
-        return type(self)(standing, items + list(standing.values())[len(covered) :], record)
+        later = [item for seq, item in standing.items() if seq > record.seq]
+        return type(self)(standing, items + later, record)
 
     def latest(self, limit: int | None) -> list[Item]:
         return self.items if limit is None else self.items[max(len(self.items) - limit, 0) :]
@@ -152,8 +149,7 @@ class Items:
         values = [*(dropwhile(is_expired, kept) if is_expired else kept), *output]
         sources = {_identity(item.value): item for item in self.messages.values()}
         pointers = [_pointer(value, sources.get(_identity(value))) for value in values]
-        covers = [len(self.messages), sum(self.messages)]
-        meta = {"key": KEY, "replace": True, "summary": True, "covers": covers}
+        meta = {"key": KEY, "replace": True, "summary": True, "covers": True}
         return {"event_type": "record", "meta": meta, "data": {"items": pointers}}
 
     def popped(self) -> Event:

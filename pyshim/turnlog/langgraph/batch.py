@@ -1,6 +1,6 @@
 """The events of one write: how a change to the graph's messages changes the conversation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, cast
@@ -8,7 +8,7 @@ from typing import Any, cast
 from langchain_core.messages import BaseMessage
 
 from turnlog._shared.held import approval
-from turnlog.langgraph.channels import calls_to_approve
+from turnlog.langgraph.channels import approved_calls, calls_to_approve
 from turnlog.langgraph.mirror import (
     BY_GRAPH,
     TURN_ZERO,
@@ -21,6 +21,7 @@ from turnlog.langgraph.mirror import (
 )
 from turnlog.langgraph.values import Codec, Spans, as_message, copy_of, kind_of
 
+INTERRUPT, RESUME = "__interrupt__", "__resume__"
 TRIMMED = "(Earlier messages are left out.)"
 
 
@@ -30,8 +31,8 @@ class Run:
 
     saves_at_exit: bool = False
     read_seq: int | None = None
-    asked: list[str] = field(default_factory=list)
-    """The ids of the calls that waited for approval when it began."""
+    asked: dict[str, list[str]] = field(default_factory=dict)
+    """By task, the ids of the calls that waited for approval when it began."""
     stored: str | None = None
     """The id of the root graph's checkpoint that it last loaded or stored."""
     early: dict[str, list[tuple[Sequence[Any], str, str]]] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class Line:
     """In the conversation already, though only the next checkpoint will have them."""
     turn_id: str = TURN_ZERO
     added: list[Entry] = field(default_factory=list)
-    """By other writers, since the checkpoint."""
+    """By other writers, and not yet in a checkpoint."""
     as_saved: bool = True
     """Whether `entries` are just those that the checkpoint points at."""
     messages: list[BaseMessage] | None = None
@@ -56,13 +57,20 @@ class Line:
     def loaded(self) -> list[BaseMessage]:
         if self.messages is not None:
             return self.messages
-        return [message for _, message in loadable(self.entries + self.added)]
+        return [message for _, message in loadable(self.whole())]
 
-    def calls_to_approve(self, writes: Iterable[Any]) -> list[str]:
-        interrupts = [each for write in writes if isinstance(write, list | tuple) for each in write]
-        said = (
-            entry.message for entry in reversed(self.entries + self.pending if interrupts else [])
-        )
+    def whole(self) -> list[Entry]:
+        """`entries` and `added` in the user's order, but no call is parted from its result."""
+        entries = list(self.entries)
+        first = min((entry.seq for entry in self.added), default=None)
+        newer = [entry for entry in entries if entry.seq > first] if first else []
+        for added in self.added:
+            after = next((entry for entry in newer if _comes_after(entry, added)), None)
+            entries.insert(entries.index(after) if after else len(entries), added)
+        return entries
+
+    def calls_to_approve(self, interrupts: Any) -> list[str]:
+        said = (entry.message for entry in reversed(self.entries + self.pending))
         return calls_to_approve(interrupts, next(filter(is_spoken, said), None))
 
 
@@ -71,6 +79,15 @@ class Diverges(Exception):
 
     def __init__(self, at: Entry, line: Line) -> None:
         self.at, self.line = at, line
+
+
+def _comes_after(entry: Entry, other: Entry) -> bool:
+    return (
+        entry.seq > other.seq
+        and entry.event_type == "message"
+        and is_spoken(entry.message)
+        and (entry.turn_id == other.turn_id or _is_question(entry.message))
+    )
 
 
 def _said(message: BaseMessage | None) -> tuple[Any, ...]:
@@ -100,7 +117,11 @@ class Batch:
     def __init__(self, mirror: Mirror, line: Line, whole_turns: bool, run: Run) -> None:
         self.mirror, self.whole_turns, self.run, seen = mirror, whole_turns, run, run.read_seq
         added = [entry for entry in line.added if seen is None or entry.seq <= seen]
+        self.unseen = [entry for entry in line.added if seen is not None and entry.seq > seen]
+        """What others added during the run. It is for the next run to load."""
         self.line = replace(line, pending=list(line.pending), added=added)
+        if added and not line.pending:
+            self.line.turn_id = self.line.whole()[-1].turn_id
         self.last_message = mirror.last_message
         self.events: list[dict[str, Any]] = []
         self.hides = False
@@ -164,9 +185,11 @@ class Batch:
     def _say(self, message: BaseMessage, old: Entry | None, turn_id: str | None = None) -> Entry:
         if _is_question(message):
             turn_id = self.line.turn_id = f"graph-{self._next}"
-        elif (call := getattr(message, "tool_call_id", None)) in self.run.asked:
-            is_approved = getattr(message, "status", None) != "error"
-            self.events += approval("call_approved", [str(call)] * is_approved)
+        elif self.run.asked and "lc_source" not in message.additional_kwargs:
+            # The tool ran. The decision itself may be stored later than its result, or never.
+            call = getattr(message, "tool_call_id", None)
+            ran = [id for ids in self.run.asked.values() for id in ids if id == call]
+            self.events += approval("call_approved", ran)
         event: dict[str, Any] = {"event_type": "message", "turn_id": turn_id or self.line.turn_id}
         if old is None or old.event_type != "message":
             entry = self._add(message, event | self._new(message), old)
@@ -225,19 +248,24 @@ class Batch:
                     entry = self._say(message, entry)
                 self.line.pending.append(entry)
 
-    def ask(self, writes: Iterable[Any]) -> None:
-        """Show the approvals that these writes of interrupts wait for."""
-        self.events += approval("approval_requested", self.line.calls_to_approve(writes))
+    def decide(self, task: str, writes: dict[str, Any]) -> None:
+        """Show the approvals that a task's writes ask for, or give."""
+        asked = self.line.calls_to_approve(writes[INTERRUPT]) if INTERRUPT in writes else []
+        self.events += approval("approval_requested", asked)
+        asked = self.run.asked.get(task, asked)
+        self.events += approval("call_approved", approved_calls(asked, writes.get(RESUME)))
 
     def settle(self, messages: list[BaseMessage]) -> Spans:
         """Make the conversation follow a checkpoint's messages, and return where they are."""
         line = self.line
-        before = line.entries + line.added + line.pending
+        before = line.whole() + line.pending
         matched = self.mirror.match(messages, before)
         start = len(before)
         if matched[:start] != before:
             start = self._reshape(messages, matched)
         entries = cast(list[Entry], matched[:start])
+        if self.run.asked and any(map(_is_question, messages[start:])):
+            self.run.asked = {}  # the user has moved on
         for message, entry in zip(messages[start:], matched[start:], strict=True):
             entries.append(entry if entry and self._stands(entry) else self._say(message, entry))
         self.line = Line(entries, [], line.turn_id)
@@ -248,8 +276,8 @@ class Batch:
 
         What was removed from the front was trimmed or summarised, and the user still sees it.
         """
-        line = self.line
-        before = line.entries + [entry for entry in line.added if entry in matched] + line.pending
+        line = replace(self.line, added=[entry for entry in self.line.added if entry in matched])
+        before = line.whole() + line.pending
         had = set(before)
         shown = [said for entry in before if (said := self._shown(entry))]
         by_id = {entry.message.id: entry for entry in shown if entry.message and entry.message.id}

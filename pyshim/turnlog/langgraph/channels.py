@@ -1,6 +1,6 @@
 """The messages that a channel holds, whichever way the graph keeps them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
@@ -76,10 +76,10 @@ def _overwritten(update: Any) -> Any:
     return update.value if type(update).__name__ == "Overwrite" else None
 
 
-def calls_to_approve(interrupts: list[Any], reply: BaseMessage | None) -> list[str]:
+def calls_to_approve(interrupts: Any, reply: BaseMessage | None) -> list[str]:
     """Read what `HumanInTheLoopMiddleware` asks, for one call or for a reply's."""
     calls, ids = getattr(reply, "tool_calls", []), []
-    for asked in (getattr(interrupt, "value", None) for interrupt in interrupts):
+    for asked in (getattr(interrupt, "value", None) for interrupt in _listed(interrupts)):
         if not isinstance(asked, dict):
             continue
         if asked.get("type") == "tool_approval":
@@ -88,6 +88,17 @@ def calls_to_approve(interrupts: list[Any], reply: BaseMessage | None) -> list[s
             actions = [(r.get("name"), r.get("args")) for r in requests if isinstance(r, dict)]
             ids += [call["id"] for call in calls if (call["name"], call["args"]) in actions]
     return ids
+
+
+def approved_calls(asked: list[str], answers: Any) -> list[str]:
+    """Read what a task was resumed with: one decision, or one for each call that it asked about."""
+    answer = next((a for a in _listed(answers) if isinstance(a, dict)), {})
+    decisions = zip(asked, _listed(answer.get("decisions", [answer])), strict=False)
+    return [id for id, d in decisions if type(d) is dict and d.get("type") in ("approve", "edit")]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()
 
 
 # These two classes are in beta, and not in every release of langgraph-checkpoint.

@@ -53,6 +53,10 @@ class Entry:
     def shown(self) -> bool:
         return self.event_type == "message" and not (self.rewound or self.retracted)
 
+    @property
+    def stands(self) -> bool:
+        return self.shown and (self.is_unreadable or not self.is_lost)
+
 
 def is_spoken(message: BaseMessage | None) -> bool:
     """Whether it is a question or a reply, whose order the conversation keeps."""
@@ -179,8 +183,7 @@ class Mirror:
         for _, entry in sorted(self.entries.items()):
             if entry.event_type == "message":
                 turns.setdefault(entry.turn_id, []).append(entry)
-        shown = (entry for turn in turns.values() for entry in turn if entry.shown)
-        return [entry for entry in shown if entry.is_unreadable or not entry.is_lost]
+        return [entry for turn in turns.values() for entry in turn if entry.stands]
 
     def shown_from(self, line: list[Entry]) -> tuple[list[Entry], str]:
         """Return the conversation from where a line begins to speak, and its last turn."""

@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnlog import SeqMismatch, Stored, WrongState
-from turnlog.langgraph.batch import Batch, Diverges, Line, Run
+from turnlog.langgraph.batch import INTERRUPT, Batch, Diverges, Line, Run
 from turnlog.langgraph.channels import (
     as_messages,
     folded,
@@ -36,7 +36,7 @@ from turnlog.langgraph.saved import (
 )
 from turnlog.langgraph.values import Codec, are_messages, kind_of, spans_in
 
-MESSAGES, INPUT, INTERRUPT = "messages", "__start__", "__interrupt__"
+MESSAGES, INPUT = "messages", "__start__"
 _FLEETING = (INPUT, "__pregel_tasks")  # channels whose value lasts for one step
 _LAST = "\U0010ffff"
 _STRUCTURE = ("source", "step", "parents")  # the metadata that must outlive a redaction
@@ -119,14 +119,15 @@ class Thread:
             if not namespace and not wanted:
                 self._tip, self._line = None, Line()
             return None
-        saved, added = found[0], []
+        saved, whole = found[0], None
         if not namespace:
             line = yield from self._line_of(saved)
             if not wanted or (line.added and (yield from self._is_latest(saved))):
-                self._tip, self._line, added = saved.id, line, line.added
+                self._tip, self._line = saved.id, line
+                whole = line.whole() if line.added else None
             self._noted[saved.id] = list(saved.others)
         self._recent[key_of(namespace, saved.id)] = saved.record.meta
-        loaded = yield from self.load(saved, added)
+        loaded = yield from self.load(saved, whole)
         self._outlive(loaded.checkpoint["channel_values"].get(MESSAGES))
         return loaded
 
@@ -157,8 +158,9 @@ class Thread:
         if self._line and loaded and not namespace:
             others = (yield from self.mirror.shown_after(0)) if self._imported else self._line.added
             self.mirror.require_readable(others)
-            asked = (v for _, channel, v in loaded.pending_writes or () if channel == INTERRUPT)
-            run.asked = self._line.calls_to_approve(asked)
+            for task, channel, value in loaded.pending_writes or ():
+                if channel == INTERRUPT:
+                    run.asked[task] = self._line.calls_to_approve(value)
         if self._imported and not namespace:
             yield from self.write(lambda batch: None, run, "", _IMPORTED)
         elif run.saves_at_exit and not loaded:
@@ -181,11 +183,12 @@ class Thread:
         yield from self.mirror.fetch(spans_in([node for _, node in pairs]))
         return [(label, self._codec.load(node)) for label, node in pairs]
 
-    def load(self, saved: Saved, added: Sequence[Entry] = ()) -> Steps[CheckpointTuple]:
+    def load(self, saved: Saved, whole: list[Entry] | None = None) -> Steps[CheckpointTuple]:
+        """`whole` stands for its messages, if others have added to them."""
         meta, channels = saved.record.meta, saved.values()
         spans = list(spans_in(channels.get(MESSAGES)))
-        if added:
-            channels[MESSAGES] = {"$": "messages", "at": spans + spans_of(added)}
+        if whole:
+            channels[MESSAGES] = {"$": "messages", "at": spans_of(whole)}
         elif is_replayed(channels.get(MESSAGES)):
             yield from self.mirror.fetch(spans)
             if not any(entry.gone for entry in self.mirror.at(spans)):
@@ -244,7 +247,8 @@ class Thread:
         spans = list(spans_in(node))
         metas = [record.meta for record in saved.others if "turn" in record.meta]
         announced = [[seq, seq] for meta in metas for seq in meta.get("pending", ())]
-        yield from self.mirror.fetch(spans + announced)
+        unseen = [[seq, seq] for seq in meta.get("unseen", ())]
+        yield from self.mirror.fetch(spans + announced + unseen)
         stored, pending = self.mirror.at(spans), self.mirror.at(announced)
         line = Line([entry for entry, _ in loadable(stored)], pending, metas[-1]["turn"])
         line.as_saved = not any(entry.gone for entry in stored)
@@ -252,8 +256,8 @@ class Thread:
             yield from self._recover(saved, line)
         elif not self._is_off(line):
             later = yield from self.mirror.shown_after(saved.record.seq)
-            line.added = [entry for entry in later if entry not in pending]
-            line.turn_id = later[-1].turn_id if later else line.turn_id
+            earlier = [entry for entry in self.mirror.at(unseen) if entry.stands]
+            line.added = earlier + [entry for entry in later if entry not in pending]
         return line
 
     def _recover(self, saved: Saved, line: Line) -> Steps[None]:
@@ -304,6 +308,8 @@ class Thread:
                 if isinstance(given := values.get(INPUT), dict):
                     batch.announce(given.get(MESSAGES))
                 meta.update(turn=batch.line.turn_id, pending=[e.seq for e in batch.line.pending])
+                if unseen := batch.line.added + batch.unseen:
+                    meta["unseen"] = [entry.seq for entry in unseen]
             beside: list[Any] = []
             for name, value in values.items():
                 if name not in nodes:
@@ -413,6 +419,7 @@ class Thread:
                     raise
             else:
                 self.mirror.last_message, self._imported = batch.last_message, None
+                batch.line.added += batch.unseen
                 self._line = None if batch.hides else batch.line
                 return
 
@@ -424,6 +431,8 @@ class Thread:
             if self._line is None:
                 yield from self.get("", None)
                 yield from self.mirror.find_last_message()
+            if self._line and self._imported and not parent:  # it came after the run began
+                self._line = Line(added=self._line.whole())
             line = self._line or Line()
             is_off = self._tip not in (parent, child) or self._is_off(line)
             if child and parent and not namespace and is_off:
@@ -485,6 +494,8 @@ def _note(
 ) -> Stored:
     """Store a task's writes. At the root graph's latest checkpoint, the user sees them at once."""
     meta: dict[str, Any] = {"task": task, "path": path}
+    if is_tip or task in batch.run.asked:
+        batch.decide(task, dict(writes))
     if is_tip:
         known = len(batch.line.pending)
         for channel, value in writes:
@@ -492,7 +503,6 @@ def _note(
                 batch.announce(value)
         if pending := [entry.seq for entry in batch.line.pending[known:]]:
             meta |= {"turn": batch.line.turn_id, "pending": pending}
-        batch.ask(value for channel, value in writes if channel == INTERRUPT)
     beside: list[Any] = []
     meta["writes"] = [(channel, batch.keep(value, beside)) for channel, value in writes]
     batch.record(key, meta, {"beside": beside})

@@ -18,7 +18,7 @@ from pydantic_ai.conversation_store import (
 )
 from pydantic_ai.exceptions import UserError
 
-from turnlog import ALL, AsyncSource, AsyncStore, SeqMismatch, TurnEnded
+from turnlog import ALL, AsyncSource, AsyncStore, OtherTenant, SeqMismatch, TaskErased, TurnEnded
 from turnlog._shared.held import forget, last_view, read_view, shared_store
 from turnlog.pydantic_ai.saving import Save, details_events, instructions, repetition, show_only
 from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, as_entries, as_record, save_key
@@ -27,6 +27,14 @@ __all__ = ["TurnlogConversationStore"]
 
 # `branch` and the save of a shortened history write the same record. Only the first is the user's.
 _is_branching = ContextVar("is_branching", default=False)
+# A new conversation has no revision to say what its run had read, so the caller's context keeps it.
+_missing_at: ContextVar[tuple[tuple[str, int], ...]] = ContextVar("missing_at", default=())
+_MISSING_KEPT = 128
+
+
+def _note_missing(task_id: str, seq: int | None) -> None:
+    others = [noted for noted in _missing_at.get()[-_MISSING_KEPT:] if noted[0] != task_id]
+    _missing_at.set((*others, (task_id, seq)) if seq is not None else tuple(others))
 
 
 def _require(tree: Tree, task_id: str, revision: str | None) -> ConversationRecord | None:
@@ -59,6 +67,14 @@ class TurnlogConversationStore(ConversationStore):
             return await super().branch(conversation_id, **options)
         finally:
             _is_branching.reset(token)
+
+    async def delete(self, conversation_id: str, *, scope: str | None = None) -> None:
+        """As the base class's. If there is none yet, a first run that is under way cannot save."""
+        tree, seq = await read_view(self._store, conversation_id, Tree)
+        if tree.record(conversation_id) is None:
+            with suppress(ConversationConflict, OtherTenant, TaskErased):
+                return await self._delete(conversation_id, seq)
+        await super().delete(conversation_id, scope=scope)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         return (await self._tree(conversation_id)).record(conversation_id)
@@ -114,7 +130,10 @@ class TurnlogConversationStore(ConversationStore):
         while True:
             _require(tree, task_id, expected_revision)
             try:
-                return await self._save(tree, seq, record, new_entries)
+                await self._save(tree, seq, record, new_entries)
+                return _note_missing(task_id, None)
+            except TurnEnded:
+                raise ConversationConflict(task_id) from None
             except SeqMismatch:
                 tree, seq = await read_view(self._store, task_id, Tree)
 
@@ -142,6 +161,9 @@ class TurnlogConversationStore(ConversationStore):
         """Remove the conversation's messages for good. A fork keeps its own."""
         tree, seq = await read_view(self._store, conversation_id, Tree)
         _require(tree, conversation_id, expected_revision)
+        await self._delete(conversation_id, seq)
+
+    async def _delete(self, conversation_id: str, seq: int) -> None:
         try:
             async with self._store.transaction() as store:
                 await store.append_event(conversation_id, "trace.deleting", expected_seq=seq)
@@ -156,8 +178,9 @@ class TurnlogConversationStore(ConversationStore):
         """The record and its history, in one round trip."""
         if limit is not None and limit < 0:
             raise UserError("`limit` must not be negative.")
-        tree = await self._tree(conversation_id)
+        tree, seq = await read_view(self._store, conversation_id, Tree)
         record = tree.record(conversation_id)
+        _note_missing(conversation_id, None if record else seq)
         if record is None or scope not in (None, record.scope):
             return None
         return record, as_entries(tree.line, limit)
@@ -181,7 +204,7 @@ class TurnlogConversationStore(ConversationStore):
         save = next((record for record in found.records if record.key != DETAILS_KEY), None)
         if save is None:
             return None
-        if "deferred" in (save.data or {}):
+        if "deferred" in (save.data or {}) or "paused" in save.meta:
             return await self.read_record(task_id)
         details = found.records[0] if found.records[0].key == DETAILS_KEY else None
         return as_record(task_id, save, details)
@@ -208,7 +231,10 @@ class TurnlogConversationStore(ConversationStore):
         if is_cut and _is_branching.get():
             await self._branch(save, record)
         else:
-            await self._store.append_events(task_id, save.finish(record, new), expected_seq=seq)
+            events = save.finish(record, new)
+            if tree.save is None and not is_fork:
+                events[0]["read_seq"] = dict(_missing_at.get()).get(task_id)
+            await self._store.append_events(task_id, events, expected_seq=seq)
         # So that `context` has them for another provider.
         told = instructions([entry.message for entry in kept] + [entry.message for entry in new])
         if told != instructions([entry.message for entry in tree.line]):

@@ -82,10 +82,10 @@ def load_usage(data: dict[str, Any]) -> RunUsage:
     return _USAGE.validate_python(data)
 
 
-def dump_deferred(requests: DeferredToolRequests, reply: ModelResponse | None) -> dict[str, Any]:
+def dump_deferred(requests: DeferredToolRequests, reply: ModelMessage | None) -> dict[str, Any]:
     """A call that the last reply holds is named by its place there."""
     dumped: dict[str, Any] = _DEFERRED.dump_python([requests], mode="json")[0]
-    parts = list(reply.parts) if reply else []
+    parts: list[Any] = list(reply.parts) if reply else []
     for key, calls in (("calls", requests.calls), ("approvals", requests.approvals)):
         dumped[key] = [
             parts.index(call) if call in parts else whole
@@ -94,7 +94,7 @@ def dump_deferred(requests: DeferredToolRequests, reply: ModelResponse | None) -
     return dumped
 
 
-def load_deferred(data: dict[str, Any], reply: ModelResponse | None) -> DeferredToolRequests:
+def load_deferred(data: dict[str, Any], reply: ModelMessage | None) -> DeferredToolRequests:
     parts = dump_message(reply)["parts"] if reply else []
     calls = {
         key: [parts[call] if isinstance(call, int) else call for call in data[key]]

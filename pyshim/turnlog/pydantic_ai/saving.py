@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
@@ -13,7 +12,6 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
-    ToolReturnPart,
     UserPromptPart,
 )
 
@@ -24,7 +22,7 @@ from turnlog.pydantic_ai.tree import DETAILS_KEY, Entry, Tree, save_key
 
 Event = dict[str, Any]
 TURN_ZERO = "~0"
-_AT_ONCE = timedelta(milliseconds=100)
+_NOT_RUN = ("denied", "interrupted", "skipped")
 
 
 def details_events(record: ConversationRecord) -> list[Event]:
@@ -127,10 +125,9 @@ class Save:
             event["meta"] = {"message_type": message_type}
         elif _is_from_tools(entry.message, self.previous):
             event["meta"] = {"audience": "model"}
-        if self.tree.save and "deferred" in (self.tree.save.data or {}) and not self.seqs:
-            results = [part for part in entry.message.parts if isinstance(part, ToolReturnPart)]
-            approved = [part.tool_call_id for part in results if part.outcome != "denied"]
-            self.events += approval("call_approved", approved)
+        if self.tree.save and "deferred" in (self.tree.save.data or {}):
+            ran = [p for p in _results(entry.message) if getattr(p, "outcome", "") not in _NOT_RUN]
+            self.events += approval("call_approved", [part.tool_call_id for part in ran])
         self.previous = entry.message
         self.log(entry.id, dated(event, next(filter(None, _when(entry.message)), None)))
 
@@ -161,7 +158,7 @@ class Save:
         if record.deferred_tool_requests is not None:
             entries: list[Entry | ConversationEntry] = [*self.kept, *new]
             reply = next((e for e in entries[::-1] if isinstance(e.message, ModelResponse)), None)
-            asked = reply.message if reply and isinstance(reply.message, ModelResponse) else None
+            asked = reply.message if reply else None
             waiting = [call.tool_call_id for call in record.deferred_tool_requests.approvals]
             self.events += approval("approval_requested", waiting)
             data["deferred"] = codec.dump_deferred(record.deferred_tool_requests, asked)
@@ -179,6 +176,7 @@ class Save:
             "updated_at": record.updated_at.isoformat(),
             "run_usage": codec.dump_usage(record.usage),
             "branches": record.branches,
+            "paused": bool(record.branch_deferred_tool_requests),
             "forked_from": record.forked_from,
             "forked_at": record.forked_at,
         }
@@ -190,19 +188,16 @@ class Save:
         )
 
 
-def _is_from_tools(message: ModelMessage, reply: ModelMessage | None) -> bool:
-    """Whether the prompts that follow a request's results are `ToolReturn.content`.
+def _results(message: ModelMessage) -> list[Any]:
+    parts = message.parts if isinstance(message, ModelRequest) else ()
+    return [part for part in parts if getattr(part, "tool_name", None)]
 
-    Nothing marks them, but each is made right after its result. The user's own prompt may be as
-    well, at the start of a run. One that is enqueued during a run is made at some other time.
-    """
-    if reply is None or message.run_id is None or message.run_id != reply.run_id:
-        return False
-    results = [part.timestamp for part in message.parts if isinstance(part, ToolReturnPart)]
-    prompts = [part.timestamp for part in message.parts if isinstance(part, UserPromptPart)]
-    return bool(prompts) and all(
-        any(result <= prompt < result + _AT_ONCE for result in results) for prompt in prompts
-    )
+
+def _is_from_tools(message: ModelMessage, reply: ModelMessage | None) -> bool:
+    """Whether a request has prompts that tools made. A user's is in a run's first, or by itself."""
+    is_within_run = reply is not None and reply.run_id and reply.run_id == message.run_id
+    has_prompts = any(isinstance(part, UserPromptPart) for part in message.parts)
+    return bool(is_within_run and has_prompts and _results(message))
 
 
 def _when(message: ModelMessage) -> tuple[Any, ...]:

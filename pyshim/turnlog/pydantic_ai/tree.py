@@ -13,8 +13,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
 
+from pydantic_ai import DeferredToolRequests
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage
 
 from turnlog import Stored
 from turnlog._shared.held import copier, stands
@@ -60,10 +61,6 @@ def as_entries(line: list[Entry], limit: int | None = None) -> list[Conversation
     return entries
 
 
-def last_reply(messages: list[ModelMessage]) -> ModelResponse | None:
-    return next((m for m in reversed(messages) if isinstance(m, ModelResponse)), None)
-
-
 def _head(meta: dict[str, Any]) -> str | None:
     """A save's history ends with its last entry or, if it has none, with `after`."""
     head_id: str | None = next(reversed(meta.get("entries", {})), meta.get("after"))
@@ -98,6 +95,8 @@ class Tree:
     entries: dict[str, Entry] = field(default_factory=dict)
     save: Stored | None = None
     details: Stored | None = None
+    paused: dict[str | None, Stored] = field(default_factory=dict)
+    """By the entry that a history ends with: its last save, if that had deferred calls."""
 
     def keys(self, after_seq: int) -> tuple[str, str]:
         return save_key(after_seq + 1), DETAILS_KEY
@@ -111,6 +110,7 @@ class Tree:
             if m.retraction and "branched" not in m.retraction
         ]
         entries, save, details = dict(self.entries), self.save, self.details
+        paused = dict(self.paused)
         for record in reversed(records):
             if record.key == DETAILS_KEY:
                 details = record
@@ -120,9 +120,12 @@ class Tree:
                 data = (record.data or {}).get("messages", {}).get(id)
                 entries[id] = Entry(id, parent_id, by_seq.get(seq), data)
                 parent_id = id
+            paused.pop(parent_id, None)
+            if "deferred" in (record.data or {}):
+                paused[parent_id] = record
         shown = self.shown + [message for message in messages if stands(message)]
         gone = self.gone.union(redacted, retracted)
-        return type(self)(by_seq, shown, gone, entries, save, details)
+        return type(self)(by_seq, shown, gone, entries, save, details, paused)
 
     def path(self, head_id: str | None) -> list[Entry]:
         """The entries up to one, less those whose message is gone."""
@@ -169,11 +172,16 @@ class Tree:
         head_id = self.line[-1].id if self.line else None
         if head_id != record.head_id:
             record.head_id, record.revision = head_id, f"{record.revision}+{head_id}"
-        elif self.save and self.save.data and "deferred" in self.save.data:
-            reply = self.entries.get(self.save.meta.get("reply"))
-            source = reply and reply.source
-            if not source or (source.data is not None and source.seq not in self.gone):
-                record.deferred_tool_requests = codec.load_deferred(
-                    self.save.data["deferred"], last_reply([reply.message] if reply else [])
-                )
+        else:
+            record.deferred_tool_requests = self._deferred_at(head_id)
+        waiting = ((tip, self._deferred_at(tip)) for tip in record.branches)
+        record.branch_deferred_tool_requests = {tip: calls for tip, calls in waiting if calls}
         return record
+
+    def _deferred_at(self, head_id: str | None) -> DeferredToolRequests | None:
+        if (save := self.paused.get(head_id)) is None:
+            return None
+        reply = self.entries.get(save.meta.get("reply"))
+        if reply and reply.source and (reply.source.data is None or reply.source.seq in self.gone):
+            return None
+        return codec.load_deferred(save.data["deferred"], reply.message if reply else None)
