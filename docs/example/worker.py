@@ -28,13 +28,14 @@ FAILS = itertools.cycle([True, False])
 
 async def handler(turn: turnlog.Turn) -> None:
     model = openai_model if options.openai else scripted_model
-    while calls := await turn.step(model, "openai_chat"):
+    await turn.store.configure(turn.claim.task_id, "You work in a shop.", SCHEMAS, "openai_chat")
+    while calls := await turn.step(model, "openai_chat", max_tokens=100_000):
         for call in calls:
             await turn.run(call, TOOLS.get(call.name), ask=call.name == "refund")
 
 
 def openai_model(context: turnlog.Context):
-    return chat.create(model=options.openai, tools=SCHEMAS, stream=True, **context)
+    return chat.create(model=options.openai, stream=True, **context)
 
 
 def scripted_model(context: turnlog.Context):

@@ -116,7 +116,7 @@ def test_the_openai_model_streams_and_its_error_reaches_nobody(web, start, store
     post(web, "1", "Hi")
     assert run(web)[-1] == {"type": "RUN_ERROR", "message": NOTICE}
     first, second = openai_requests
-    assert first["messages"] == [user("Hi")]
+    assert first["messages"] == [{"role": "system", "content": "You work in a shop."}, user("Hi")]
     assert [tool["function"]["name"] for tool in first["tools"]] == ["look_up", "refund"]
     assert "There is no tool named weather" in second["messages"][-1]["content"]
     assert [text for _, text in shown(store, "c")] == ["Hi", TEXT, NOTICE]
