@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -50,9 +50,7 @@ async def run(chat: str, body: dict) -> Response:
 
 @app.post("/chats/{chat}/stop")
 async def stop(chat: str) -> None:
-    for turn in reversed(await store.queue(chat)):  # last first, or a worker would take the next
-        with suppress(turnlog.TurnEnded):
-            await store.cancel(chat, turn.turn_id)
+    await store.stop(chat)
 
 
 @app.get("/chats/{chat}/versions")

@@ -69,9 +69,9 @@ def test_a_reply_streams_resumes_after_a_reload_and_stops(chat, start, store, ad
     assert shown(store, chat.id) == said(store.context(chat.id))
 
     chat.press("Regenerate")
-    chat.has(".versions", "‹2 / 2›")
+    chat.has("#ending", "")
     chat.shows("assistant", reply_through("w1"))
-    assert len(store.versions(chat.id, partial.turn_id)) == 2
+    assert [entry.turn_id for entry in store.queue(chat.id)] == [partial.turn_id]
     assert admin.verify() == []
 
 

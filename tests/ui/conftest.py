@@ -46,7 +46,8 @@ def hand_off(store, turn, call):
 @pytest.fixture(scope="session")
 def script(tmp_path_factory):
     directory = tmp_path_factory.mktemp("npm")
-    npm_install(directory, f"ai@{os.environ.get('TURNLOG_TEST_AI', 6)}", "@ag-ui/client@1")
+    usual = f"ai@{os.environ.get('TURNLOG_TEST_AI', 6)}"
+    npm_install(directory, usual, "ai6@npm:ai@6", "ai7@npm:ai@7", "@ag-ui/client@1")
     return shutil.copy(Path(__file__).with_name("page.mjs"), directory)
 
 

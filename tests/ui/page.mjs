@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { HttpAgent } from "@ag-ui/client";
 import * as ai from "ai";
 
-class Chat extends ai.AbstractChat {
+const chatOf = (sdk) => class extends sdk.AbstractChat {
   constructor({ messages, ...options }) {
     const state = {
       status: "ready",
@@ -20,7 +20,7 @@ class Chat extends ai.AbstractChat {
   setMessages(messages) {
     this.messages = messages;
   }
-}
+};
 
 async function until(condition) {
   for (const deadline = Date.now() + 30_000; !condition(); await sleep(5)) {
@@ -28,7 +28,9 @@ async function until(condition) {
   }
 }
 
-Object.assign(globalThis, ai, { Chat, HttpAgent, until });
+const realFetch = fetch;
+globalThis.fetch = (url, request) => realFetch(new URL(url, globalThis.service), request);
+Object.assign(globalThis, ai, { Chat: chatOf(ai), chatOf, HttpAgent, until });
 for await (const line of createInterface({ input: process.stdin })) {
   let answer;
   try {

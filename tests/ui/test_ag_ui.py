@@ -166,18 +166,44 @@ def test_a_run_that_ends_in_a_stored_question_regenerates_or_edits_it(page, stor
     assert len(store.versions("t", turn.turn_id)) == 4
 
 
-@pytest.mark.parametrize("ending", ["fail", "cancel"])
-def test_a_retry_takes_up_the_same_turn(page, store, claim, ending):
+@pytest.mark.parametrize(("ending", "says"), [("fail", False), ("cancel", False), ("cancel", True)])
+def test_a_retry_takes_up_the_same_turn(page, store, claim, ending, says):
     turn = ask(page, claim)
     store.delta("t", "Hel", attempt=turn.attempt)
     getattr(store, ending)(*held(turn))
     settled(page)
-    if ending == "fail":
+    if not says:
         page("agent.setMessages(agent.messages.slice(0, 1))")
-    run(page, forwardedProps={"retry": ending == "cancel"})
+    run(page, forwardedProps={"retry": says})
     again = claim()
     assert again.turn_id == turn.turn_id
     assert [m["content"] for m in answered(page, store, again, "Done")] == ["q", "Done"]
+
+
+def test_stop_withdraws_an_interrupt_and_regenerate_asks_again(page, store, claim):
+    turn = ask(page, claim)
+    store.request_approval(*held(turn), made := make_calls(store, turn, "a"))
+    settled(page)
+    page("await fetch('/api/chat/t/stop', { method: 'POST' })")
+    run(page, resume=[{"interruptId": made[0], "status": "cancelled"}])
+    last, messages = settled(page)
+    assert (last["outcome"], messages[-1]["metadata"]) == (
+        {"type": "cancelled"},
+        {"state": "withdrawn"},
+    )
+    page("agent.setMessages(agent.messages.slice(0, 1))")
+    run(page)
+    assert store.proceed(*held(claim())).reason == "waiting"
+    assert [asked["id"] for asked in settled(page)[0]["outcome"]["interrupts"]] == made
+
+
+def test_a_refused_message_holds_up_no_later_one(page, store, claim):
+    load(page)
+    page("""agent.addMessage({ id: "blank", role: "user", content: "" });
+        await agent.runAgent({}, { onRunFailed: () => ({ stopPropagation: true }) });
+        agent.addMessage({ id: "next", role: "user", content: "q" })""")
+    run(page)
+    assert [m["content"] for m in answered(page, store, claim(), "one")] == ["q", "one"]
 
 
 def test_files_are_stored_and_kept_through_an_edit(page, store, claim):

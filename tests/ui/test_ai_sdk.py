@@ -1,5 +1,7 @@
 """The AI SDK's own chat client, against the service in the docs."""
 
+import re
+
 import httpx
 import pytest
 
@@ -10,7 +12,8 @@ from tests.ui.conftest import AWKWARD, PNG, hand_off, make_calls, reply
 from turnlog import InvalidInput
 from turnlog.ui import ai_sdk
 
-[OPTIONS] = fences("docs/front-end.md", "js")
+[SNIPPET] = fences("docs/front-end.md", "js")
+OPTIONS = re.sub(r'import (.*) from (".*");', r"const \1 = await import(\2);", SNIPPET)
 HISTORY = "await (await fetch(`${service}/api/chat/t`)).json()"
 ANSWER = "chat.lastMessage.parts.map((part) => part.text).join('|')"
 
@@ -18,11 +21,13 @@ ANSWER = "chat.lastMessage.parts.map((part) => part.text).join('|')"
 def load(page, resume=False, more=""):
     page(f"""
         await globalThis.chat?.stop();
+        const id = "t";
         {OPTIONS}
+        globalThis.pressStop = stop;
         const messages = {HISTORY};
         if (messages.length) await validateUIMessages({{ messages }});
         const transport = new DefaultChatTransport({{ api: `${{service}}/api/chat` }});
-        globalThis.chat = new Chat({{ id: "t", messages, transport, ...options, {more} }});
+        globalThis.chat = new Chat({{ id, messages, transport, ...options, {more} }});
         if ({str(resume).lower()}) chat.resumeStream();""")
 
 
@@ -230,9 +235,11 @@ def test_an_earlier_question_can_be_edited_back_and_forth(page, store, claim):
     assert len(store.versions("t", turn.turn_id)) == 4
 
 
-@pytest.mark.parametrize("is_woken", [False, True])
-def test_regenerate_after_a_failure_retries_the_turn_and_keeps_its_results(
-    page, store, claim, is_woken
+@pytest.mark.parametrize(
+    ("is_woken", "ending"), [(False, "failed"), (True, "failed"), (False, "cancelled")]
+)
+def test_regenerate_after_a_failure_or_stop_retries_the_turn_and_keeps_its_results(
+    page, store, claim, is_woken, ending
 ):
     turn = ask(page, claim)
     if is_woken:
@@ -241,13 +248,99 @@ def test_regenerate_after_a_failure_retries_the_turn_and_keeps_its_results(
         turn = claim()
         load(page, resume=True)
     store.answer("t", *make_calls(store, turn, "a"), "found")
-    store.fail(*held(turn))
-    settled(page, "failed")
+    store.delta("t", "Fou", attempt=turn.attempt)
+    store.fail(*held(turn)) if ending == "failed" else page("await pressStop()")
+    settled(page, ending)
     page("chat.regenerate()")
     again = claim()
     assert again.turn_id == turn.turn_id
     reply(store, again, "Done")
     assert [part["state"] for part in settled(page, "completed")] == ["output-available", "done"]
+
+
+def ask_approval(page, store, turn):
+    store.request_approval(*held(turn), made := make_calls(store, turn, "a"))
+    settled(page, "waiting")
+    return made[0]
+
+
+def test_stop_ends_the_running_turn_and_the_queued_one(page, store, claim):
+    store.delta("t", "Hel", attempt=ask(page, claim).attempt)
+    sees(page, "Hel")
+    page("chat.sendMessage({ text: 'more' }); await until(() => chat.messages.length === 4)")
+    page("await pressStop()")
+    page("await until(() => chat.messages[1].metadata.status === 'cancelled')")
+    assert (settled(page, "cancelled"), store.queue()) == ([], [])
+
+
+def test_two_messages_sent_at_once_each_stand_before_their_reply(page, store, claim):
+    load(page)
+    page("chat.sendMessage({ text: 'q' }); chat.sendMessage({ text: 'more' })")
+    reply(store, claim(), "one")
+    answered(page, store, claim(), "two")
+
+
+def test_stop_withdraws_an_approval_and_retry_asks_again_and_the_status_keeps_up(
+    page, store, claim
+):
+    call = ask_approval(page, store, ask(page, claim))
+    page("await pressStop()")
+    assert [part["state"] for part in settled(page, "cancelled")] == ["output-denied"]
+    page("chat.regenerate()")
+    assert store.proceed(*held(claim())).reason == "waiting"
+    assert [part["state"] for part in settled(page, "waiting")] == ["approval-requested"]
+
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    page("await until(() => chat.lastMessage.metadata.status === 'pending')")
+    turn = claim()
+    store.answer("t", call, "sent")
+    store.delta("t", "Do", attempt=turn.attempt)
+    sees(page, "|Do")
+    page("await until(() => chat.lastMessage.metadata.calls[given] === 'answered')", call)
+    assert page("return chat.lastMessage.metadata.status") == "claimed"
+
+
+@pytest.mark.parametrize("beside", ["a webhook's call", "a queued question"])
+def test_a_decision_is_posted_whatever_else_waits(page, store, claim, beside):
+    turn = ask(page, claim)
+    other, call = make_calls(store, turn, "a", "b")
+    sees(page, "|")
+    if beside == "a webhook's call":
+        store.hand_off("t", other, turn.attempt)
+    else:
+        store.answer("t", other, "found")
+        page("chat.sendMessage({ text: 'more' }); await until(() => chat.messages.length === 4)")
+    store.request_approval(*held(turn), [call])
+    page("await until(() => chat.messages[1].metadata.through && chat.status === 'ready')")
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    page("await until(() => chat.messages[1].metadata.calls[given] === 'running')", call)
+    assert store.tool_calls("t")[1].approval == "approved"
+
+
+def test_a_turn_that_the_page_has_missed_comes_with_its_next_question(page, store, claim):
+    answered(page, store, ask(page, claim), "one")
+    page("chat.sendMessage({ text: 'next' }); chat.setMessages = () => { globalThis.redrawn = 1 }")
+    answered(page, store, claim(), "two")
+    assert page("delete chat.setMessages; return globalThis.redrawn") is None
+    store.wake("t", "for the model alone")
+    reply(store, claim(), "Has it arrived?")
+    page("chat.sendMessage({ text: 'Yes' })")
+    answered(page, store, claim(), "Good")
+
+
+@pytest.mark.parametrize("version", [6, 7])
+def test_a_page_with_no_options_never_adds_to_text_that_was_taken_back(page, store, claim, version):
+    page(f"""const Stock = chatOf(await import("ai{version}"));
+        globalThis.chat = new Stock({{ id: "t", messages: [] }});
+        chat.sendMessage({{ text: "q" }})""")
+    turn = claim()
+    seq = store.delta("t", "secret", attempt=turn.attempt).seq
+    sees(page, "secret")
+    store.retract("t", seq)
+    reply(store, turn, "Sorry")
+    page("await until(() => chat.status !== 'streaming')")
+    expected = ["ready", "Sorry"] if version == 7 else ["error", "secret"]
+    assert page(f"return [chat.status, {ANSWER}]") == expected
 
 
 LOSE_NEXT_REQUEST = """const real = fetch;
@@ -400,11 +493,24 @@ def test_a_postponed_turn_loses_its_text_and_keeps_its_stream(page, store, claim
     answered(page, store, claim(), "Again")
 
 
-def test_a_refusal_reaches_the_page_in_plain_words(page, store):
-    load(page)
+@pytest.mark.parametrize("more", ["", "onError: undefined"])
+def test_a_refusal_reaches_the_page_in_plain_words_and_holds_up_nothing(page, store, claim, more):
+    load(page, more=more)
     page("await chat.sendMessage({ text: ' ' })")
     words = "That cannot be sent: a message needs some text or a file."
     assert page("return chat.error.message") == words
+    page("await until(() => chat.messages.length === given)", len(more) and 1)
+    page("chat.sendMessage({ text: 'q' })")
+    answered(page, store, claim(), "one")
+
+
+def test_a_refused_decision_leaves_the_page_and_holds_up_nothing(page, store, claim):
+    call = ask_approval(page, store, ask(page, claim))
+    store.stop("t")
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    assert [part["state"] for part in settled(page, "cancelled")] == ["output-denied"]
+    page("chat.sendMessage({ text: 'next' })")
+    answered(page, store, claim(), "one")
 
 
 def test_what_is_not_a_decision_or_a_reply_is_refused():

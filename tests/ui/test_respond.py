@@ -95,7 +95,7 @@ def begin(store):
         run(says("edited")),
     ],
 )
-@pytest.mark.parametrize("ending", ["complete", "fail"])
+@pytest.mark.parametrize("ending", ["complete", "fail", "cancel"])
 async def test_a_repeat_adds_nothing(web, store, request_, ending):
     getattr(store, ending)(*held(begin(store)))
     await asyncio.gather(post(web, request_), post(web, request_))
@@ -157,6 +157,13 @@ async def test_only_the_users_words_are_stored_and_only_where_the_route_says(web
     [event] = store.events("ann/t")
     assert (event.data, event.meta) == (user("q"), {"user": "ann"})
     assert store.events("t") == []
+
+
+async def test_the_messages_of_one_request_are_rejected_only_for_another_turn(web, store):
+    await post(web, sdk(says("lost"), says("new", "2")), if_busy="reject")
+    with pytest.raises(WrongState):
+        await post(web, sdk(says("lost", "3"), says("new", "4")), if_busy="reject")
+    assert shown(store, "t") == [("user", "lost"), ("user", "new")]
 
 
 @pytest.mark.parametrize("protocol", [sdk, run])

@@ -7,7 +7,17 @@ from typing import Any, Unpack
 
 from turnlog import AsyncStore, InvalidInput, Receipt
 from turnlog.ui import relay
-from turnlog.ui.conversation import Conversation, Exchange, File, Item, Options, Text, Tool, View
+from turnlog.ui.conversation import (
+    Conversation,
+    Exchange,
+    File,
+    Item,
+    Options,
+    Text,
+    Tool,
+    View,
+    takes_back,
+)
 from turnlog.ui.posts import (
     Decision,
     IfBusy,
@@ -91,15 +101,15 @@ def _reply_id(exchange: Exchange) -> str:
     return f"reply:{exchange.turn_id}"
 
 
-def _metadata(exchange: Exchange) -> Event:
-    through = max((item.position for item in exchange.items.values()), default=0)
+def _progress(exchange: Exchange) -> Event:
     calls = {tool.id: tool.state for tool in exchange.tools()}
-    return {
-        "turnId": exchange.turn_id,
-        "status": exchange.status,
-        "through": through,
-        "calls": calls,
-    }
+    return {"turnId": exchange.turn_id, "status": exchange.status, "calls": calls}
+
+
+def _metadata(exchange: Exchange) -> Event:
+    """Of a message that is whole. It says where a later stream is to go on from."""
+    through = max((item.position for item in exchange.items.values()), default=0)
+    return _progress(exchange) | {"through": through, "seq": exchange.last_seq}
 
 
 def _messages(conversation: Conversation) -> list[Event]:
@@ -111,7 +121,7 @@ def _messages(conversation: Conversation) -> list[Event]:
                 messages.append(_question(item))
             else:
                 parts.append(_part(item))
-        if parts or not conversation.is_at_rest(exchange):
+        if parts or exchange.has_stopped or not conversation.is_at_rest(exchange):
             reply = {"id": _reply_id(exchange), "role": "assistant", "parts": parts}
             messages.append(reply | {"metadata": _metadata(exchange)})
     return messages
@@ -162,11 +172,23 @@ class _Relay(Relay):
             for id, item in exchange.items.items()
             if item.position <= self._held_through
         }
-        metadata = {"turnId": exchange.turn_id}
+        self._told = _progress(exchange)
+        metadata = self._told | {"through": None}
         yield {"type": "start", "messageId": _reply_id(exchange), "messageMetadata": metadata}
+
+    def catch_up(self, exchange: Exchange) -> Iterator[Event]:
+        yield from super().catch_up(exchange)
+        if (progress := _progress(exchange)) != self._told:
+            self._told = progress
+            yield {"type": "message-metadata", "messageMetadata": progress}
 
     def redraw(self, exchange: Exchange | None) -> Iterator[Event]:
         yield {"type": "data-redraw", "data": _messages(self.conversation), "transient": True}
+        # A page that handles that has hung up. For any other, ai 7 empties the reply, and ai 6,
+        # which has no way to, fails on this event rather than add to text that is gone.
+        if takes_back(self.sent, exchange.items if exchange else {}):
+            self.sent = {}
+            yield {"type": "reset-step"}
 
     def text(self, step: str, item: Text, added: str = "") -> Iterator[Event]:
         kind = "reasoning" if item.role == "reasoning" else "text"
@@ -291,9 +313,10 @@ def _read(body: object, messages: list[Mapping[str, Any]]) -> tuple[Post, Mappin
         post.wants = "edit"
         if named != post.questions[-1].id:
             raise InvalidInput('"messageId" must name the last message, or a reply')
-    for reply in (reply for reply in replies if reply is continued or reply is replies[-1]):
+    for reply in replies if continued else replies[-1:]:
         post.decisions += decisions(reply)
-        post.results += _results(reply, with_servers=reply is continued)
+        if reply is continued or reply is replies[-1]:
+            post.results += _results(reply, with_servers=reply is continued)
     return post, continued
 
 
@@ -317,11 +340,15 @@ async def respond(
     writer = Writer(store, task_id, view, if_busy, meta, links)
     # A response is one message. A client that needs more is sent the whole history first.
     if continued:
-        events = _Relay(None, view, continued, is_behind=continued is not messages[-1])
+        is_behind = continued is not messages[-1] or post.decisions != decisions(continued)
+        events = _Relay(None, view, continued, is_behind)
         await writer.carry_out(post)
     else:
-        is_behind = await writer.carry_out(post) > 1 or any(
-            map(_open_calls, _replies(messages)[-1:])
-        )
-        events = _Relay(writer.turn, view, is_behind=is_behind)
+        await writer.carry_out(post)
+        last = _replies(messages)[-1:]
+        is_behind = len(post.questions) > 1 or any(map(_open_calls, last))
+        events = _Relay(writer.turn, view, None, is_behind)
+        match last:
+            case [{"metadata": {"seq": int(seq), "through": int(through)}}] if through:
+                events.start_after(seq, through)
     return events.stream(store, task_id)

@@ -159,6 +159,11 @@ def goes_on(before: Item, after: Item | None) -> bool:
     return True
 
 
+def takes_back(before: dict[str, Item], after: dict[str, Item]) -> bool:
+    """Whether any item does not go on."""
+    return not all(goes_on(item, after.get(id)) for id, item in before.items())
+
+
 class Exchange:
     """One turn: its state, and its items in the order in which they are shown."""
 
@@ -173,6 +178,16 @@ class Exchange:
     def status(self) -> str | None:
         """Its ending, else its delivery status."""
         return self.state.ending or self.state.delivery_status
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has ended without its answer, so that `retry` can take it up."""
+        return self.state.ending in ("failed", "cancelled")
+
+    @property
+    def last_seq(self) -> int:
+        """The event that began its newest row."""
+        return max(getattr(row, "seq", 0) for row in self.rows.values())
 
     @property
     def has_reply(self) -> bool:
@@ -242,9 +257,7 @@ class Conversation:
         for exchange in {touched for part in feed.parts for touched in self._apply(part)}:
             before = exchange.items
             exchange.arrange(self._view)
-            taken_back |= not all(
-                goes_on(item, exchange.items.get(id)) for id, item in before.items()
-            )
+            taken_back |= takes_back(before, exchange.items)
             if not exchange.rows:
                 del self._exchanges[exchange.turn_id]
         return taken_back
@@ -304,8 +317,7 @@ class Conversation:
         """Go back from a turn through those that had not ended when it was asked."""
         for earlier in reversed(self.exchanges()):
             if earlier.position < exchange.position:
-                last_seq = max(getattr(row, "seq", 0) for row in earlier.rows.values())
-                went_on = exchange.question and last_seq > exchange.question.seq
+                went_on = exchange.question and earlier.last_seq > exchange.question.seq
                 if not (went_on or earlier.tools("withdrawn")):
                     break
                 exchange = earlier

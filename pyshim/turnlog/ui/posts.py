@@ -5,7 +5,7 @@ A body is untrusted, so none of its objects is stored. A message is built from i
 
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any, Literal, NamedTuple
@@ -105,8 +105,8 @@ class Writer:
         if isinstance(self.links, str):
             raise TypeError("links takes a list of prefixes, not one str")
 
-    async def carry_out(self, post: Post) -> int:
-        """Return how many writes it took."""
+    async def carry_out(self, post: Post) -> None:
+        """Make the writes."""
         settling, asking = await self._settle_calls(post), await self._ask(post)
         writes = settling + asking
         # One statement is atomic by itself.
@@ -114,7 +114,6 @@ class Writer:
             receipts = [await write(store) for write in writes]
         if asking:
             self.turn = receipts[-1]
-        return len(writes)
 
     async def _settle_calls(self, post: Post) -> list[_Write]:
         if not (post.decisions or post.results):
@@ -146,7 +145,7 @@ class Writer:
             if len(unsent) > MAX_QUESTIONS:
                 raise TooLarge(f"a request may add at most {MAX_QUESTIONS} messages")
         if unsent:
-            return [await self._submit(q, post.key if q is unsent[-1] else None) for q in unsent]
+            return await self._submit(unsent, post.key)
         if post.wants == "retry":
             return [self._write("retry")]
         return await self._ask_again(post, shown) if post.wants in ("edit", "regenerate") else []
@@ -176,7 +175,7 @@ class Writer:
         if exchange.turn_id == turn_id and not await self._is_same(post.questions[-1], asked):
             edited = await self._message(post.questions[-1])
             return [self._write("regenerate", turn_id, **edited, event_id=post.key)]
-        if exchange.status == "failed" and exchange is last:
+        if exchange.has_stopped and exchange is last:
             return [self._write("retry")]
         is_repeat = post.wants == "edit" or (post.reply_to and not named)
         if is_repeat or not conversation.is_at_rest(exchange):
@@ -226,9 +225,17 @@ class Writer:
         message = {"role": "user", "content": blocks or question.text}
         return {"message": message, "format": "openai_chat", "meta": self.meta}
 
-    async def _submit(self, question: Question, key: str | None) -> _Write:
-        how = {"turn_id": question.id, "event_id": key, "if_busy": self.if_busy}
-        return self._write("submit", **await self._message(question), **how)
+    async def _submit(self, questions: list[Question], key: str | None) -> list[_Write]:
+        """A client posts a refused message again before each later one, and there it is skipped."""
+        *earlier, last = questions
+        sent = []
+        for question in earlier:
+            with suppress(InvalidInput, NotFound):
+                sent.append(await self._message(question) | {"turn_id": question.id})
+        sent.append(await self._message(last) | {"turn_id": last.id, "event_id": key})
+        # The first makes the task busy, which is no reason to reject the others.
+        busy = [self.if_busy] + [None if self.if_busy == "reject" else self.if_busy] * len(earlier)
+        return [self._write("submit", **s, if_busy=b) for s, b in zip(sent, busy, strict=False)]
 
     def _write(self, method: str, *arguments: Any, **keywords: Any) -> _Write:
         return methodcaller(method, self.task_id, *arguments, **keywords)

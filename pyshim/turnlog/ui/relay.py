@@ -40,10 +40,16 @@ class Relay(ABC):
         """What the client has of the turn being followed."""
         self._wanted = turn.turn_id if isinstance(turn, Receipt) else turn
         self._cursor = turn.first_seq - 1 if isinstance(turn, Receipt) and not is_behind else 0
+        self._shown_through = 0
+        """The client has what the first feed repeats, up to this position."""
         self._owes_redraw = is_behind
         self._following: str | None = None
         self._open: dict[str, Text] = {}
         self._is_over = False
+
+    def start_after(self, seq: int, position: int) -> None:
+        """Read on from the client's last row, to find the turns that it has missed."""
+        self._cursor, self._shown_through = min(self._cursor, max(seq, 0)), position
 
     @abstractmethod
     def begin_turn(self, exchange: Exchange) -> Iterator[Event]:
@@ -103,7 +109,11 @@ class Relay(ABC):
         if not (exchange and exchange.question and exchange.question.seq > self._cursor):
             return False
         # The first feed of a task with gated messages has them all, changed or not.
-        news = (part for part in feed.parts if self._following or part.kind != "message")
+        news = (
+            part
+            for part in feed.parts
+            if self._following or (part.kind != "message" and part.position > self._shown_through)
+        )
         self._owes_redraw |= any(part.position < exchange.position for part in news)
         return not self._owes_redraw and exchange.state.waits_for != "earlier_turn"
 
@@ -120,7 +130,7 @@ class Relay(ABC):
             never_seen = self._wanted is not None and self._following is None
             yield from self.end_without_turn("There is no such turn." if never_seen else None)
         while exchange is not None:
-            yield from self._catch_up(exchange)
+            yield from self.catch_up(exchange)
             if not self.conversation.is_at_rest(exchange):
                 return
             following = self.conversation.next_after(exchange) if self._wanted is None else None
@@ -142,7 +152,8 @@ class Relay(ABC):
         last = next(reversed(self.conversation.exchanges()), None)
         return self.conversation.first_running() or last
 
-    def _catch_up(self, exchange: Exchange) -> Iterator[Event]:
+    def catch_up(self, exchange: Exchange) -> Iterator[Event]:
+        """Send what the client lacks of a turn."""
         if self._following != exchange.turn_id:
             self._following = exchange.turn_id
             yield from self.begin_turn(exchange)
