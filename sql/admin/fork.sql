@@ -100,12 +100,14 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     turn turnlog.turns;
     source turnlog.task_heads;
+    origin turnlog.trace_events;
 BEGIN
     tenant := turnlog.current_tenant(tenant);
     PERFORM turnlog._check_id('task_id', task_id), turnlog._check_id('new_task_id', new_task_id);
     PERFORM turnlog._lock_task(least(task_id, new_task_id), tenant),
             turnlog._lock_task(greatest(task_id, new_task_id), tenant);
     source := turnlog._read_head(task_id, tenant);
+    origin := turnlog._keyed_event(new_task_id, 'turnlog.fork', NULL);
     IF source.active IS NULL THEN -- it holds nothing, or was deleted and has not started again
         PERFORM turnlog._refuse('not_found', format('there is no task %s', task_id));
     ELSIF turnlog._last_seq(new_task_id) = 0 THEN
@@ -117,12 +119,13 @@ BEGIN
         IF turnlog._last_seq(new_task_id) > 0 THEN
             PERFORM turnlog.rebuild(new_task_id);
         END IF;
-    ELSIF (turnlog._keyed_event(new_task_id, 'turnlog.fork', NULL)).seq IS NULL THEN
+        origin.meta := turnlog._lineage_after(task_id);
+    ELSIF origin.seq IS NULL THEN
         PERFORM turnlog._refuse('key_conflict', format('task %s exists, or did', new_task_id));
     END IF;
     RETURN turnlog.append_event(
         new_task_id, 'trace.forked', json_build_object('from', task_id, 'through_turn', through_turn),
-        event_id => 'turnlog.fork', tenant => tenant);
+        event_id => 'turnlog.fork', meta => origin.meta, tenant => tenant);
 END
 $$;
 

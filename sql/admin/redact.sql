@@ -105,8 +105,41 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Redacts what locked forks have copied of all that a task has just lost. A copy has its original's seq and nonce.
+-- The first delta of a reply may be gone from the task, and its line then says when that was stored.
+CREATE FUNCTION turnlog._redact_in_forks(task text, forks text[], sought turnlog.redaction) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    original record;
+    fork text;
+    copy turnlog.trace_events;
+    scrubbed int := 0;
+BEGIN
+    FOR original IN
+        SELECT e.seq, e.nonce, e.created_at FROM turnlog.trace_events e
+        WHERE e.task_id = task
+          AND (e.seq = ANY (sought.seqs) OR e.event_type = 'compacted' AND e.scrubbed AND e.seq > sought.since)
+        UNION ALL
+        SELECT t.seq, NULL, t.created_at FROM turnlog.transcript t
+        WHERE t.task_id = task AND t.position <@ sought.lines AND t.seq IS DISTINCT FROM t.message_seq
+    LOOP
+        FOREACH fork IN ARRAY forks LOOP
+            copy := turnlog._event_at(fork, original.seq);
+            IF copy.copied AND copy.scrubbed IS NULL
+               AND coalesce(copy.nonce = original.nonce, copy.created_at = original.created_at) THEN
+                scrubbed := scrubbed + turnlog._redact(fork, copy.seq, forks => '{}');
+            END IF;
+        END LOOP;
+    END LOOP;
+    FOREACH fork IN ARRAY forks LOOP
+        scrubbed := scrubbed + turnlog._redact_details(fork, sought.words);
+    END LOOP;
+    RETURN scrubbed;
+END
+$$;
+
+CREATE FUNCTION turnlog._redact(task_id text, seq int, forks text[]) RETURNS int
+LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
     waiting record := turnlog._lock_waiting_parent(task_id);
@@ -126,11 +159,12 @@ BEGIN
         PERFORM turnlog._refuse('invalid_input', 'that event holds only the ids of a parent task and its call');
     ELSIF EXISTS (SELECT FROM turnlog.trace_events r
                   WHERE r.task_id = task_id AND r.target_seq = seq AND r.event_type = 'redacted') THEN
-        -- It is hidden already, but under revision 0001 a stream could go on, and be stored.
+        -- It is hidden already, but an earlier revision left it in forks, and under 0001 a stream could go on.
         targets := ARRAY(SELECT d.seq FROM turnlog.trace_events d
                          WHERE d.task_id = task_id AND d.target_seq BETWEEN seq AND seq AND d.event_type = 'delta'
                          ORDER BY d.target_seq, d.seq);
-        RETURN turnlog._scrub(task_id, targets, keep_checksum => false);
+        RETURN turnlog._scrub(task_id, targets, keep_checksum => false)
+             + turnlog._redact_in_forks(task_id, forks, turnlog._redaction_of(task_id, ARRAY[seq]));
     END IF;
     targets := turnlog._with_repeats(target);
     sought := turnlog._redaction_of(task_id, targets);
@@ -138,6 +172,7 @@ BEGIN
     PERFORM turnlog._close_redacted_calls(task_id, target);
     scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
     scrubbed := scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
+    scrubbed := scrubbed + turnlog._redact_in_forks(task_id, forks, sought);
     parent.hidden := '{}'; -- a version that is not shown holds it too
     report := turnlog._event_at(head.parent_task, (turnlog._find_call(parent, waiting.call)).result_seq);
     IF turnlog._repeats(turnlog._words_of(report), sought.words, may_be_extract => false) THEN
@@ -147,6 +182,14 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION turnlog.redact(task_id text, seq int) RETURNS int
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM turnlog._lock_waiting_parent(task_id);
+    RETURN turnlog._redact(task_id, seq, turnlog._lock_with_forks(task_id));
+END
+$$;
+
 COMMENT ON FUNCTION turnlog.redact IS
     'Hides one event and removes its payload, with the deltas, summaries, snapshots and titles that may hold it, '
-    'and what its sub-agents were told of it. Returns the events scrubbed.';
+    'its copies in forks, and what its sub-agents were told of it. Returns the events scrubbed.';

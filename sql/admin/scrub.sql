@@ -1,5 +1,5 @@
 -- An event without its payload. Its stamps still replay, and it keeps what it cost and whether it made a row.
--- A record keeps its meta, which holds no text.
+-- A record keeps its meta, and a fork's origin all that it has, since those hold no text; see lineage.sql.
 -- A checksum lets a retry be compared with it, and would let anyone test a guess at the text.
 CREATE FUNCTION turnlog._scrubbed(e turnlog.trace_events, keep_checksum boolean) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
@@ -12,8 +12,10 @@ BEGIN
     END IF;
     e.checksum := CASE WHEN keep_checksum AND e.event_id IS NOT NULL
                      THEN turnlog._checksum(e.event_type, e.format, e.data, e.meta) END;
-    e.data := '{}';
-    e.meta := CASE WHEN e.event_type = 'record' THEN e.meta WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
+    IF (e.event_type, e.event_id) IS DISTINCT FROM ('trace.forked', 'turnlog.fork') THEN
+        e.data := '{}';
+        e.meta := CASE WHEN e.event_type = 'record' THEN e.meta WHEN paid.usage IS NOT NULL THEN to_json(paid) END;
+    END IF;
     e.wire := NULL;
     e.bytes := NULL;
     e.gist := NULL;

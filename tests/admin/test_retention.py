@@ -154,6 +154,14 @@ def test_delete_owner_takes_forks_and_sub_agents_and_nobody_elses(store, db):
     assert store.delete_owner("ann") == 0
 
 
+def test_delete_owner_finds_a_fork_whose_traces_were_pruned(store, admin):
+    talk(store, "t", owner=None)
+    store.fork("t", "fork")
+    store.describe("t", owner="ann")
+    admin.prune(traces_older_than=0)
+    assert store.delete_owner("ann") == 2
+
+
 @pytest.mark.parametrize("owner", [None, ""])
 def test_delete_owner_needs_an_owner(store, owner):
     talk(store, "t", owner=None)
