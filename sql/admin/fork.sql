@@ -94,6 +94,19 @@ BEGIN
 END
 $$;
 
+-- The result of a call that was handed off goes to the task that made it, so a fork must not wait for one.
+CREATE FUNCTION turnlog._close_handed_calls(task text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads := turnlog._lock_task(task, NULL);
+BEGIN
+    PERFORM turnlog._answer_if_open(head, turnlog._call_handle(c.key, c.seq, c.part_no),
+        'This tool call was running when the conversation was copied. Its result will not come here, '
+        'and it may have run.', true)
+    FROM turnlog._unanswered_calls(task, range_merge(turnlog._every_position())) c WHERE c.handed_seq IS NOT NULL;
+END
+$$;
+
 CREATE FUNCTION turnlog.fork(task_id text, new_task_id text, through_turn text DEFAULT NULL, tenant text DEFAULT NULL)
 RETURNS turnlog.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -118,6 +131,7 @@ BEGIN
         PERFORM turnlog._copy_events(source, new_task_id, (turnlog._turn_at(task_id, turn.turn_no)).turn_no);
         IF turnlog._last_seq(new_task_id) > 0 THEN
             PERFORM turnlog.rebuild(new_task_id);
+            PERFORM turnlog._close_handed_calls(new_task_id);
         END IF;
         origin.meta := turnlog._lineage_after(task_id);
     ELSIF origin.seq IS NULL THEN

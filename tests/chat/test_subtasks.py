@@ -121,3 +121,15 @@ def test_no_child_escapes_a_delete_that_races_with_spawns(store, db, dsn_as, cal
 
     at_once(dsn_as("turnlog_service"), work)
     assert tables_holding(db, "secret") == []
+
+
+def test_a_fork_does_not_wait_for_a_result_that_goes_to_its_source(store):
+    store.submit("t", user("q"))
+    claim = store.claim("worker")
+    store.append("t", calls("openai_chat", "a"), attempt=claim.attempt)
+    store.hand_off("t", store.open_calls("t")[0].call, claim.attempt)
+    assert store.fork("t", "copy") == store.fork("t", "copy")
+    assert "still running" in store.context("t")["messages"][-1]["content"]
+    assert "will not come here" in store.context("copy")["messages"][-1]["content"]
+    assert [call.state for call in store.tool_calls("copy")] == ["error"]
+    assert store.queue("copy") == []
