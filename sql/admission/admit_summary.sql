@@ -47,13 +47,31 @@ BEGIN
 END
 $$;
 
+-- The turns that got a message out of turn, such as a late result, after the last question or reply of this one.
+-- A writer who names only this turn has read that much, and nothing shows that it has read more.
+CREATE FUNCTION turnlog._turns_with_late_messages(task text, through int) RETURNS int8multirange
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_said int := (
+        SELECT max(seq) FROM (
+            SELECT l.seq, l.role FROM turnlog.trace_events l
+            WHERE l.task_id = task AND l.step >= turnlog._position_of(through)
+              AND l.step < turnlog._position_of(through + 1) ORDER BY l.step OFFSET 0
+        ) AS of_turn WHERE role IN ('user', 'assistant'));
+BEGIN
+    RETURN (SELECT coalesce(range_agg(turnlog._whole_turns(l.turn_no, l.turn_no)), '{}') FROM turnlog.trace_events l
+            WHERE l.task_id = task AND l.seq > last_said AND l.role IS NOT NULL AND l.turn_no <= through
+              AND l.seq > (SELECT t.seq FROM turnlog.turns t WHERE t.task_id = task AND t.turn_no = l.turn_no + 1));
+END
+$$;
+
 -- A summary is refused if it may repeat what has been hidden since it was written.
 CREATE FUNCTION turnlog._admit_summary(e turnlog.trace_events, head turnlog.task_heads) RETURNS turnlog.trace_events
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     data json := turnlog._readable(e.data);
     through_turn text := data ->> 'through_turn';
-    seen_seq int := least(turnlog._whole_number(data, 'through_seq'), e.seq); -- if none is given, it saw all
+    seen_seq int := least(turnlog._whole_number(data, 'through_seq'), e.seq);
 BEGIN
     IF json_typeof(data -> 'summary') IS DISTINCT FROM 'string' OR turnlog._is_blank(data ->> 'summary')
        OR coalesce(through_turn, data ->> 'through_seq', '~0') = '~0' THEN -- neither, or turn 0
@@ -78,6 +96,9 @@ BEGIN
                      THEN turnlog._summarised_turns(e.task_id, e.last_turn - 1, seen_seq)
                         + turnlog._summarised_steps(e.task_id, e.last_turn, seen_seq)
                      ELSE turnlog._summarised_turns(e.task_id, e.last_turn, seen_seq) END;
+    IF data ->> 'through_seq' IS NULL THEN
+        e.covers := e.covers - turnlog._turns_with_late_messages(e.task_id, e.last_turn);
+    END IF;
     RETURN e;
 END
 $$;

@@ -43,6 +43,19 @@ def test_turns_that_arrive_before_the_summary_is_saved_are_kept(store):
     assert_story(store, [summary("So far."), *exchanges(3)])
 
 
+@pytest.mark.parametrize("through", ["1", "2"])
+def test_a_late_result_is_kept_by_a_summary_that_names_no_seq(store, through):
+    store.append("t", [user("q1"), *calls("openai_chat", "a")], turn_id="1")
+    chat(store, 2, 3)
+    store.append("t", result("openai_chat", "a", "r"))
+    store.compact("t", "So far.", through)
+    first = [("user", "q1"), ("call", "a"), ("result", "a", "r")]
+    rest = exchanges(3) if through == "2" else exchanges(2, 3)
+    assert_story(store, [summary("So far."), *first, *rest])
+    store.compact("t", "All.", "3", through_seq=store.context("t").seq)
+    assert_story(store, [summary("All.")])
+
+
 @pytest.mark.parametrize("arrives", ["before saving", "after saving"])
 @every_format
 def test_what_joins_a_covered_turn_unseen_by_the_summariser_is_kept(store, format, arrives):
