@@ -209,6 +209,9 @@ BEGIN
         RETURN NULL;
     END IF;
     said.plain := true;
+    IF message ->> 'role' IS DISTINCT FROM said.role THEN -- plain_role drops the spaces within strings too
+        said.problem := format('"role" must be exactly "%s"', said.role);
+    END IF;
     said.text := content #>> '{}';
     RETURN said;
 END

@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
+from openai.types.responses import ResponseOutputItem
 
 import turnlog
 from tests.support.providers import (
@@ -233,3 +234,33 @@ def test_a_dump_that_nobody_cleaned_would_not_fit_the_request_types(client, stor
     dumps = [part.model_dump(warnings=False) for part in parts]
     (key,) = context
     assert misfits(items(context) + dumps, REQUEST_TYPES[client.format][key])
+
+
+SCHEMA = {"type": "object", "default": None}
+TOOLS = [
+    {"type": "mcp", "server_label": "s", "allowed_tools": {"read_only": True}},
+    {"type": "code_interpreter", "container": {"type": "auto"}},
+    {"type": "function", "name": "f", "parameters": SCHEMA, "strict": None, "async": True},
+]
+FRAMES = {"frames": [{"timestamp_seconds": 1.0, "image_url": "https://example.com/1.png"}]}
+DEEP_ITEMS = {
+    "tool_search_output": {"execution": "server", "call_id": None, "tools": TOOLS},
+    "additional_tools": {"role": "developer", "tools": TOOLS},
+    "configuration_update": {
+        "text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
+        "tools": {"add": [{"definition": tool} for tool in TOOLS]},
+    },
+    "video_read_call_output": {"call_id": "c", "output": FRAMES},
+    "computer_call_output": {"call_id": "c", "output": {"type": "computer_screenshot"}},
+    "function_call_output": {"call_id": "c", "output": [{"type": "input_text", "text": "r"}]},
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_ITEMS)
+def test_a_dump_loses_the_nulls_deep_inside_it_but_not_a_schemas(store, db, kind):
+    item = {"type": kind, "id": "i", **DEEP_ITEMS[kind]}
+    dump = openai._models.construct_type(type_=ResponseOutputItem, value=item).model_dump()
+    store.append("t", [user("q"), dump], "openai_responses")
+    [wire] = db.execute("SELECT wire::json FROM turnlog.trace_events WHERE seq = 2").fetchone()
+    assert dump != item
+    assert {key: wire[key] for key in item} == item

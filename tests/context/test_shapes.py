@@ -259,3 +259,10 @@ def test_reasoning_details_change_no_alias(store):
     store.append("t", [user("q"), reply], CHAT)
     store.append("u", [user("q"), reply | {"reasoning_details": [{"text": "Hmm."}]}], CHAT)
     assert store.context("t", "anthropic") == store.context("u", "anthropic")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"role": " user "}, {"role": "assis tant"}, {"ro le": "user"}], ids=str
+)
+def test_a_role_with_a_space_in_it_is_refused(store, fields):
+    assert '"role" must be' in refusal(store, fields | {"content": "Hello"}, CHAT)

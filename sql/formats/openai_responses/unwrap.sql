@@ -1,14 +1,26 @@
 -- Most items have nothing to clean, and this tells so without parsing them.
 CREATE FUNCTION turnlog._openai_responses_may_be_dump(source json) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN turnlog._mentions(source, ARRAY['%null%', '%"parsed%', '%"created_by"%', '%"async_"%']);
+RETURN turnlog._mentions(source, ARRAY['%null%', '%"parsed%', '%"created_by"%', '%"async_"%', '%"schema\_"%']);
 
--- An SDK's dump has keys of its own, and nulls where a request may only leave the key out. Which nulls those are
--- is known for an item and its blocks. In what a hosted tool did or found, and in a dumped tool, it is all but a few.
+-- Whether a member of an item is the SDK's own structure to its leaves: what a hosted tool did or found, a tool's
+-- definition, a setting, or the blocks of an output. A return value that nobody serialised is not.
+CREATE FUNCTION turnlog._openai_responses_is_structure(type text, key text, value json) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (key IN ('action', 'results') OR (key, type) = ('error', 'image_generation_call')
+    OR key = 'tools' AND type IN ('tool_search_output', 'additional_tools')
+    OR key = 'output' AND coalesce(value ->> 'type', value #>> '{0,type}')
+        IN ('input_text', 'input_image', 'input_file', 'input_audio', 'computer_screenshot')) IS TRUE;
+
+-- An SDK's dump has keys of its own, Python's names for two others, and nulls where a request may only leave the key
+-- out. Which nulls those are is known for an item and its blocks. In a structure it is all but a few, and those that
+-- are a caller's own data, such as a schema's.
 CREATE FUNCTION turnlog._openai_responses_clean(source json, all_nulls boolean DEFAULT false) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    type text;
     field record;
+    is_structure boolean;
     cleaned text;
     changes text[];
     removed text[];
@@ -21,23 +33,33 @@ BEGIN
             turnlog._openai_responses_clean(element, all_nulls) AS clean;
         RETURN cleaned;
     END IF;
+    type := source ->> 'type';
+    all_nulls := all_nulls OR type IN ('video_read_call', 'video_read_call_output', 'configuration_update');
     FOR field IN SELECT key, value FROM json_each(source) LOOP
-        IF field.key IN ('parsed', 'parsed_arguments', 'created_by', 'async_')
+        IF field.key IN ('parsed', 'parsed_arguments', 'created_by')
            OR json_typeof(field.value) = 'null' AND (
-               (all_nulls OR source -> 'async_' IS NOT NULL OR source ->> 'type' = 'video_read_call')
-                   AND field.key NOT IN ('parameters', 'strict', 'keys', 'caption', 'thumbnail_url')
+               (all_nulls OR source -> 'async_' IS NOT NULL)
+                   AND field.key NOT IN ('keys', 'caption', 'thumbnail_url', 'code', 'param')
+                   AND (field.key IN ('parameters', 'strict') AND type = 'function') IS NOT TRUE
                OR field.key IN ('status', 'logprobs', 'namespace', 'async', 'action', 'actions', 'svg_usage')
-               OR (field.key, source ->> 'type') IN (
+               OR (field.key, type) IN (
                    ('content', 'reasoning'), ('id', 'function_call'), ('id', 'custom_tool_call'),
                    ('error', 'image_generation_call'))
         ) THEN
             removed := removed || field.key;
-        ELSIF field.key IN ('content', 'action', 'results', 'tools')
-           OR (field.key, source ->> 'type') IN (('output', 'shell_call_output'), ('error', 'image_generation_call'))
-        THEN
-            cleaned := turnlog._openai_responses_clean(field.value, field.key IN ('action', 'results', 'error'));
-            changes := changes
-                || CASE WHEN cleaned <> field.value::text THEN ARRAY[format('"%s":%s', field.key, cleaned)] END;
+        ELSIF field.key IN ('async_', 'schema_') THEN
+            removed := removed || field.key;
+            changes := changes || format('"%s":%s', rtrim(field.key, '_'), field.value);
+        ELSIF json_typeof(field.value) IN ('object', 'array') THEN
+            is_structure := CASE WHEN all_nulls THEN field.key NOT IN (
+                'parameters', 'schema', 'input_schema', 'output_schema', 'arguments', 'attributes', 'headers', 'env')
+                ELSE turnlog._openai_responses_is_structure(type, field.key, field.value) END;
+            IF is_structure OR field.key IN ('content', 'tools') OR (field.key, type) = ('output', 'shell_call_output')
+            THEN
+                cleaned := turnlog._openai_responses_clean(field.value, is_structure);
+                changes := changes || CASE WHEN cleaned <> field.value::text
+                                           THEN ARRAY[format('%s:%s', to_json(field.key), cleaned)] END;
+            END IF;
         END IF;
     END LOOP;
     RETURN CASE WHEN coalesce(changes, removed) IS NULL THEN source::text
