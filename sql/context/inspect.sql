@@ -15,6 +15,9 @@ BEGIN
     END IF;
     IF reply.seq IS NOT NULL AND reply.scrubbed IS NULL THEN
         ending := turnlog._finish(reply.format, turnlog._readable(reply.data));
+        IF ending.kind IS NULL AND turnlog._is_response(reply.format, turnlog._readable(reply.data)) THEN
+            ending.kind := 'ordinary'; -- a bare message does not say
+        END IF;
     END IF;
     -- A reply that named no request may have been stored together with its question, so its times say nothing.
     RETURN QUERY SELECT reply.seq, made.is_exact, ending.kind, ending.reason, reply.created_at,

@@ -111,6 +111,7 @@ def test_a_reply_shows_its_model_tokens_time_and_finish(page, visit, store):
     store.append("t", whole, created_at=asked + timedelta(seconds=2.5), seen=seen)
     store.append("t", user("Go on"))
     store.append("t", assistant("Done"), seen=store.context("t"))
+    store.append("t", [user("Thanks"), response(CHAT, "Bye", id="2")])
     visit("/task?id=t")
     expect(row(page, "Hello").locator(".outcome span")).to_have_text(
         [
@@ -118,6 +119,8 @@ def test_a_reply_shows_its_model_tokens_time_and_finish(page, visit, store):
             *("2026-05-01 12:00:02 UTC", "finish: length", "cut off at a limit"),
         ]
     )
+    expect(row(page, "Done").locator(".outcome")).not_to_contain_text("finish")
+    expect(row(page, "Bye").locator(".outcome")).to_contain_text("finished normally")
     row(page, "Done").get_by_text("its request").click()
     expect(page.get_by_role("note")).to_contain_text("It shares 1 of 3 items")
     expect(page.get_by_role("note")).to_contain_text("Nothing broke the prefix.")
