@@ -26,7 +26,7 @@ RETURN (length(words) > chars + 100) IS TRUE;
 
 -- A result's text, and its media or the blocks that are not text.
 CREATE FUNCTION turnlog._result_bytes(result turnlog.part, media_cost int) RETURNS bigint
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     envelope CONSTANT int := 200; -- a stored result has more than this beside its text only if it holds other blocks
 BEGIN

@@ -109,10 +109,13 @@ $$;
 CREATE TYPE turnlog.bulk AS (mix turnlog.mix, images int, documents int, bytes bigint);
 
 -- An image costs the same whatever its size, since providers scale it down. A text file costs what its words do.
+-- A model gets each page of a PDF as an image and as text.
 CREATE FUNCTION turnlog._media_tokens(m turnlog.media) RETURNS int
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN (m).text IS NOT NULL THEN 0 WHEN (m).type = 'image' THEN 1600
-            ELSE 1600 + coalesce(octet_length((m).url), 0) / 400 END;
+LANGUAGE sql STABLE
+RETURN CASE WHEN (m).text IS NOT NULL THEN 0 WHEN (m).type = 'image' THEN 1600 ELSE greatest(
+    1600 + coalesce(octet_length((m).url), 0) / 400,
+    CASE WHEN turnlog._media_type((m).url) = 'application/pdf'
+         THEN (1600 + 1500) * least(turnlog._pdf_pages((m).url), 10000) END) END;
 
 CREATE FUNCTION turnlog._bulk_of(parts turnlog.part[]) RETURNS turnlog.bulk
 LANGUAGE plpgsql STABLE AS $$

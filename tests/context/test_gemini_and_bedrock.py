@@ -120,6 +120,14 @@ def test_each_document_gets_a_name_of_its_own_that_never_changes(store):
     assert json.dumps(after).count('"document"') == 5
 
 
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_any_of_a_results_documents_may_have_the_name_of_another(store, name):
+    found = result("bedrock", "c", [document("a"), document("b")])
+    asked = user([{"text": "q"}, document(name)])
+    store.append("t", [asked, *calls("bedrock", "c"), found, assistant("a"), asked], "bedrock")
+    assert json.dumps(valid_context(store, "bedrock")).count('"document"') == 4
+
+
 def test_a_cache_point_goes_with_the_reasoning_that_it_followed(store):
     thought = {"reasoningContent": {"reasoningText": {"text": "hm", "signature": "seal"}}}
     reply = assistant([thought, {"cachePoint": {"type": "default"}}, {"text": "a"}])

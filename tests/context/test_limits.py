@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import zlib
 from itertools import pairwise
 
 import pytest
@@ -113,6 +114,35 @@ def test_a_file_is_priced_by_its_size_and_a_text_file_by_its_words(store):
     assert tokens("large", large) > 2 * tokens("small", small)
     table = KINDS["csv"](random.Random(0), 20_000).encode()
     assert 20_000 < tokens("table", file("a.csv", "text/csv", table)) < 25_000
+
+
+def pdf(pages, compresses_objects):
+    """The objects of a PDF with a font and so many pages of text, as far as their count needs."""
+
+    def stream(content, keys=b""):
+        packed = zlib.compress(content)
+        head = b"<< /Length %d /Filter /FlateDecode %s>>" % (len(packed), keys)
+        return b"%s\nstream\n%s\nendstream" % (head, packed)
+
+    chance = random.Random(0)
+    named = [b"<< /Type /Pages >>", *[b"<</Type/Page/Parent 1 0 R>>"] * pages]
+    objects = [stream(b" ".join(named), b"/Type /ObjStm")] if compresses_objects else named
+    objects += [stream(chance.randbytes(1500)) for _ in range(pages)]
+    objects += [stream(chance.randbytes(9000), b"/Length1 9000"), stream(b"begincmap endcmap")]
+    return b"%PDF-1.5\n" + b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects))
+
+
+@pytest.mark.parametrize("compresses_objects", [False, True])
+def test_a_small_pdf_of_many_pages_is_priced_by_its_pages(store, compresses_objects):
+    store.append("t", user([file("a.pdf", "application/pdf", pdf(30, compresses_objects))]))
+    assert 30 * 3100 <= store.context("t", max_tokens=10**6).tokens < 32 * 3100
+    store.append("t", [assistant("Read."), user("And now?")])
+    assert LINE in store.context_json("t", max_tokens=50_000)
+
+
+def test_the_ai_sdk_has_limits_though_its_provider_is_unknown(store):
+    store.append("t", user([image(n) for n in range(101)]))
+    assert sent(store.context("t", "ai_sdk"), 101) == list(range(1, 101))
 
 
 def test_what_was_stored_with_no_bulk_is_read_alike_and_rebuild_fills_it(store, admin, db):

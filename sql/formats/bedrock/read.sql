@@ -8,11 +8,12 @@ CREATE TYPE turnlog.bedrock_block AS (
 -- A toolUse or a toolResult.
 CREATE TYPE turnlog.bedrock_exchange AS ("toolUseId" json, name json, input json, content json, status text, type text);
 
--- The name of the one document in a block, which a request may hold only once. NULL if it must get another anyway.
+-- The name of the one document in a block, which a request may hold only once. NULL if it must get another anyway,
+-- as must each of several in one result, since a block has only one id to compare.
 CREATE FUNCTION turnlog._bedrock_item_id(media turnlog.media[]) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT CASE WHEN count(DISTINCT m.name) = count(*) AND NOT bool_or(turnlog._bedrock_is_misnamed(m))
+    RETURN (SELECT CASE WHEN count(*) = 1 AND NOT bool_or(turnlog._bedrock_is_misnamed(m))
                         THEN 'document ' || min(m.name) END
             FROM unnest(media) m WHERE m.type = 'file');
 END
