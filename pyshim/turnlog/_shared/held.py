@@ -50,26 +50,48 @@ def shared_store(dsn: str) -> AsyncStore:
 
 def copier(value: Any) -> Callable[[], Any]:
     """Return a function that makes deep copies of a value, far faster than `deepcopy`."""
-    is_object = is_dataclass(value) and hasattr(value, "__dict__")
-    inside = value.__dict__ if is_object else value
-    if type(inside) not in (dict, list):
-        return lambda: deepcopy(value)
-    pairs = inside.items() if isinstance(inside, dict) else enumerate(inside)
-    nested = [(key, copier(item)) for key, item in pairs if not isinstance(item, _IMMUTABLE)]
     kind = type(value)
-    shallow: Callable[[], Any] = inside.copy
+    if kind is dict or kind is list:
+        return _container_copier(value)
+    if hasattr(kind, "__pydantic_fields_set__") and value.__pydantic_private__ is None:
+        return _model_copier(value)
+    if not (is_dataclass(value) and hasattr(value, "__dict__")):
+        return lambda: deepcopy(value)
+    fields = copier(value.__dict__)
+
+    def copy() -> Any:
+        _set(instance := _new(kind), "__dict__", fields())
+        return instance
+
+    return copy
+
+
+def _container_copier(value: Any) -> Callable[[], Any]:
+    pairs = value.items() if type(value) is dict else enumerate(value)
+    nested = [(key, copier(item)) for key, item in pairs if not isinstance(item, _IMMUTABLE)]
+    shallow: Callable[[], Any] = value.copy
 
     def copy() -> Any:
         copied = shallow()
         for key, make in nested:
             copied[key] = make()
-        if not is_object:
-            return copied
-        instance = _new(kind)
-        _set(instance, "__dict__", copied)
+        return copied
+
+    return copy if nested else shallow
+
+
+def _model_copier(model: Any) -> Callable[[], Any]:
+    kind, given = type(model), model.__pydantic_fields_set__
+    fields, extra = copier(model.__dict__), copier(model.__pydantic_extra__)
+
+    def copy() -> Any:
+        _set(instance := _new(kind), "__dict__", fields())
+        _set(instance, "__pydantic_extra__", extra())
+        _set(instance, "__pydantic_fields_set__", given.copy())
+        _set(instance, "__pydantic_private__", None)
         return instance
 
-    return copy if nested or is_object else shallow
+    return copy
 
 
 def approval(event_type: str, call_ids: list[str]) -> list[dict[str, Any]]:

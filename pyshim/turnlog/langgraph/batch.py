@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from langchain_core.messages import BaseMessage
 
-from turnlog._shared.held import approval
+from turnlog._shared.held import approval, copier
 from turnlog.langgraph.channels import approved_calls, calls_to_approve
 from turnlog.langgraph.mirror import (
     BY_GRAPH,
@@ -19,7 +19,7 @@ from turnlog.langgraph.mirror import (
     loadable,
     spans_of,
 )
-from turnlog.langgraph.values import Codec, Spans, as_message, copy_of, kind_of
+from turnlog.langgraph.values import Codec, Spans, as_message, kind_of
 
 INTERRUPT, RESUME = "__interrupt__", "__resume__"
 TRIMMED = "(Earlier messages are left out.)"
@@ -158,7 +158,7 @@ class Batch:
     def _add(self, message: BaseMessage, event: dict[str, Any], old: Entry | None) -> Entry:
         """Store a message. If it was kept aside, only a pointer stays there."""
         turn_id = event.get("turn_id", TURN_ZERO)
-        entry = Entry(self._next, event["event_type"], turn_id, copy_of(message))
+        entry = Entry(self._next, event["event_type"], turn_id, copier(message)())
         self.events.append(event)
         self.mirror.add(entry)
         if old is not None and old.event_type == "record":

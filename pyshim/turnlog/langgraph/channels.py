@@ -1,12 +1,13 @@
 """The messages that a channel holds, whichever way the graph keeps them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from turnlog import InvalidInput
+from turnlog._shared.held import copier
 from turnlog.langgraph.values import are_messages
 
 _SHAPE = "turnlog_shape"  # a field of a message that the graph holds as a dict, a pair or a string
@@ -34,7 +35,7 @@ def _with_shape(item: Any) -> BaseMessage:
 
 
 def as_messages(value: Any) -> list[BaseMessage]:
-    """Return a channel's value as messages, from which `as_held` makes it again."""
+    """Return a channel's value as messages, from which `held_copier` makes it again."""
     if not isinstance(value, list | tuple):
         raise InvalidInput(
             f'the graph\'s "messages" are its conversation, and must be a list, not a'
@@ -43,14 +44,15 @@ def as_messages(value: Any) -> list[BaseMessage]:
     return list(value) if are_messages(value) else [_with_shape(item) for item in value]
 
 
-def as_held(message: BaseMessage) -> Any:
+def held_copier(message: BaseMessage) -> Callable[[], Any]:
+    """Return what makes copies of a message, in the shape in which the graph holds it."""
     shape = (message.__pydantic_extra__ or {}).get(_SHAPE)
     if shape is None:
-        return message
+        return copier(message)
     if "keys" in shape:
         fields = message.__dict__ | shape["rest"]
-        return {key: fields.get(key) for key in shape["keys"]}
-    return [shape["role"], message.content] if shape["role"] else message.content
+        return copier({key: fields.get(key) for key in shape["keys"]})
+    return copier([shape["role"], message.content] if shape["role"] else message.content)
 
 
 def folded(messages: list[BaseMessage], updates: Iterable[Any]) -> list[BaseMessage]:

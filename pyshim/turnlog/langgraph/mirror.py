@@ -9,8 +9,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from turnlog import Records, Stored, WrongState
 from turnlog._shared.held import END_OF_LOG, dated
-from turnlog.langgraph.channels import as_held
-from turnlog.langgraph.values import Codec, Spans, are_equal, copy_of
+from turnlog.langgraph.channels import held_copier
+from turnlog.langgraph.values import Codec, Spans, are_equal
 
 T = TypeVar("T")
 
@@ -44,6 +44,15 @@ class Entry:
     twin: int | None = None
     """Of a record: the seq of the message that says the same, and differs in other fields."""
     is_unreadable: bool = False
+    _copier: Callable[[], Any] | None = None
+
+    def copy(self, message: BaseMessage) -> Any:
+        """Return its message for the graph, which may change it. A stand-in is new already."""
+        if message is not self.message:
+            return message
+        if self._copier is None:
+            self._copier = held_copier(message)
+        return self._copier()
 
     @property
     def is_lost(self) -> bool:
@@ -131,6 +140,8 @@ class Mirror:
         self._longest: list[Entry] = []
         """A span's messages, so that the same span or a longer one need not be walked again."""
         self._cursor: str | None = None
+        self._reset_at = 0
+        """The seq by which the mirror last found that the log had done more than grow."""
         self._written: str | None = None
         """The key of the record at `seq`, if that was written since the cursor was read."""
 
@@ -144,6 +155,7 @@ class Mirror:
         keys = [event.key for event in found.events if event.seq == self.seq]
         rolled_back, self._written = self._written not in (None, *keys), None
         if (found.stale and (found.seq or self.seq)) or rolled_back:  # an empty log has no cursor
+            self._reset_at = found.seq
             held = spans_of(e for seq, e in sorted(self.entries.items()) if seq not in self.moved)
             self._earlier, self._longest = self._earlier | self.entries, []
             self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
@@ -163,7 +175,8 @@ class Mirror:
 
     def write(self, events: list[dict[str, Any]], read_seq: int | None) -> Steps[None]:
         """Append a batch that ends in a record, unless the log has moved on."""
-        events[0]["read_seq"] = read_seq
+        if read_seq is not None and (read_seq < self._reset_at or not self.seq):
+            events[0]["read_seq"] = read_seq  # otherwise `expected_seq` tells of any delete
         events = list(map(dated, events))
         yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
         self.seq += len(events)
@@ -319,7 +332,7 @@ class Mirror:
         return [entry for span in spans for entry in self._run(*span)]
 
     def copies_at(self, spans: Spans) -> list[Any]:
-        return [as_held(copy_of(message)) for _, message in loadable(self.at(spans))]
+        return [entry.copy(message) for entry, message in loadable(self.at(spans))]
 
     def match(self, messages: Sequence[BaseMessage], likely: Sequence[Entry]) -> list[Entry | None]:
         """Return the entry of each message that is stored. Most are where they are in `likely`."""

@@ -81,9 +81,9 @@ def _histories(
     config: RunnableConfig, channels: Sequence[str], thread: Thread
 ) -> Steps[dict[str, Any]]:
     _, namespace, wanted = _place(config)
-    histories = {}
+    histories, is_loaded = {}, _RUN in config["configurable"]
     for channel in channels:
-        histories[channel] = yield from thread.history(namespace, wanted, channel)
+        histories[channel] = yield from thread.history(namespace, wanted, channel, is_loaded)
     return histories
 
 

@@ -204,13 +204,17 @@ class Thread:
             [(*label, value) for label, value in loaded if type(label) is tuple],
         )
 
-    def history(self, namespace: str, wanted: str | None, channel: str) -> Steps[dict[str, Any]]:
-        """Return what a `DeltaChannel` makes its value from."""
-        page = yield from self.find(namespace, None, wanted and wanted + " ", 1)
-        if not page or wanted not in (None, page[0].id):
-            return {"writes": []}
-        replay = yield from self._replay(page, namespace, channel)
-        self._replays[namespace, channel] = replay
+    def history(
+        self, namespace: str, wanted: str | None, channel: str, is_loaded: bool = False
+    ) -> Steps[dict[str, Any]]:
+        """Return what a `DeltaChannel` makes its value from. A run's load has just caught up."""
+        replay = self._replays.get((namespace, channel))
+        if not (is_loaded and replay and replay.checkpoint_id == wanted):
+            page = yield from self.find(namespace, None, wanted and wanted + " ", 1)
+            if not page or wanted not in (None, page[0].id):
+                return {"writes": []}
+            replay = yield from self._replay(page, namespace, channel)
+            self._replays[namespace, channel] = replay
         writes = [((task, channel), node) for task, _, node in replay.writes]
         loaded = yield from self._loaded([*((None, node) for node in replay.seed), *writes])
         history: dict[str, Any] = {"writes": [(*at, v) for at, v in loaded if at and v is not None]}

@@ -24,6 +24,7 @@ Spans = list[list[int]]
 """Runs of messages in the log, each as its first and last seq."""
 
 _ATOMS = frozenset([str, int, bool, float, type(None)])
+_PLAIN = _ATOMS - {float}
 _ROLES = ("user", "human", "assistant", "ai", "system", "developer", "tool")
 _SHORT = 8  # `redact` finds anything shorter only as a whole JSON string
 _contents = attrgetter("__class__", "__dict__", "__pydantic_extra__")
@@ -55,29 +56,6 @@ def are_equal(these: Sequence[Any], those: Sequence[Any]) -> bool:
         return list(map(_contents, these)) == list(map(_contents, those))
     except (AttributeError, ValueError):
         return False
-
-
-def _copied(value: Any) -> Any:
-    if type(value) is list:
-        return [item if type(item) in _ATOMS else _copied(item) for item in value]
-    if type(value) is not dict:
-        return copy.deepcopy(value)
-    value = value.copy()
-    for key, item in value.items():
-        if (kind := type(item)) not in _ATOMS:
-            value[key] = kind() if (kind is dict or kind is list) and not item else _copied(item)
-    return value
-
-
-def copy_of(message: BaseMessage) -> BaseMessage:
-    """Return a deep copy, several times sooner than pydantic would."""
-    extra, private = message.__pydantic_extra__, message.__pydantic_private__
-    fresh = object.__new__(type(message))
-    _set(fresh, "__dict__", _copied(message.__dict__))
-    _set(fresh, "__pydantic_extra__", _copied(extra) if extra else None if extra is None else {})
-    _set(fresh, "__pydantic_fields_set__", set(message.__pydantic_fields_set__))
-    _set(fresh, "__pydantic_private__", None if private is None else _copied(private))
-    return fresh
 
 
 def kind_of(node: Any) -> str | None:
@@ -113,6 +91,10 @@ def _within(value: Any) -> Iterator[Any]:
         yield from _within(inner)
 
 
+def _has_plain_keys(value: dict[Any, Any]) -> bool:
+    return "$" not in value and {str}.issuperset(map(type, value))
+
+
 def _holds_message(value: Any) -> bool:
     return any(as_message(inner) is not None for inner in _within(value))
 
@@ -145,13 +127,16 @@ class Codec:
         kind = type(value)
         if kind in _ATOMS and (kind is not float or math.isfinite(value)):
             return value
-        if isinstance(value, str) and type(same := self._round_trip(value)) is str:
+        if kind is dict and _PLAIN.issuperset(map(type, value.values())) and _has_plain_keys(value):
+            if not (self.point and as_message(value)):
+                return value.copy()
+        elif isinstance(value, str) and type(same := self._round_trip(value)) is str:
             return same  # such as a message's `text`, which must stay readable in a block
         if self.point and (pointer := self._pointer(value, self.point)):
             return pointer
         if kind is list or kind is tuple:
             return [self.dump(item) for item in value]
-        if kind is dict and all(type(key) is str and key != "$" for key in value):
+        if kind is dict and _has_plain_keys(value):
             return {key: self.dump(item) for key, item in value.items()}
         if kind is dict and all(type(key) in _ATOMS for key in value):
             return {"$": "pairs", "pairs": self.dump(list(value.items()))}

@@ -8,7 +8,7 @@ from functools import wraps
 from tests.bench.report import print_table
 from tests.bench.sections.rivals import DATABASE_BYTES
 
-OURS, THEIRS = "TurnlogSaver", "PostgresSaver"
+OURS, THEIRS, FLOOR = "TurnlogSaver", "PostgresSaver", "InMemorySaver"
 CONFIG = {"configurable": {"thread_id": "0b8e6f3c-5d0a-4c8e-9a57-3f1d2c4b6a70"}}
 
 
@@ -76,6 +76,7 @@ def _covered(spans):
 
 
 def _runs(lab, stack, create):
+    from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.checkpoint.postgres import PostgresSaver
 
     from turnlog.langgraph import TurnlogSaver
@@ -84,7 +85,7 @@ def _runs(lab, stack, create):
     rival = stack.enter_context(PostgresSaver.from_conn_string(theirs.owner))
     rival.setup()
     saver = stack.enter_context(TurnlogSaver(ours.service))
-    return Run(saver, ours, create), Run(rival, theirs, create)
+    return Run(saver, ours, create), Run(rival, theirs, create), Run(InMemorySaver(), ours, create)
 
 
 async def run(lab):
@@ -101,29 +102,27 @@ async def run(lab):
         ("deepagents", create_deep_agent, "async"),
     ):
         with ExitStack() as stack:
-            ours, theirs = _runs(lab, stack, create)
+            ours, theirs, _ = runs = _runs(lab, stack, create)
             for number, script in enumerate(scripts, 1):
-                for each in (ours, theirs):
+                for each in runs:
                     each.turn(script, durability)
-                    if number in (turns // 2, turns):
-                        each.weigh()
+                if number in (turns // 2, turns):
+                    ours.weigh()
+                    theirs.weigh()
         for title, first in ((f"{turns} turns", 0), (f"the last {last} of them", turns - last)):
             store, whole = (
-                [
-                    1000 * sum(getattr(each, kind)[first:]) / (turns - first)
-                    for each in (ours, theirs)
-                ]
+                [1000 * sum(getattr(each, kind)[first:]) / (turns - first) for each in runs]
                 for kind in ("store", "whole")
             )
             what = f"{name}, {title}: ms a turn"
             lab.report.compare(f"{what} in the saver", store[0], THEIRS, store[1], speedup=True)
             rows += [[f"{what} in the saver", *store], [f"{what} in all", *whole]]
         for at, mine, rival in zip((turns // 2, turns), ours.disk, theirs.disk, strict=True):
-            rows.append([f"{name}: kB on disk at {at} turns", mine, rival])
+            rows.append([f"{name}: kB on disk at {at} turns", mine, rival, 0])
         lab.report.compare(rows[-1][0], ours.disk[-1], THEIRS, theirs.disk[-1], "kB")
     note = (
         "create_agent, or create_deep_agent, with a scripted model and one tool call a turn. "
-        "The savers take turns. "
+        "The savers take turns. InMemorySaver shows what LangGraph costs with no database. "
         "Under async durability, the default, the saver shares the GIL with the graph."
     )
-    print_table("Under LangGraph", ["", OURS, THEIRS], rows, note)
+    print_table("Under LangGraph", ["", OURS, THEIRS, FLOOR], rows, note)
