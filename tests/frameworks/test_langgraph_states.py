@@ -74,12 +74,12 @@ def test_a_deep_agent_s_whole_conversation_is_stored_once(store, db, durability)
 
 def test_a_deep_agent_s_run_reads_a_kept_thread_once(store, monkeypatch):
     agent = deep_agent_on(TurnlogSaver(store))
-    ask(agent, 1, 2)
+    ask(agent, 1, 2, 3)
     reads, records = [], turnlog.Store.records
     monkeypatch.setattr(
         turnlog.Store, "records", lambda *a, **k: reads.append(a) or records(*a, **k)
     )
-    assert len(ask(agent, 3)["messages"]) == 12 and len(reads) == 1
+    assert len(ask(agent, 4)["messages"]) == 16 and len(reads) == 1
 
 
 def test_a_deep_agent_s_files_outlive_a_prune_and_a_copy(store):
