@@ -85,6 +85,19 @@ def test_a_reply_streams_and_its_text_stays_text(page, store, claim):
     assert store.messages("t")[0].content == AWKWARD
 
 
+@pytest.mark.parametrize("kind", ["text", "reasoning"])
+def test_each_piece_arrives_once_whatever_it_ends_in(page, show_everything, store, claim, kind):
+    turn = ask(page, claim)
+    page("chat.setMessages = () => { globalThis.redrawn = true }")
+    whole = "abc😀d\ufffdef"
+    for piece, end in {"a": 1, "b": 2, "c\ud83d": 3, "\ude00d\ufffd": 5, "e": 7, "f": 8}.items():
+        store.delta("t", piece, kind=kind, attempt=turn.attempt)
+        sees(page, whole[:end])
+    store.cancel("t")
+    assert settled(page, "cancelled") == [{"type": kind, "text": whole, "state": "done"}]
+    assert page("return globalThis.redrawn") is None
+
+
 def test_a_reload_resumes_the_running_turn_and_then_the_queued_one(page, store, claim):
     turn = ask(page, claim)
     store.delta("t", "Hel", attempt=turn.attempt)
@@ -341,6 +354,15 @@ def test_a_page_with_no_options_never_adds_to_text_that_was_taken_back(page, sto
     page("await until(() => chat.status !== 'streaming')")
     expected = ["ready", "Sorry"] if version == 7 else ["error", "secret"]
     assert page(f"return [chat.status, {ANSWER}]") == expected
+
+
+def test_a_page_with_no_ondata_gets_a_withdrawal_as_a_denial(page, store, claim):
+    call = ask_approval(page, store, ask(page, claim, more="onData: undefined"))
+    page("await chat.addToolApprovalResponse({ id: given, approved: true })", call)
+    page("await until(() => chat.lastMessage.metadata.status === 'pending')")
+    store.stop("t")
+    page("await until(() => chat.lastMessage.parts[0].state === 'output-denied')")
+    assert page("return chat.error") is None
 
 
 LOSE_NEXT_REQUEST = """const real = fetch;

@@ -6,18 +6,9 @@ from itertools import takewhile
 from typing import Any, Unpack
 
 from turnlog import AsyncStore, InvalidInput
+from turnlog.ui import posts
 from turnlog.ui.conversation import Conversation, Exchange, File, Options, Text, Tool, View
-from turnlog.ui.posts import (
-    Decision,
-    IfBusy,
-    Post,
-    Question,
-    Result,
-    Writer,
-    after_last_reply,
-    objects,
-    string,
-)
+from turnlog.ui.posts import Decision, IfBusy, Post, Question, Result, Writer, objects, string
 from turnlog.ui.relay import FAILED, HEADERS, Event, Relay, framed
 
 __all__ = ["HEADERS", "chat_id", "decisions", "history", "respond", "stream"]
@@ -196,17 +187,9 @@ def _read_file(part: Mapping[str, Any]) -> File:
 
 
 def _read_content(message: Mapping[str, Any]) -> tuple[str, list[File]]:
-    if isinstance(content := message.get("content"), str):
-        return content, []
-    texts, files = [], []
-    for part in objects(message, "content"):
-        if (kind := string(part, "type")) == "text":
-            texts.append(string(part, "text"))
-        elif kind in (*_MEDIA, "document"):
-            files.append(_read_file(part))
-        else:
-            raise InvalidInput(f'a message can hold text and files, but no "{kind[:40]}" part')
-    return "\n\n".join(texts), files
+    if isinstance(text := message.get("content"), str):
+        return text, []
+    return posts.content(objects(message, "content"), (*_MEDIA, "document"), _read_file)
 
 
 def _read_result(message: Mapping[str, Any]) -> Result:
@@ -221,7 +204,7 @@ def _read_result(message: Mapping[str, Any]) -> Result:
 def _read(body: Any) -> Post:
     messages = objects(body, "messages")
     post = Post([], decisions(body), key=f"ag_ui:{string(body, 'runId')}")
-    for message in after_last_reply(messages, ["user", "tool", "reasoning", "activity"]):
+    for message in posts.after_last_reply(messages, ["user", "tool", "reasoning", "activity"]):
         if message["role"] == "user":
             post.questions.append(Question(string(message, "id"), *_read_content(message)))
     for message in messages:

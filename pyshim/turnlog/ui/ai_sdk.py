@@ -6,29 +6,9 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from turnlog import AsyncStore, InvalidInput, Receipt
-from turnlog.ui import relay
-from turnlog.ui.conversation import (
-    Conversation,
-    Exchange,
-    File,
-    Item,
-    Options,
-    Text,
-    Tool,
-    View,
-    takes_back,
-)
-from turnlog.ui.posts import (
-    Decision,
-    IfBusy,
-    Post,
-    Question,
-    Result,
-    Writer,
-    after_last_reply,
-    objects,
-    string,
-)
+from turnlog.ui import posts, relay
+from turnlog.ui.conversation import Conversation, Exchange, File, Item, Options, Text, Tool, View
+from turnlog.ui.posts import Decision, IfBusy, Post, Question, Result, Writer, objects, string
 from turnlog.ui.relay import FAILED, Event, Relay
 
 __all__ = ["HEADERS", "chat_id", "decisions", "history", "respond", "stream"]
@@ -148,13 +128,14 @@ class _Relay(Relay):
         continues: Mapping[str, Any] | None = None,
         is_behind: bool = False,
     ) -> None:
+        self._held_through, self._held_calls = 0, dict[str, str]()
         match continues:
             case None:
-                self._held_through, self._held_calls = 0, {}
+                pass
             case {"metadata": {"turnId": str(turn), "through": int(through)}}:
                 self._held_through, self._held_calls = through, _open_calls(continues)
             case {"metadata": {"turnId": str(turn)}}:  # its stream broke off, at an unknown place
-                self._held_through, self._held_calls, is_behind = 0, {}, True
+                is_behind = True
             case _:
                 raise InvalidInput("only a reply that turnlog sent, with its metadata, can go on")
         super().__init__(turn, view, is_behind)
@@ -186,7 +167,9 @@ class _Relay(Relay):
         yield {"type": "data-redraw", "data": _messages(self.conversation), "transient": True}
         # A page that handles that has hung up. For any other, ai 7 empties the reply, and ai 6,
         # which has no way to, fails on this event rather than add to text that is gone.
-        if takes_back(self.sent, exchange.items if exchange else {}):
+        now = exchange.items if exchange else {}
+        lost = (i for id, i in self.sent.items() if not i.goes_on(now.get(id)))
+        if any(isinstance(item, Text) or item.id not in now for item in lost):
             self.sent = {}
             yield {"type": "reset-step"}
 
@@ -277,17 +260,13 @@ def _results(reply: Mapping[str, Any], with_servers: bool) -> Iterator[Result]:
                 yield Result(string(part, "toolCallId"), string(part, "errorText", ""), True)
 
 
+def _read_file(part: Mapping[str, Any]) -> File:
+    return File(string(part, "url"), string(part, "mediaType"), string(part, "filename", ""))
+
+
 def _read_question(message: Mapping[str, Any]) -> Question:
-    texts, files = [], []
-    for part in objects(message, "parts"):
-        if (kind := string(part, "type")) == "text":
-            texts.append(string(part, "text"))
-        elif kind == "file":
-            label, name = string(part, "mediaType"), string(part, "filename", "")
-            files.append(File(string(part, "url"), label, name))
-        else:
-            raise InvalidInput(f'a message can hold text and files, but no "{kind[:40]}" part')
-    return Question(string(message, "id"), "\n\n".join(texts), files)
+    said = posts.content(objects(message, "parts"), ["file"], _read_file)
+    return Question(string(message, "id"), *said)
 
 
 def _replies(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -297,7 +276,7 @@ def _replies(messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
 def _read(body: object, messages: list[Mapping[str, Any]]) -> tuple[Post, Mapping[str, Any] | None]:
     """The post, and the reply that it continues, if any."""
     replies, named = _replies(messages), string(body, "messageId", "")
-    post = Post([_read_question(message) for message in after_last_reply(messages, ["user"])])
+    post = Post(list(map(_read_question, posts.after_last_reply(messages, ["user"]))))
     continued = next((reply for reply in replies if reply.get("id") == named), None)
     trigger = string(body, "trigger", "submit-message")
     if trigger == "regenerate-message":

@@ -1,7 +1,7 @@
 """A task as a front end shows it, kept up to date from the feed."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from turnlog import (
@@ -23,6 +23,8 @@ _KINDS = ("turn", "message", "reasoning", "call")
 """The order of rows at one position."""
 _SOMEBODY = ("approval", "outcome", "requeue")
 """What a turn may wait for that does not come by itself."""
+_HALF = "\ufffd"
+"""At the end of a text that still grows, this may be half an emoji."""
 _Row = Message | Call | Reasoning | TurnState
 
 
@@ -70,7 +72,7 @@ class File(NamedTuple):
     name: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Text:
     """What the user or the assistant said, or the assistant's reasoning."""
 
@@ -81,6 +83,10 @@ class Text:
     is_growing: bool
     seq: int
     files: tuple[File, ...] = ()
+
+    def goes_on(self, after: "Item | None") -> bool:
+        """Whether nothing has to be taken back to get from this to that."""
+        return isinstance(after, Text) and after.text.startswith(self.text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +104,13 @@ class Tool:
     def has_result(self) -> bool:
         """Whether it has come to an end."""
         return self.state not in ("running", "asked", "browser")
+
+    def goes_on(self, after: "Item | None") -> bool:
+        """Whether nothing has to be taken back to get from this to that."""
+        # A later turn withdraws a request for approval while the stream follows that later one.
+        if isinstance(after, Tool) and (self.has_result or after.state == "withdrawn"):
+            return (after.state, after.output) == (self.state, self.output)
+        return isinstance(after, Tool)
 
 
 Item = Text | Tool
@@ -117,22 +130,6 @@ def _files(row: Message, view: View) -> Iterator[File]:
         yield File(url, file.get("media_type") or unlabelled, file.get("name"))
 
 
-def _said(row: Message, turn_position: int | None, view: View) -> Text:
-    is_growing = row.status == "streaming"
-    # The question keeps the id that the client gave it. A last U+FFFD may be half an emoji.
-    id = row.turn_id if row.position == turn_position else f"text:{row.position}"
-    text = row.content.removesuffix("\ufffd") if is_growing else row.content
-    files = tuple(_files(row, view)) if row.role == "user" else ()
-    return Text(id, row.position, row.role, text, is_growing, row.seq, files)
-
-
-def _thought(row: Reasoning, nth: int, is_growing: bool) -> Text:
-    # Numbered, because the finished reasoning has another position than the streamed.
-    text = row.content.removesuffix("\ufffd") if is_growing else row.content
-    id = f"reasoning:{nth}:{row.turn_id}"
-    return Text(id, row.position, "reasoning", text, is_growing, row.seq)
-
-
 def _tool(row: Call, view: View) -> Tool:
     if row.state != "open":
         state = "denied" if row.approval == "denied" else row.state
@@ -147,29 +144,14 @@ def _tool(row: Call, view: View) -> Tool:
     )
 
 
-def goes_on(before: Item, after: Item | None) -> bool:
-    """Whether nothing has to be taken back to get from one to the other."""
-    if isinstance(before, Text):
-        return isinstance(after, Text) and after.text.startswith(before.text)
-    if not isinstance(after, Tool):
-        return False
-    # A later turn withdraws a request for approval, while the stream follows only that later one.
-    if before.has_result or after.state == "withdrawn":
-        return (after.state, after.output) == (before.state, before.output)
-    return True
-
-
-def takes_back(before: dict[str, Item], after: dict[str, Item]) -> bool:
-    """Whether any item does not go on."""
-    return not all(goes_on(item, after.get(id)) for id, item in before.items())
-
-
 class Exchange:
     """One turn: its state, and its items in the order in which they are shown."""
 
     def __init__(self, turn_id: str) -> None:
         self.turn_id = turn_id
         self.rows: dict[_Key, _Row] = {}
+        self.texts: dict[_Key, str] = {}
+        """The content of each message and reasoning, with all that has extended it."""
         self.position = 0
         self.state = TurnState(turn_id, None, None)
         self.items: dict[str, Item] = {}
@@ -207,25 +189,31 @@ class Exchange:
     def arrange(self, view: View) -> None:
         """Make the items again from the rows."""
         rows = sorted(self.rows.items(), key=lambda e: (e[0][1], _KINDS.index(e[0][0])))
-        turn_position, items, thoughts = None, list[Item](), 0
-        for (_, position, _), row in rows:
+        items, thoughts = list[Item](), 0
+        for key, row in rows:
             if isinstance(row, TurnState):
-                self.position = turn_position = position
-                self.state = row
-        has_ended = self.state.ending is not None
-        for _, row in rows:
-            if isinstance(row, Message):
-                items.append(_said(row, turn_position, view))
+                self.position, self.state = key[1], row
+            elif isinstance(row, Message):
+                # The question keeps the id that the client gave it.
+                id = self.turn_id if row.position == self.position else f"text:{row.position}"
+                items.append(said := self._text(key, row, id, row.role, row.status == "streaming"))
+                said.files = tuple(_files(row, view)) if row.role == "user" else ()
             elif isinstance(row, Call):
                 items.append(_tool(row, view))
-            elif isinstance(row, Reasoning):
+            else:
+                # Numbered, because the finished reasoning has another position than the streamed.
                 thoughts += 1
-                is_growing = row.streamed and row is rows[-1][1] and not has_ended
+                id = f"reasoning:{thoughts}:{self.turn_id}"
+                is_growing = row.streamed and row is rows[-1][1] and not self.state.ending
                 # A reply's text may have its stream's earlier position, yet follows its reasoning.
                 after_text = bool(items) and getattr(items[-1], "role", None) == "assistant"
                 at = len(items) - (after_text and not row.streamed)
-                items.insert(at, _thought(row, thoughts, is_growing))
+                items.insert(at, self._text(key, row, id, "reasoning", is_growing))
         self.items = {item.id: item for item in items}
+
+    def _text(self, key: _Key, row: Message | Reasoning, id: str, role: str, grows: bool) -> Text:
+        text = self.texts[key].removesuffix(_HALF) if grows else self.texts[key]
+        return Text(id, row.position, role, text, grows, row.seq)
 
 
 class Conversation:
@@ -247,6 +235,10 @@ class Conversation:
         """The turns, in order."""
         return sorted(self._exchanges.values(), key=lambda exchange: exchange.position)
 
+    def last(self) -> Exchange | None:
+        """The last turn."""
+        return max(self._exchanges.values(), key=lambda exchange: exchange.position, default=None)
+
     def exchange(self, turn_id: str) -> Exchange | None:
         """One turn, if it is shown."""
         return self._exchanges.get(turn_id)
@@ -257,10 +249,20 @@ class Conversation:
         for exchange in {touched for part in feed.parts for touched in self._apply(part)}:
             before = exchange.items
             exchange.arrange(self._view)
-            taken_back |= takes_back(before, exchange.items)
+            taken_back |= not all(i.goes_on(exchange.items.get(id)) for id, i in before.items())
             if not exchange.rows:
                 del self._exchanges[exchange.turn_id]
         return taken_back
+
+    def grow(self, item: Item, part: Part) -> str | None:
+        """If a part only adds whole characters to this item, add them in place and return them."""
+        data, key = part.data, (part.kind, part.position, "")
+        if isinstance(data, Extension) and isinstance(item, Text) and item.position == key[1]:
+            texts = self._owners[key].texts
+            if not (data.drop or data.text.endswith(_HALF) or texts[key].endswith(_HALF)):
+                item.text = texts[key] = texts[key] + data.text
+                return data.text
+        return None
 
     def _apply(self, part: Part) -> list[Exchange]:
         """Return the turns that must be arranged again."""
@@ -270,15 +272,11 @@ class Conversation:
         if isinstance(data, Extension):
             if not (owner := self._owners.get(key)):
                 return []
-            row: Any = owner.rows[key]
-            owner.rows[key] = row = replace(row, content=data.added_to(row.content))
-            if isinstance(row, Message):  # the commonest news, which rearranges nothing
-                item = _said(row, None, self._view)
-                owner.items = owner.items | {item.id: item}
-                return []
+            owner.texts[key] = data.added_to(owner.texts[key])
         else:
             owner = self._exchanges.setdefault(data.turn_id, Exchange(data.turn_id))
             self._owners[key], owner.rows[key] = owner, data
+            owner.texts[key] = getattr(data, "content", "")
         return [owner]
 
     def _remove(self, kind: str, first: int, last: int) -> list[Exchange]:
@@ -287,7 +285,7 @@ class Conversation:
         for key in keys:
             if key[0] == kind and first <= key[1] <= last and key in self._owners:
                 owners.append(self._owners.pop(key))
-                del owners[-1].rows[key]
+                del owners[-1].rows[key], owners[-1].texts[key]
         return owners
 
     def is_at_rest(self, exchange: Exchange) -> bool:

@@ -76,6 +76,23 @@ def objects(holder: object, key: str) -> list[Mapping[str, Any]]:
     return value
 
 
+def content(
+    parts: list[Mapping[str, Any]],
+    file_kinds: Sequence[str],
+    read_file: Callable[[Mapping[str, Any]], File],
+) -> tuple[str, list[File]]:
+    """The text and the files of a message."""
+    texts, files = [], []
+    for part in parts:
+        if (kind := string(part, "type")) == "text":
+            texts.append(string(part, "text"))
+        elif kind in file_kinds:
+            files.append(read_file(part))
+        else:
+            raise InvalidInput(f'a message can hold text and files, but no "{kind[:40]}" part')
+    return "\n\n".join(texts), files
+
+
 def after_last_reply(
     messages: Sequence[Mapping[str, Any]], roles: Sequence[str]
 ) -> Sequence[Mapping[str, Any]]:
@@ -164,8 +181,7 @@ class Writer:
     async def _ask_again(self, post: Post, turn_id: str | None) -> list[_Write]:
         """Edit, regenerate or retry. A repeat finds its work done or under way."""
         conversation = await Conversation.load(self.store, self.task_id, self.view)
-        last = next(reversed(conversation.exchanges()), None)
-        named = conversation.exchange(post.reply_to or "")
+        last, named = conversation.last(), conversation.exchange(post.reply_to or "")
         exchange = named or (conversation.exchange(turn_id) if turn_id else last)
         if exchange is None:
             raise NotFound("the conversation has nothing to regenerate")

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from turnlog import AsyncStore, Feed, Receipt, TaskErased
-from turnlog.ui.conversation import Conversation, Exchange, Item, Text, Tool, View, goes_on
+from turnlog.ui.conversation import Conversation, Exchange, Item, Text, Tool, View
 
 Event = dict[str, Any]
 
@@ -24,7 +24,7 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 def framed(events: Iterable[Event]) -> bytes:
     """Server-sent events in ASCII, so that no character of a text is taken for a line's end."""
-    return "".join(f"data: {_compact(e)}\n\n" for e in events).encode()
+    return "".join([f"data: {_compact(e)}\n\n" for e in events]).encode()
 
 
 class Relay(ABC):
@@ -79,16 +79,16 @@ class Relay(ABC):
         """Yield server-sent events, each poll's in one piece."""
         yield self.opening
         view, written_at = self._view, time.monotonic()
-        how: dict[str, Any] = view.of_feed | ({} if view.poll is None else {"poll": view.poll})
         try:
             while not self._is_over:
-                watch = store.watch(task_id, self._cursor, **how)
+                watch = store.watch(task_id, self._cursor, poll=view.poll, **view.of_feed)
                 async with aclosing(watch) as feeds:
                     async for feed in feeds:
-                        if not self._take_in(feed):
-                            self.conversation, self._cursor = Conversation(view), 0
-                            break
-                        events = framed(self._events(has_news=bool(feed.parts)))
+                        if (events := self._passed_on(feed)) is None:
+                            if not self._take_in(feed):
+                                self.conversation, self._cursor = Conversation(view), 0
+                                break
+                            events = framed(self._events())
                         if events or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS:
                             yield events or b": waiting\n\n"
                             written_at = time.monotonic()
@@ -99,6 +99,16 @@ class Relay(ABC):
             gone = self.end_without_turn("This conversation has been deleted.")
             yield framed([*self._close_texts(), *self.redraw(None), *gone])
         yield self.closing
+
+    def _passed_on(self, feed: Feed) -> bytes | None:
+        """The events of the commonest feeds, which have no news or only more of an open text."""
+        if self._following and not feed.parts:
+            return b""
+        if len(feed.parts) == 1:
+            for id in self._open:
+                if added := self.conversation.grow(self.sent[id], feed.parts[0]):
+                    return framed(self.text("delta", self._open[id], added))
+        return None
 
     def _take_in(self, feed: Feed) -> bool:
         """Apply a feed. Returns False if the whole conversation is needed, and was not read."""
@@ -117,9 +127,7 @@ class Relay(ABC):
         self._owes_redraw |= any(part.position < exchange.position for part in news)
         return not self._owes_redraw and exchange.state.waits_for != "earlier_turn"
 
-    def _events(self, has_news: bool) -> Iterator[Event]:
-        if self._following is not None and not has_news:
-            return
+    def _events(self) -> Iterator[Event]:
         exchange = self._exchange_to_follow()
         if self._owes_redraw:
             self._owes_redraw = False
@@ -149,8 +157,7 @@ class Relay(ABC):
 
     def first_to_follow(self) -> Exchange | None:
         """Where a response that was given no turn begins."""
-        last = next(reversed(self.conversation.exchanges()), None)
-        return self.conversation.first_running() or last
+        return self.conversation.first_running() or self.conversation.last()
 
     def catch_up(self, exchange: Exchange) -> Iterator[Event]:
         """Send what the client lacks of a turn."""
@@ -164,7 +171,7 @@ class Relay(ABC):
             if isinstance(item, Tool):
                 yield from self.tool(before if isinstance(before, Tool) else None, item)
             elif item.role != "user":
-                held = before.text if isinstance(before, Text) and goes_on(before, item) else ""
+                held = before.text if isinstance(before, Text) and before.goes_on(item) else ""
                 yield from self._extend(item, item.text[len(held) :])
         self.sent = exchange.items
 
