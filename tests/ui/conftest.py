@@ -91,10 +91,13 @@ def show_everything(options):
 
 
 @pytest.fixture
-def page(script, service):
-    """Runs JavaScript, in which `given` is the second argument, and returns its result."""
+def page(script, service, request):
+    """Runs JavaScript, in which `given` is the second argument, and returns its result.
+
+    The exports of the test module's `CLIENT` package are its globals.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["node", script], **pipes) as node:
+    with subprocess.Popen(["node", script, request.module.CLIENT], **pipes) as node:
 
         def run(code, given=None):
             code = f"const given = {json.dumps(given)}; {code}"

@@ -1,8 +1,6 @@
 // A page without a browser. Each line of input is the JSON of a function's body, and is answered with a line of JSON.
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
-import { HttpAgent } from "@ag-ui/client";
-import * as ai from "ai";
 
 const chatOf = (sdk) => class extends sdk.AbstractChat {
   constructor({ messages, ...options }) {
@@ -30,7 +28,8 @@ async function until(condition) {
 
 const realFetch = fetch;
 globalThis.fetch = (url, request) => realFetch(new URL(url, globalThis.service), request);
-Object.assign(globalThis, ai, { Chat: chatOf(ai), chatOf, HttpAgent, until });
+const client = await import(process.argv[2]);
+Object.assign(globalThis, client, { Chat: client.AbstractChat && chatOf(client), chatOf, until });
 for await (const line of createInterface({ input: process.stdin })) {
   let answer;
   try {

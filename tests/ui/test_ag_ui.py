@@ -11,6 +11,7 @@ from tests.ui.conftest import AWKWARD, PNG, hand_off, make_calls, reply
 from turnlog import AsyncStore, InvalidInput
 from turnlog.ui import ag_ui
 
+CLIENT = "@ag-ui/client"
 HISTORY = "await (await fetch(`${service}/agent/t`)).json()"
 
 

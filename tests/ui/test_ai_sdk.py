@@ -12,6 +12,7 @@ from tests.ui.conftest import AWKWARD, PNG, hand_off, make_calls, reply
 from turnlog import InvalidInput
 from turnlog.ui import ai_sdk
 
+CLIENT = "ai"
 [SNIPPET] = fences("docs/front-end.md", "js")
 OPTIONS = re.sub(r'import (.*) from (".*");', r"const \1 = await import(\2);", SNIPPET)
 HISTORY = "await (await fetch(`${service}/api/chat/t`)).json()"
