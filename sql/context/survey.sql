@@ -182,7 +182,7 @@ BEGIN
         needs := turnlog._and_also(needs, turnlog._gated_steps(f));
     END IF;
     IF f.has_signed THEN
-        needs := turnlog._and_also(needs, turnlog._stale_reasoning(f, whole, needs.mended));
+        needs := turnlog._and_also(needs, turnlog._stale_reasoning(f, whole));
     END IF;
     IF f.is_mixed THEN
         needs := turnlog._and_also(needs, turnlog._foreign_steps(f));
