@@ -33,3 +33,23 @@ BEGIN
     END LOOP;
 END
 $$;
+
+-- A role that may read both the log and an internal table, as a backup's does, may read the new tables too.
+DO $$
+DECLARE
+    command text;
+BEGIN
+    FOREACH command IN ARRAY ARRAY(
+        SELECT format('GRANT SELECT ON %s TO %s', new.oid::regclass, reader.grantee::regrole)
+        FROM pg_class new, (
+            SELECT a.grantee FROM pg_class c, aclexplode(c.relacl) a
+            WHERE c.relnamespace = 'turnlog'::regnamespace AND c.relname IN ('trace_events', 'turns')
+              AND a.privilege_type = 'SELECT' AND a.grantee NOT IN (0, c.relowner)
+            GROUP BY a.grantee HAVING count(DISTINCT c.oid) = 2) AS reader
+        WHERE new.relnamespace = 'turnlog'::regnamespace AND new.relkind = 'r'
+          AND new.oid <> ALL (current_setting('turnlog_upgrade.existing')::oid[]))
+    LOOP
+        EXECUTE command;
+    END LOOP;
+END
+$$;

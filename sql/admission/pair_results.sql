@@ -46,7 +46,8 @@ BEGIN
     IF aliased.seq IS NOT NULL THEN
         -- A handle still has its call's key after an export and import, which changes every seq.
         SELECT c.* INTO call FROM turnlog.calls c
-        WHERE c.task_id = e.task_id AND c.key = aliased.key AND c.result_seq IS NULL AND NOT c.step <@ hidden
+        WHERE c.task_id = e.task_id AND c.key = aliased.key AND c.result_seq IS NULL
+          AND (NOT c.step <@ hidden OR turnlog._turn_of(c.step) = e.turn_no)
           AND (turnlog._call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE
         ORDER BY c.seq = aliased.seq DESC, c.step DESC, c.part_no = aliased.part_no DESC, c.seq, c.nth LIMIT 1;
         IF FOUND THEN
@@ -54,7 +55,8 @@ BEGIN
         END IF;
         SELECT c.* INTO call FROM turnlog.calls c
         WHERE c.task_id = e.task_id AND c.seq = aliased.seq AND c.part_no = aliased.part_no AND c.result_seq IS NULL
-          AND NOT c.step <@ hidden AND (turnlog._call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE;
+          AND (NOT c.step <@ hidden OR turnlog._turn_of(c.step) = e.turn_no)
+          AND (turnlog._call_ref(c.seq, c.nth) = ANY (taken)) IS NOT TRUE;
     ELSIF result.name IS NOT NULL THEN
         SELECT c.* INTO call FROM turnlog.calls c
         WHERE c.task_id = e.task_id AND c.step >= 0 AND c.result_seq IS NULL AND NOT c.step <@ hidden

@@ -1,4 +1,5 @@
--- The call that a handle names. NULL if there is none, or it has been hidden.
+-- The call that a handle names. NULL if there is none, or it has been hidden before it was dispatched.
+-- One that was dispatched has had its effect, so its result is kept for whoever switches back.
 CREATE FUNCTION turnlog._find_call(head turnlog.task_heads, handle text) RETURNS turnlog.calls
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -8,7 +9,8 @@ DECLARE
 BEGIN
     SELECT c.* INTO call FROM turnlog.calls c
     WHERE c.task_id = task AND c.seq = named.seq AND c.part_no = named.part_no;
-    RETURN CASE WHEN call.key = named.key AND NOT call.step <@ head.hidden THEN call END;
+    RETURN CASE WHEN call.key = named.key AND (call.dispatched_seq IS NOT NULL OR NOT call.step <@ head.hidden)
+                THEN call END;
 END
 $$;
 
@@ -36,7 +38,9 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     call turnlog.calls := turnlog._named_call(head, handle);
 BEGIN
-    IF call.voided IS NOT NULL THEN
+    IF call.step <@ head.hidden THEN
+        PERFORM turnlog._refuse_call(call, 'not_found', 'is in a turn that is no longer shown');
+    ELSIF call.voided IS NOT NULL THEN
         PERFORM turnlog._refuse_call(call, 'wrong_state',
             format('must not run: its reply was cut short (%s)', call.voided));
     END IF;

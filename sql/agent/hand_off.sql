@@ -12,7 +12,7 @@ RETURN turnlog.append_event(task_id, 'call_handed_off',
 COMMENT ON FUNCTION turnlog.hand_off IS
     'Says that a call''s result will come from outside, by answer. After the timeout, if any, it is an error.';
 
--- Answers a call of a locked task in turnlog's own words, unless it is hidden or has its result.
+-- Answers a call of a locked task in turnlog's own words, unless it is gone or has its result.
 CREATE FUNCTION turnlog._answer_if_open(head turnlog.task_heads, handle text, output text, is_error boolean)
 RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -74,19 +74,37 @@ BEGIN
 END
 $$;
 
--- The results stand after their calls, so the note only points there. The new turn has the meta of their question.
+-- The results stand after their calls, where a window may have cut them off, so the note repeats them. The new turn has
+-- the meta of their question. An error alone wakes nobody who has since stopped the agent.
 CREATE FUNCTION turnlog._wake_for_results(head turnlog.task_heads, result turnlog.trace_events) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := head.task_id;
-    question turnlog.trace_events := turnlog._event_at(task, (turnlog._turn_at(task, result.turn_no)).seq);
+    turn turnlog.turns := turnlog._turn_at(task, result.turn_no);
+    question turnlog.trace_events := turnlog._event_at(task, turn.seq);
+    late turnlog.calls[] := ARRAY(
+        SELECT c FROM turnlog.calls c
+        WHERE c.task_id = task AND c.seq BETWEEN turn.seq AND turn.moved_seq AND c.result_seq > turn.moved_seq
+          AND turnlog._turn_of(c.step) = turn.turn_no ORDER BY c.seq, c.nth LIMIT 50);
+    effects text;
+    sources int[];
+    are_errors boolean;
 BEGIN
-    IF NOT turnlog._is_rewound(result.turn_no, head.hidden) THEN
-        PERFORM turnlog._open_with_note(task,
-            to_json('The tool calls that were still running have now ended. Each result stands above, after its '
-                    'call. Go on with that request, and tell the user what came of it.'::text),
-            turnlog._without_keys(question.meta, '{attachments, interactions, usage}'), NULL, true, head.tenant,
-            question.traceparent);
+    IF turn.delivery_status = 'outcome_unknown' THEN
+        PERFORM turnlog.complete(task, turn.turn_id, tenant => head.tenant);
     END IF;
+    SELECT string_agg(turnlog._effect_of(c), E'\n'), array_agg(c.seq) || array_agg(c.result_seq),
+           bool_and(c.is_error IS TRUE)
+    INTO effects, sources, are_errors FROM unnest(late) c;
+    IF effects IS NULL OR turnlog._is_rewound(turn.turn_no, head.hidden)
+       OR are_errors AND (turnlog._last_shown_turn(head)).ending = 'cancelled' THEN
+        RETURN;
+    END IF;
+    PERFORM turnlog._open_with_note(task,
+        to_json('The tool calls that were still running have now ended. Go on with that request, and tell the user '
+                'what came of it.' || E'\n' || effects),
+        turnlog._with_keys(coalesce(turnlog._readable(question.meta), '{}'),
+            json_build_object('effects_of', sources)::text, '{attachments, interactions, usage}')::json,
+        NULL, true, head.tenant, question.traceparent, 'turnlog.effects:' || result.seq);
 END
 $$;

@@ -88,7 +88,10 @@ DECLARE
     open record;
     steering int;
 BEGIN
-    IF NOT done THEN
+    IF NOT done AND turnlog._lacks_question(turn) THEN
+        PERFORM turnlog.cancel(task, turn.turn_id, tenant => head.tenant);
+        RETURN turn.attempt;
+    ELSIF NOT done THEN
         PERFORM turnlog._answer_as_lost(head, c)
         FROM turnlog._unanswered_calls(turn) c WHERE c.dispatched_seq IS NOT NULL AND c.handed_seq IS NULL;
     END IF;
@@ -116,7 +119,7 @@ $$;
 CREATE FUNCTION turnlog._may_move_on(head turnlog.task_heads, turn turnlog.turns) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN head.steered_turn > turn.turn_no OR EXISTS (
+    RETURN head.steered_turn > turn.turn_no OR turnlog._lacks_question(turn) OR EXISTS (
         SELECT FROM turnlog._unanswered_calls(turn) c WHERE coalesce(c.asked_seq, c.dispatched_seq) IS NOT NULL);
 END
 $$;

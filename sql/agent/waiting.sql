@@ -6,12 +6,13 @@ LANGUAGE sql STABLE AS $$ -- a string, or Citus would see a cycle
     SELECT (turnlog._event_at((turn).task_id, (turn).moved_seq)).event_type
 $$;
 
--- Whether the turn's present attempt has dispatched a call that has no result, other than these.
+-- Whether the turn's present attempt, or with none any attempt, has dispatched a call that has no result, other than
+-- these.
 CREATE FUNCTION turnlog._has_call_in_flight(turn turnlog.turns, settled bigint[] DEFAULT '{}') RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM turnlog._unanswered_calls(turn) c
-                   WHERE c.dispatched_seq > turn.attempt AND c.handed_seq IS NULL
+                   WHERE c.dispatched_seq > coalesce(turn.attempt, 0) AND c.handed_seq IS NULL
                      AND turnlog._call_ref(c.seq, c.nth) <> ALL (settled));
 END
 $$;
@@ -50,6 +51,8 @@ BEGIN
             SELECT FROM turnlog.trace_events e
             WHERE e.task_id = task AND e.seq BETWEEN turn.attempt AND turn.moved_seq
               AND e.event_type = 'delivery_dispatched');
+    ELSIF turn.delivery_status = 'pending' AND turn.due_at IS NULL AND turn.moved_seq = turn.retried_seq THEN
+        RETURN NOT turnlog._has_call_in_flight(turn, settled);
     END IF;
     RETURN false;
 END
@@ -67,7 +70,7 @@ END
 $$;
 
 -- An approval or a result requeues its turn if it settles the last such call, and requeue would be allowed.
--- If the turn was completed without it, the last result of those handed off sets a timer, which opens another.
+-- If the conversation has gone on without it, the last result that was awaited sets a timer, which opens another turn.
 CREATE FUNCTION turnlog._requeued_if_settled(e turnlog.trace_events, settled bigint[], hidden int8multirange)
 RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -75,12 +78,15 @@ DECLARE
     turn turnlog.turns := turnlog._turn_at(e.task_id, e.turn_no);
 BEGIN
     IF turnlog._waits_only_for(turn, settled) THEN
-        IF NOT turnlog._lacks_question(turn) AND NOT turnlog._is_overtaken(turn, hidden) THEN
+        IF turnlog._is_overtaken(turn, hidden) THEN
+            e.timer_at := CASE WHEN turn.delivery_status = 'outcome_unknown' THEN clock_timestamp() END;
+        ELSIF NOT turnlog._lacks_question(turn) THEN
             e.delivery := 'pending';
             e.due_at := clock_timestamp();
         END IF;
-    ELSIF turn.delivery_status = 'completed' AND turnlog._are_last_handed(turn, settled) THEN
-        e.timer_at := clock_timestamp();
+    ELSIF turn.delivery_status = 'completed' OR turn.delivery_status = 'failed' AND turnlog._is_overtaken(turn, hidden)
+    THEN
+        e.timer_at := CASE WHEN turnlog._are_last_handed(turn, settled) THEN clock_timestamp() END;
     END IF;
     RETURN e;
 END

@@ -86,17 +86,25 @@ CREATE FUNCTION turnlog.stop(task_id text, tenant text DEFAULT NULL) RETURNS int
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     task text := task_id;
+    head turnlog.task_heads := turnlog._read_head(task, tenant);
     turns text[];
+    child turnlog.task_heads;
 BEGIN
-    IF (turnlog._read_head(task, tenant)).task_id IS NULL THEN
+    IF head.task_id IS NULL THEN
         RETURN 0;
     END IF;
-    PERFORM turnlog._lock_task(task, turnlog.current_tenant(tenant));
+    head := turnlog._lock_task(task, head.tenant);
     turns := ARRAY(SELECT q.turn_id FROM turnlog._queued_turns q WHERE q.task_id = task ORDER BY q.turn_no);
     PERFORM turnlog.cancel(task, turn, tenant => tenant) FROM unnest(turns) AS turn;
+    FOR child IN SELECT * FROM turnlog._children_of(task) c WHERE c.parent_waits LOOP -- also of turns that have ended
+        IF (turnlog._find_call(head, child.parent_call)).result_seq IS NULL THEN
+            PERFORM turnlog._cancel_unfinished(member) FROM unnest(turnlog._lock_family(child.task_id)) AS member;
+        END IF;
+    END LOOP;
     RETURN cardinality(turns);
 END
 $$;
 
 COMMENT ON FUNCTION turnlog.stop IS
-    'Cancels every submitted turn of the task that has not ended, and returns how many. Scheduled ones stay.';
+    'Cancels every submitted turn of the task that has not ended, and returns how many. '
+    'Sub-agents that are awaited stop too. Scheduled turns stay.';

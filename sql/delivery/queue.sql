@@ -24,8 +24,9 @@ SELECT q.task_id, q.turn_id, q.turn_no::bigint << 32 AS position, q.delivery_sta
        turnlog._waits_for(q.delivery_status, q.due_at,
            (SELECT e.event_type FROM turnlog.trace_events e WHERE e.task_id = q.task_id AND e.seq = q.moved_seq),
            h.live_turn, h.ready_at) AS waits_for,
-       (SELECT CASE WHEN e.event_type = 'delivery_postponed' THEN e.timer_at END FROM turnlog.trace_events e
-        WHERE e.task_id = q.task_id AND e.seq = q.moved_seq) AS due_at,
+       CASE WHEN q.delivery_status = 'pending' AND q.due_at IS NULL THEN (
+           SELECT e.timer_at FROM turnlog.trace_events e WHERE e.task_id = q.task_id AND e.seq = q.moved_seq)
+       END AS due_at,
        CASE WHEN turnlog._is_live(q.delivery_status) THEN (
            SELECT c.created_at FROM turnlog.trace_events c WHERE c.task_id = q.task_id AND c.seq = q.attempt)
        END AS claimed_at

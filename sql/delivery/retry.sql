@@ -1,5 +1,19 @@
 -- A retry opens the same turn again, so its question, its calls and its place in every window stay as they are.
 
+-- A guarded tool runs to its end despite a cancel. So its result is still to come, unless its worker has been lost.
+CREATE FUNCTION turnlog._is_tool_still_running(turn turnlog.turns) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    task text := turn.task_id;
+BEGIN
+    IF turn.ending <> 'cancelled' OR NOT turnlog._has_call_in_flight(turn) THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM turnlog.trace_events e WHERE e.task_id = task AND e.seq > turn.attempt
+                       AND e.turn_no = turn.turn_no AND e.event_type = 'delivery_expired');
+END
+$$;
+
 -- discarded: the notice or the unfinished text at row_position leaves both views.
 CREATE FUNCTION turnlog._admit_retry(e turnlog.trace_events) RETURNS turnlog.trace_events
 LANGUAGE plpgsql AS $$
@@ -10,7 +24,11 @@ BEGIN
         e.row_status := 'discarded';
     ELSIF turn.delivery_status IS NOT NULL THEN
         e.delivery := 'pending';
-        e.due_at := clock_timestamp();
+        IF turnlog._is_tool_still_running(turn) THEN -- postponed, but its result ends that sooner
+            e.timer_at := clock_timestamp() + '5 minutes';
+        ELSE
+            e.due_at := clock_timestamp();
+        END IF;
     END IF;
     RETURN turnlog._in_turn(e, turn);
 END

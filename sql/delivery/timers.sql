@@ -4,6 +4,7 @@
 --
 --   set by                       fires
 --   delivery_postponed           its turn is pending again
+--   turn_retried                 the same, if it waited for a guarded tool
 --   wake_scheduled               its turn opens
 --   call_handed_off              the call times out
 --   the last late result         a turn opens, for the model to tell of it

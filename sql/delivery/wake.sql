@@ -1,12 +1,13 @@
 -- A turn that has no question is opened by a note: a message for the model alone, whose row the user is never shown.
 
 CREATE FUNCTION turnlog._open_with_note(
-    task text, note json, meta json, turn_id text, queued boolean, for_tenant text, traceparent text
+    task text, note json, meta json, turn_id text, queued boolean, for_tenant text, traceparent text,
+    event_id text DEFAULT NULL
 ) RETURNS turnlog.receipt
 LANGUAGE sql
 RETURN turnlog._append_opener(
     task, json_build_object('role', 'user', 'content', note), NULL,
-    turnlog._with_keys(turnlog._readable(meta), '{"audience":"model"}')::json, turn_id, NULL, NULL,
+    turnlog._with_keys(turnlog._readable(meta), '{"audience":"model"}')::json, turn_id, event_id, NULL,
     queued, for_tenant, traceparent, 'opener');
 
 -- The event that scheduled a turn of that name, if any.
@@ -23,13 +24,19 @@ DECLARE
     receipt turnlog.receipt;
     plan json := json_build_object('note', note, 'at', extract(epoch FROM at), 'queued', queued, 'meta', meta);
     retry_key text;
+    earlier int;
+    has_opened boolean;
 BEGIN
     PERFORM turnlog._check_time('at', at);
     name := coalesce(name, '~wake' || turnlog._last_seq(task) + 1);
     retry_key := 'turnlog.wake:' || md5(name);
-    IF (turnlog._scheduled(task, name)).seq IS NULL
-       AND (name ~ '^~[0-9]+$' OR (turnlog._turn_named(task, name)).seq IS NOT NULL) THEN
+    earlier := (turnlog._scheduled(task, name)).seq;
+    has_opened := (turnlog._turn_named(task, name)).seq IS NOT NULL;
+    IF earlier IS NULL AND (name ~ '^~[0-9]+$' OR has_opened) THEN
         PERFORM turnlog._refuse('key_conflict', format('task %s has, or may get, another turn %s', task, name));
+    ELSIF earlier IS NOT NULL AND NOT has_opened AND NOT turnlog._is_timer_set(task, earlier) THEN
+        PERFORM turnlog._refuse('key_conflict',
+            format('turn %s of task %s was withdrawn: schedule the new one under another turn_id', name, task));
     END IF;
     at := greatest(at, clock_timestamp());
     INSERT INTO turnlog.trace_events AS e
@@ -93,8 +100,8 @@ BEGIN
     ELSIF at IS NOT NULL THEN
         RETURN turnlog._schedule(task_id, note, at, turn_id, queued IS NOT FALSE, meta, head.tenant, traceparent);
     END IF;
-    RETURN turnlog._open_with_note(task_id, to_json(note), meta, turn_id, queued IS
-        NOT FALSE, head.tenant, traceparent);
+    RETURN turnlog._open_with_note(task_id, to_json(note), meta, turn_id, queued IS NOT FALSE, head.tenant,
+                                   traceparent);
 END
 $$;
 

@@ -50,7 +50,7 @@ BEGIN
         SELECT 'turn', 'replaced', turnlog._position_of(t.turn_no), json_build_object(
                    'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending,
                    'waits_for', turnlog._waits_for(t.delivery_status, t.due_at, m.event_type, h.live_turn, h.ready_at),
-                   'due_at', CASE WHEN m.event_type = 'delivery_postponed' THEN m.timer_at END)
+                   'due_at', CASE WHEN t.delivery_status = 'pending' AND t.due_at IS NULL THEN m.timer_at END)
         FROM turnlog.turns t JOIN turnlog.task_heads h ON h.task_id = t.task_id
         LEFT JOIN LATERAL (SELECT e.event_type, e.timer_at FROM turnlog.trace_events e
                            WHERE e.task_id = t.task_id AND e.seq = t.moved_seq AND t.ending IS NULL OFFSET 0) m ON true

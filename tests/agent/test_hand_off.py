@@ -217,3 +217,44 @@ def test_retracting_what_a_sub_agent_works_for_cancels_it(store, seq):
     delegated(store, asked(store))
     store.retract("t", seq)
     assert store.queue() == []
+
+
+def moved_on(store):
+    answered(store, asked(store, "Well?", "next"), "Soon")
+
+
+@pytest.mark.parametrize("how", ["handed off", "handed off, then failed", "overdue"])
+def test_a_late_result_reaches_the_model_under_a_window_until_it_is_redacted(store, admin, db, how):
+    claim = asked(store)
+    [call] = called(store, claim, "a")
+    if how == "overdue":
+        store.dispatch(*held(claim), call)
+        insert(db, "delivery_expired", {}, claim.attempt)
+    else:
+        store.hand_off("t", call, claim.attempt)
+        (store.fail if "failed" in how else store.proceed)(*held(claim))
+    moved_on(store)
+    late = store.answer("t", call, "Ready at shelf 41")
+    [woken] = store.queue("t")
+    assert woken.turn_id != "q"
+    assert "Ready at shelf 41" in store.context_json("t", last_turns=1)
+    admin.redact("t", late.seq)
+    assert not tables_holding(db, "shelf 41")
+
+
+@pytest.mark.parametrize("is_error", [False, True], ids=["in its format", "neutral"])
+def test_the_result_of_a_call_that_a_version_hid_is_there_after_switching_back(store, is_error):
+    call = parked(store)
+    store.regenerate("t", "q")
+    answered(store, store.claim("worker"))
+    store.answer("t", call, "Exported", is_error)
+    assert (store.queue("t"), "Exported" in store.context_json("t")) == ([], False)
+    store.switch("t", "q")
+    assert told(store)[1].endswith("Exported")
+
+
+def test_stop_reaches_a_sub_agent_that_the_user_has_moved_on_from_and_nobody_speaks(store):
+    delegated(store, asked(store))
+    asked(store, "Forget it", "next")
+    assert store.stop("t") == 1
+    assert (store.claim("worker"), store.queue(), states(store)) == (None, [], ["error"])

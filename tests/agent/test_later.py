@@ -270,3 +270,37 @@ def test_hiding_the_reply_that_a_turn_waits_on_cancels_the_turn(store, admin, db
     assert (causes(store), store.messages("t")[0].turn_ending) == ([], "cancelled")
     store.retry("t")
     assert store.proceed(*held(store.claim("worker"))).action == "reply"
+
+
+@pytest.mark.parametrize("is_worker_lost", [False, True])
+def test_a_retry_waits_for_the_guarded_tool_that_a_stop_left_running(store, db, is_worker_lost):
+    claim, screen = asked(store), Screen("t")
+    [call] = called(store, claim, "a")
+    store.dispatch(*held(claim), call)
+    if is_worker_lost:
+        insert(db, "delivery_expired", {}, claim.attempt)
+    store.stop("t")
+    store.retry("t")
+    screen.assert_is_current(store)
+    if not is_worker_lost:
+        [entry] = store.queue("t")
+        assert (entry.waits_for, store.claim("worker")) == ("time", None)
+        assert timedelta(minutes=4) < entry.due_at - entry.since < timedelta(minutes=6)
+        store.answer("t", call, "Refunded")
+    assert store.proceed(*held(store.claim("worker"))).action == "reply"
+    assert told(store)[-1].endswith("It may have run." if is_worker_lost else "Refunded")
+
+
+def test_a_turn_that_was_withdrawn_is_not_scheduled_again_in_name_only(store):
+    at = datetime.now(UTC) + timedelta(days=1)
+    store.wake("t", "Follow up", at, "later")
+    store.cancel("t", "later")
+    with pytest.raises(turnlog.KeyConflict, match="was withdrawn"):
+        store.wake("t", "Follow up", at + timedelta(days=1), "later")
+
+
+def test_a_claimed_turn_whose_question_is_retracted_runs_no_call(store):
+    claim = asked(store)
+    called(store, claim, "a")
+    store.retract("t", 1)
+    assert store.proceed(*held(claim)).reason == "cancelled"

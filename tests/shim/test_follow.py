@@ -26,8 +26,9 @@ async def test_2000_cancelled_followers_all_stop_and_return_their_connections(ds
         await store.append("t", user("Hi"))
         started = asyncio.Semaphore(0)
         followers = [asyncio.create_task(follow()) for _ in range(2000)]
-        for _ in followers:
-            await started.acquire()
+        async with asyncio.timeout(120):
+            for _ in followers:
+                await started.acquire()
         for number, follower in enumerate(followers):
             follower.cancel()
             if number % 100 == 0:

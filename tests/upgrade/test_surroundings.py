@@ -246,6 +246,31 @@ def test_what_cannot_be_kept_is_named_and_nothing_changes(pg_bin, db, dsn, proje
     assert_refused(pg_bin, db, dsn, r"(cannot keep:|other objects depend).*\bmine\b")
 
 
+@pytest.mark.parametrize(
+    ("start", "alteration", "named"),
+    [
+        ("0001", "ALTER POLICY own_tenant ON turnlog.transcript USING (false)", "own_tenant"),
+        ("0002", f"ALTER POLICY own_tenant ON turnlog.transcript TO {OWNER}", "own_tenant"),
+        ("0002", "ALTER VIEW turnlog.messages SET (security_invoker)", "security_invoker"),
+        ("0002", "ALTER FUNCTION turnlog.search SET statement_timeout = 9", "turnlog.search"),
+        ("0002", "ALTER TABLE turnlog.turns ADD mine text", "turns.mine"),
+        ("0002", "CREATE STATISTICS mine ON content, role FROM turnlog.transcript", "mine"),
+    ],
+)
+@pytest.mark.not_on_citus("alters objects on the coordinator alone")
+def test_what_a_dba_has_altered_is_not_undone_in_silence(pg_bin, db, dsn, alteration, named):
+    db.execute(alteration)
+    assert_refused(pg_bin, db, dsn, f"cannot keep: .*{named}")
+
+
+def test_a_role_that_could_read_every_table_still_can(db, dsn, reporter):
+    db.execute(f"GRANT SELECT ON ALL TABLES IN SCHEMA turnlog TO {reporter}")
+    migrate.upgrade(dsn)
+    readable = f"""SELECT DISTINCT has_table_privilege('{reporter}', oid, 'SELECT') FROM pg_class
+        WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'r'"""
+    assert rows(db, readable) == [(True,)]
+
+
 def test_a_revision_can_add_a_table_change_columns_and_move_data(db, dsn, project):
     project(
         "sql/tables/counts.sql",

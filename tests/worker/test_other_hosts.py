@@ -48,6 +48,10 @@ TWO_CALLS = {
         *(call("", "weather", id="b"), call(ROME)),
     ],
     "one index": [call(OSLO, "weather", index=0, id="a"), call(ROME, "weather", index=0, id="b")],
+    "once more, whole": [
+        *(call(OSLO[:5], "weather", index=0, id="a"), call(OSLO[5:], index=0)),
+        *(call(OSLO, "weather", index=0, id="a"), call(ROME, "weather", index=1, id="b")),
+    ],
     "no ids": [call(OSLO, "weather", id=""), call(ROME, "weather", id="")],
     "interleaved, from 1": [
         *(call("", "weather", index=1, id="a"), call("", "weather", index=2, id="b")),
@@ -79,6 +83,12 @@ async def test_a_chat_stream_is_stored_however_its_host_labels_the_pieces(
 ):
     model = chat_model(way, chunks(*TWO_CALLS[habit], reason="tool_calls"), ANSWER)
     await assert_both_calls_run(store, async_store, model)
+
+
+async def test_a_stream_that_finishes_with_an_error_postpones_the_turn(store, async_store):
+    model = chat_model("raw", chunks({"content": "Half a sen"}, reason="error"))
+    await drain(async_store, agent(model, None, "openai_chat"))
+    assert ([e.waits_for for e in store.queue("t")], shown(store, "t")[1:]) == (["time"], [])
 
 
 async def test_the_replies_to_openai_compatible_are_stored_as_chat_s(store, async_store):

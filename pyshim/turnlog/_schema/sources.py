@@ -116,7 +116,7 @@ class Sources:
             "DO $$\nBEGIN\n"
             f"    PERFORM set_config('turnlog_upgrade.from', '{installed}', true);\n"
             f"    PERFORM set_config('turnlog_upgrade.listed', $list$\n{listed}$list$, true);\n"
-            f"END\n$$;\n{self.steps('lock', 'ownership')}"
+            f"END\n$$;\n{self.steps('lock', 'ownership', 'check_alterations')}"
         )
 
     def _citus_layer(self) -> list[str]:

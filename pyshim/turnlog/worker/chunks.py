@@ -66,11 +66,19 @@ def _extended(entries: list[Any], pieces: list[Any], are_calls: bool) -> list[An
     for piece in pieces:
         if not isinstance(piece, Mapping):
             entries.append(piece)
+        elif are_calls and any(_repeats(call, piece) for call in entries):
+            continue
         elif entry := (_call_of if are_calls else _block_of)(entries, piece):
             _merge(entry, piece)
         else:
             entries.append(_merge({"type": "function"} if are_calls else {}, piece))
     return entries
+
+
+def _repeats(call: Json, piece: Mapping[str, Any]) -> bool:
+    """Whether a call that came in pieces has come once more, whole."""
+    same = all(piece.get(key) == call.get(key) for key in ("id", "index", "function"))
+    return same and bool(call.get("id")) and _is_whole(call.get("function", {}).get("arguments"))
 
 
 def _call_of(calls: list[Json], piece: Mapping[str, Any]) -> Json | None:

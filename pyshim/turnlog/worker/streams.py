@@ -94,7 +94,7 @@ class _OpenAIChat(Reply):
         self.response = self.response or empty_completion()
         for kind, words in words_of(add_chunk(self.response, event)):
             show(kind, words)
-        self.is_finished = bool(self.response["choices"][0]["finish_reason"])
+        self.is_finished = self.response["choices"][0]["finish_reason"] not in (None, "", "error")
 
 
 class _OpenAIResponses(Reply):
