@@ -289,7 +289,7 @@ def test_a_late_result_does_not_requeue_if(store, why):
     lapse(store, claim)
     store.claim("worker")
     store.answer("t", call, "Sent")
-    assert status(store) == "outcome_unknown"
+    assert status(store) == ("outcome_unknown" if "whole" in why else "completed")
 
 
 def test_no_later_attempt_can_dispatch_a_call_again(store):
