@@ -99,11 +99,15 @@ CREATE FUNCTION turnlog._close_handed_calls(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     head turnlog.task_heads := turnlog._lock_task(task, NULL);
+    answered bigint[] := ARRAY( -- a call is open again if its result is hidden, but no other is on its way
+        SELECT ref FROM turnlog.trace_events e, unnest(e.answers) AS ref
+        WHERE e.task_id = task AND e.role = 'tool' AND ref IS NOT NULL);
 BEGIN
     PERFORM turnlog._answer_if_open(head, turnlog._call_handle(c.key, c.seq, c.part_no),
         'This tool call was running when the conversation was copied. Its result will not come here, '
         'and it may have run.', true)
-    FROM turnlog._unanswered_calls(task, range_merge(turnlog._every_position())) c WHERE c.handed_seq IS NOT NULL;
+    FROM turnlog._unanswered_calls(task, range_merge(turnlog._every_position())) c
+    WHERE c.handed_seq IS NOT NULL AND turnlog._call_ref(c.seq, c.nth) <> ALL (answered);
 END
 $$;
 

@@ -273,6 +273,8 @@ BEGIN
         IF e.role IS NULL AND e.answers IS NOT NULL THEN -- an event that moves calls
             parts := turnlog._with_stand_ins(parts, e.answers, e.event_type);
             CONTINUE;
+        ELSIF e.role = 'tool' AND e.seq <@ survey.hidden THEN -- its calls no longer wait, though their results are gone
+            parts := turnlog._with_stand_ins(parts, e.answers, e.event_type);
         ELSIF f.outdated IS NOT NULL THEN
             e := turnlog._sound_event(f, e);
         END IF;

@@ -94,3 +94,11 @@ def test_a_fork_that_was_made_while_it_waited_is_reached(admin, db, dsn):
         connection.commit()
         assert redacted.result() == 2
     assert tables_holding(db, "41x11") == []
+
+
+def test_redacting_again_reaches_a_fork_that_an_earlier_release_left(admin, db):
+    admin.append("t", user(SECRET))
+    admin.fork("t", "copy")
+    db.execute("SELECT turnlog._redact('t', 1, forks => '{}')")
+    assert admin.redact("t", 1) == 1
+    assert tables_holding(db, "41x11") == []

@@ -133,3 +133,13 @@ def test_a_fork_does_not_wait_for_a_result_that_goes_to_its_source(store):
     assert "will not come here" in store.context("copy")["messages"][-1]["content"]
     assert [call.state for call in store.tool_calls("copy")] == ["error"]
     assert store.queue("copy") == []
+
+
+def test_a_call_whose_result_is_hidden_is_not_said_to_be_running(store):
+    store.submit("t", user("q"))
+    claim = store.claim("worker")
+    store.append("t", calls("openai_chat", "a"), attempt=claim.attempt)
+    (call,) = store.open_calls("t")
+    store.hand_off("t", call.call, claim.attempt)
+    store.retract("t", store.answer("t", call.call, "r").seq)
+    assert "outcome is unknown" in store.context("t")["messages"][-1]["content"]
