@@ -139,6 +139,13 @@ def test_checkpoints_do_not_grow_when_savers_take_turns(store, db):
     assert texts(agents[0].get_state(T).values)[::3] == exchanges(*range(6), of=["Ask"])
 
 
+def test_nor_do_they_when_each_message_comes_from_a_new_saver(store):
+    for text in "abc":
+        graph_on(TurnlogSaver(store), echo).update_state(T, {"messages": text}, as_node="n0")
+    (latest, *_) = store.records("t", "c", "d", max_keys=1).records
+    assert len(latest.meta["values"]["messages"]["at"]) == 1
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_conversation_continues_with_any_provider(saver, store, format):
     ask(agent_on(saver), 1, 2)

@@ -122,7 +122,6 @@ class Batch:
         self.line = replace(line, pending=list(line.pending), added=added)
         if added and not line.pending:
             self.line.turn_id = self.line.whole()[-1].turn_id
-        self.last_message = mirror.last_message
         self.events: list[dict[str, Any]] = []
         self.hides = False
         self._retracted: set[Entry] = set()
@@ -197,7 +196,6 @@ class Batch:
             entry = self._add(message, event | {"repeats": old.seq}, old)
             entry.origin, entry.gone = old.origin or old.seq, old.gone
             entry.placeholder = old.placeholder
-        entry.follows, self.last_message = self.last_message, entry.seq
         return entry
 
     def _new(self, message: BaseMessage) -> dict[str, Any]:

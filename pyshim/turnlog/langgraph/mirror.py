@@ -1,27 +1,28 @@
 """The messages of one thread that a saver holds, kept true to the log by every read."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from inspect import isawaitable
+from itertools import chain, starmap, takewhile
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from turnlog import Records, Stored, WrongState
+from turnlog import AsyncStore, Records, Store, Stored, WrongState
 from turnlog._shared.held import END_OF_LOG, dated
 from turnlog.langgraph.channels import held_copier
 from turnlog.langgraph.values import Codec, Spans, are_equal
 
 T = TypeVar("T")
 
-Steps = Generator[Callable[[Any], Any], Any, T]
-"""Yields each call to make on a store and is sent its result, so it serves both kinds of store."""
-
 BY_GRAPH = "langgraph"
 """Marks a retraction that the graph made. Its earlier checkpoints still have the message."""
 
 TURN_ZERO = "~0"
 _STAND_IN = "turnlog-stand-in-"
+_seq = attrgetter("seq")
 
 
 @dataclass(eq=False, slots=True)
@@ -124,72 +125,82 @@ def _lost_calls(unanswered: list[Any], after: list[Entry]) -> list[Any]:
     return [call for call in unanswered if call not in answered]
 
 
+async def answer(outcome: Awaitable[T] | T) -> T:
+    """Return what either kind of store gives. With a blocking one, nothing ever suspends."""
+    return await outcome if isawaitable(outcome) else outcome
+
+
 class Mirror:
-    def __init__(self, task_id: str, codec: Codec) -> None:
-        self.task_id, self.codec = task_id, codec
+    """Holds every message from some seq on, and any other event that was pointed at."""
+
+    def __init__(self, store: Store | AsyncStore, task_id: str, codec: Codec) -> None:
+        self.store, self.task_id, self.codec = store, task_id, codec
         self.seq = 0
-        self.last_message: int | None = None
-        """The seq of the log's last message as of `seq`, if that is known. 0 if it has none."""
+        self.changes = 0
+        """How many reads have found what the mirror had not written itself."""
         self.lost_at = 0
         """The seq by which the mirror last found that a message it had was taken back."""
         self.entries: dict[int, Entry] = {}
         self.moved: dict[int, int] = {}
         """Where a message went that was first kept aside."""
+        self._log: list[Entry] = []
+        self._log_from = END_OF_LOG
         self._by_id: dict[str | None, list[Entry]] = {}
         self._earlier: dict[int, Entry] = {}
-        self._longest: list[Entry] = []
-        """A span's messages, so that the same span or a longer one need not be walked again."""
         self._cursor: str | None = None
         self._reset_at = 0
         """The seq by which the mirror last found that the log had done more than grow."""
         self._written: str | None = None
         """The key of the record at `seq`, if that was written since the cursor was read."""
 
-    def read(self, first: str | None, last: str | None, count: int | None) -> Steps[list[Stored]]:
+    async def _records(self, *keys: Any, **options: Any) -> Records:
+        return await answer(self.store.records(self.task_id, *keys, **options))
+
+    async def read(self, first: str | None, last: str | None, count: int | None) -> list[Stored]:
         """Read records by key, and catch up with the log in the same round trip."""
-        since = [] if self._written is None else [[self.seq, self.seq]]
-        since += [] if self.last_message is None else [[self.seq + 1, END_OF_LOG]]
-        found: Records = yield lambda store: store.records(
-            self.task_id, first, last, max_keys=count, seqs=since, cursor=self._cursor
-        )
+        since = [[self.seq, self.seq]] if self._written else []
+        since += [[self.seq + 1, END_OF_LOG]] if self.seq else []
+        found = await self._records(first, last, max_keys=count, seqs=since, cursor=self._cursor)
         keys = [event.key for event in found.events if event.seq == self.seq]
-        rolled_back, self._written = self._written not in (None, *keys), None
-        if (found.stale and (found.seq or self.seq)) or rolled_back:  # an empty log has no cursor
-            self._reset_at = found.seq
-            held = spans_of(e for seq, e in sorted(self.entries.items()) if seq not in self.moved)
-            self._earlier, self._longest = self._earlier | self.entries, []
-            self.entries, self.moved, self._by_id, self.last_message = {}, {}, {}, None
-            yield from self.fetch(held)
-            now = self.entries
-            if any(
-                not e.gone and seq in now and now[seq].is_lost for seq, e in self._earlier.items()
-            ):
-                self.lost_at = found.seq
-            self._earlier = {}
+        is_stale = found.stale or self._written not in (None, *keys)  # or that was rolled back
+        if found.seq != self.seq or (is_stale and found.seq):  # an empty log is always stale
+            self.changes += 1
+        if is_stale:
+            await self._read_again(found.seq)
         else:
-            for event in found.events[len(keys) :]:
-                self._hold(event, self.last_message)
-                self.last_message = event.seq
-        self.seq, self._cursor = found.seq, found.cursor
+            self._extend([self._hold(event) for event in found.events[len(keys) :]])
+        self.seq, self._cursor, self._written = found.seq, found.cursor, None
         return found.records
 
-    def write(self, events: list[dict[str, Any]], read_seq: int | None) -> Steps[None]:
+    async def _read_again(self, seq: int) -> None:
+        apart = self.entries.keys() - self.moved - {entry.seq for entry in self._log}
+        held = [[min(self._log_from, seq + 1), END_OF_LOG], *([at, at] for at in apart)]
+        self._earlier |= self.entries
+        self.entries, self.moved, self._by_id, self._log = {}, {}, {}, []
+        self._cursor, self._log_from, self._reset_at = None, seq + 1, seq
+        await self.fetch(held)
+        had = {at for at, entry in self._earlier.items() if not entry.gone}
+        if any(entry.is_lost and at in had for at, entry in self.entries.items()):
+            self.lost_at = seq
+        self._earlier = {}
+
+    async def write(self, events: list[dict[str, Any]], read_seq: int | None) -> None:
         """Append a batch that ends in a record, unless the log has moved on."""
         if read_seq is not None and (read_seq < self._reset_at or not self.seq):
             events[0]["read_seq"] = read_seq  # otherwise `expected_seq` tells of any delete
         events = list(map(dated, events))
-        yield lambda store: store.append_events(self.task_id, events, expected_seq=self.seq)
+        await answer(self.store.append_events(self.task_id, events, expected_seq=self.seq))
         self.seq += len(events)
         self._written = events[-1]["meta"]["key"]
         if any("message_type" in event.get("meta", ()) for event in events):
             self._cursor = None  # only a new read says what the gate makes of it
 
-    def shown_after(self, seq: int) -> Steps[list[Entry]]:
+    async def shown_after(self, seq: int) -> list[Entry]:
         """Return the conversation's messages that were stored after a seq, in its order."""
-        if seq >= (self.seq if self.last_message is None else self.last_message):
+        await self.fetch([[seq + 1, END_OF_LOG]])
+        if not self._log or self._log[-1].seq <= seq:
             return []
-        yield from self.fetch([[seq + 1, END_OF_LOG]], again=True)
-        return [entry for entry in self._conversation() if seq < entry.seq <= self.seq]
+        return [entry for entry in self._conversation() if entry.seq > seq]
 
     def _conversation(self) -> list[Entry]:
         turns: dict[str, list[Entry]] = {TURN_ZERO: []}
@@ -223,57 +234,41 @@ class Mirror:
                 " graph would not get it: retract it, or read this conversation with context"
             )
 
-    def find_last_message(self) -> Steps[None]:
-        """Make `last_message` known, so that the next message can extend a span."""
-        if self.last_message is None:
-            first = self._last_held()
-            if first < self.seq:
-                yield from self.fetch([[first, self.seq]], again=True)
-            self.last_message = self._last_held()
+    async def events(self, spans: Spans) -> list[Stored]:
+        return (await self._records(seqs=spans)).events if spans else []
 
-    def _last_held(self) -> int:
-        seqs = (seq for seq, entry in self.entries.items() if entry.event_type == "message")
-        return max((seq for seq in seqs if seq <= self.seq), default=0)
-
-    def events(self, spans: Spans) -> Steps[list[Stored]]:
-        if not spans:
-            return []
-        found: Records = yield lambda store: store.records(self.task_id, seqs=spans)
-        return found.events
-
-    def fetch(self, spans: Iterable[list[int]], again: bool = False) -> Steps[None]:
+    async def fetch(self, spans: Iterable[list[int]]) -> None:
         """Hold every message in these spans."""
-        wanted = [span for span in spans if again or not self._run(*span)]
-        runs, previous = [span for span in wanted if span[0] < span[1]], 0
-        twins: dict[int, int] = {}
-        for event in (yield from self.events(wanted)):
-            if event.event_type == "record" and event.meta is None:
-                yield from self._follow(event.seq)
-            elif event.seq != previous:
-                joined = any(first <= previous and event.seq <= last for first, last in runs)
-                self._hold(event, previous if joined else None)
-                previous = event.seq if event.event_type == "message" else previous
-                if event.event_type == "record" and (twin := event.meta.get("twin")):
-                    twins[event.seq] = twin
-        if twins:
-            yield from self.fetch([seq, seq] for seq in twins.values())
-        for seq, twin in twins.items():
-            self.entries[seq].twin = twin
-            self.entries[seq].gone |= self.entries[twin].gone
+        spans, until = list(spans), self._log_from
+        start = min([until, *(first for first, last in spans if first < last)])
+        singles = {seq for seq, last in spans if seq == last and not self._span(seq, seq)}
+        wanted = [[start, until - 1]] * (start < until) + [[seq, seq] for seq in singles]
+        events = {event.seq: event for event in await self.events(wanted)}.values()
+        messages = [self._hold(event) for event in events if event.event_type == "message"]
+        if start < until:
+            later, self._log, self._log_from = self._log, [], start
+            self._extend([entry for entry in messages if start <= entry.seq < until] + later)
+        for event in events:
+            if event.event_type != "message" and event.seq in singles:
+                await self._hold_aside(event)
 
-    def _follow(self, seq: int) -> Steps[None]:
-        found: Records = yield lambda store: store.records(self.task_id, aside_key(seq))
-        for record in found.records:
-            self.moved[seq] = record.meta["moved"]
-            yield from self.fetch([[self.moved[seq]] * 2])
+    async def _hold_aside(self, event: Stored) -> None:
+        if event.event_type == "record" and event.meta is None:
+            for record in (await self._records(aside_key(event.seq))).records:
+                seq = self.moved[event.seq] = record.meta["moved"]
+                await self.fetch([[seq, seq]])
+        elif twin := (event.meta or {}).get("twin"):
+            await self.fetch([[twin, twin]])
+            entry = self._hold(event)
+            entry.twin, entry.gone = twin, entry.gone or self.entries[twin].gone
+        else:
+            self._hold(event)
 
-    def _hold(self, event: Stored, follows: int | None) -> None:
-        follows = follows if event.event_type == "message" else None
+    def _hold(self, event: Stored) -> Entry:
         if held := self.entries.get(event.seq):
-            held.follows = held.follows if follows is None else follows
-            return
+            return held
         retracted = event.retraction is not None
-        entry = Entry(event.seq, event.event_type, event.turn_id, None, follows)
+        entry = Entry(event.seq, event.event_type, event.turn_id, None)
         entry.placeholder, entry.rewound = event.placeholder, event.rewound
         entry.retracted = retracted
         data = event.data
@@ -286,20 +281,29 @@ class Mirror:
             entry.is_unreadable = entry.message is None and entry.shown
         if entry.message is not None:
             if entry.message.id is None and event.format and "anonymous" not in meta:
-                entry.message.id = (
-                    f"turnlog-{entry.origin or entry.seq}"  # or each load makes one up
-                )
+                entry.message.id = f"turnlog-{entry.origin or entry.seq}"  # the same at each load
         elif earlier := self._earlier.get(event.seq):
             entry.message, entry.gone = earlier.message, True
         if entry.message is None or (retracted and event.retraction.get("by") != BY_GRAPH):
             entry.gone = True
             entry.placeholder = None if retracted else entry.placeholder
-        self.add(entry)
+        self._index(entry)
+        return entry
 
-    def add(self, entry: Entry) -> None:
+    def _index(self, entry: Entry) -> None:
         self.entries[entry.seq] = entry
         if entry.message is not None:
             self._by_id.setdefault(entry.message.id, []).append(entry)
+
+    def _extend(self, messages: list[Entry]) -> None:
+        for entry in messages:
+            entry.follows = self._log[-1].seq if self._log else None
+            self._log.append(entry)
+
+    def add(self, entry: Entry) -> None:
+        """Hold what a batch is about to write."""
+        self._index(entry)
+        self._extend([entry] * (entry.event_type == "message"))
 
     def with_id(self, message_id: str | None) -> list[Entry]:
         return self._by_id.get(message_id, [])
@@ -309,27 +313,19 @@ class Mirror:
         entries = [entry for entry in self.entries.values() if entry.seq <= self.seq]
         self.entries, self._by_id = {}, {}
         for entry in entries:
-            self.add(entry)
+            self._index(entry)
+        self._log = [entry for entry in self._log if entry.seq <= self.seq]
         self.moved = {aside: seq for aside, seq in self.moved.items() if seq <= self.seq}
 
-    def _run(self, first: int, last: int) -> list[Entry]:
-        """Return the messages of a span, or none unless all are held."""
-        if first in self.moved:
-            first = last = self.moved[first]
-        run: list[Entry] = []
-        known, entry = self._longest, self.entries.get(last)
-        end = known[-1] if known and known[0].seq == first else None
-        while entry is not None:
-            if entry is end or entry.seq == first:
-                run = (known if entry is end else [entry]) + run[::-1]
-                self._longest = max(run, known, key=len)
-                return run
-            run.append(entry)
-            entry = self.entries.get(entry.follows or 0)
-        return []
+    def _span(self, first: int, last: int) -> list[Entry]:
+        if first == last:
+            entry = self.entries.get(self.moved.get(first, first))
+            return [entry] if entry else []
+        log = self._log
+        return log[bisect_left(log, first, key=_seq) : bisect_right(log, last, key=_seq)]
 
     def at(self, spans: Iterable[list[int]]) -> list[Entry]:
-        return [entry for span in spans for entry in self._run(*span)]
+        return list(chain.from_iterable(starmap(self._span, spans)))
 
     def copies_at(self, spans: Spans) -> list[Any]:
         return [entry.copy(message) for entry, message in loadable(self.at(spans))]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from turnlog.langgraph.batch import Batch
-from turnlog.langgraph.mirror import Steps
 from turnlog.langgraph.saved import Saved, kept_at, key_of
 from turnlog.langgraph.thread import Thread
 
@@ -33,9 +32,9 @@ def _kept_values(saved: Saved) -> set[Any]:
     return set(map(kept_at, saved.record.meta["values"].values())) - {None}
 
 
-def _remove(thread: Thread, choose: Callable[[list[Saved]], list[Saved]]) -> Steps[None]:
+async def _remove(thread: Thread, choose: Callable[[list[Saved]], list[Saved]]) -> None:
     """Keep the checkpoints that `choose` picks. The conversation ends where the latest does."""
-    every = yield from thread.find(None, None, None, None)
+    every = await thread.find(None, None, None, None)
     chosen = choose(every)
     keys = _with_ancestors(thread, every, chosen)
     if not (doomed := [saved for saved in every if saved.record.key not in keys]):
@@ -47,18 +46,18 @@ def _remove(thread: Thread, choose: Callable[[list[Saved]], list[Saved]]) -> Ste
         for key in [*(saved.record.key for saved in doomed), *(f"v {seq}" for seq in values)]:
             batch.record(str(key), {"replace": True})
 
-    yield from thread.write(build, None, "", None)
+    await thread.write(build, None, "", None)
     roots = [saved for saved in every if not saved.record.meta["ns"]]
     if roots and roots[0].record.key not in keys:
-        yield from thread.go_back(next((s for s in roots if s.record.key in keys), None))
+        await thread.go_back(next((s for s in roots if s.record.key in keys), None))
 
 
-def keep_latest(thread: Thread) -> Steps[None]:
-    return _remove(thread, lambda every: [*{s.record.meta["ns"]: s for s in every[::-1]}.values()])
+async def keep_latest(thread: Thread) -> None:
+    await _remove(thread, lambda every: [*{s.record.meta["ns"]: s for s in every[::-1]}.values()])
 
 
-def remove_runs(run_ids: set[str], thread: Thread) -> Steps[None]:
+async def remove_runs(run_ids: set[str], thread: Thread) -> None:
     def is_spared(saved: Saved) -> bool:
         return str(thread.metadata(saved).get("run_id")) not in run_ids
 
-    return _remove(thread, lambda every: list(filter(is_spared, every)))
+    await _remove(thread, lambda every: list(filter(is_spared, every)))

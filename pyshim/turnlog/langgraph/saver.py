@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import random
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
 from itertools import groupby
@@ -29,21 +29,21 @@ from langgraph.checkpoint.base import (
 from turnlog import AsyncSource, AsyncStore, InvalidInput, Source, Store
 from turnlog._shared.held import original_time
 from turnlog.langgraph.batch import Run
-from turnlog.langgraph.mirror import Steps
+from turnlog.langgraph.mirror import answer
 from turnlog.langgraph.pruning import keep_latest, remove_runs
 from turnlog.langgraph.saved import Saved
 from turnlog.langgraph.thread import Thread, config_of
 
 T = TypeVar("T")
-Job = Callable[[Thread], Steps[T]]
+Job = Callable[[Thread], Coroutine[Any, Any, T]]
 _RUN = "__pregel_turnlog_run"  # LangGraph keeps such keys out of what it stores and streams
 
 
-def _thread_ids(config: RunnableConfig | None) -> Steps[list[Any]]:
+async def _thread_ids(config: RunnableConfig | None, thread: Thread) -> list[Any]:
     if config and "thread_id" in config["configurable"]:
         return [config["configurable"]["thread_id"]]
     tasks: list[Any] = []
-    while page := (yield lambda store: store.tasks(before=tasks[-1] if tasks else None)):
+    while page := await answer(thread.store.tasks(before=tasks[-1] if tasks else None)):
         tasks.extend(page)
     return [task.task_id for task in tasks]
 
@@ -59,15 +59,15 @@ def _run_key(config: RunnableConfig) -> tuple[Any, str]:
     return getattr(place.get(CONFIG_KEY_RUNTIME), "control", None), str(place["thread_id"])
 
 
-def _listed(
+async def _listed(
     config: RunnableConfig | None,
     filter: dict[str, Any] | None,
     before: RunnableConfig | None,
     limit: int | None,
     thread: Thread,
-) -> Steps[list[Saved]]:
+) -> list[Saved]:
     place = config["configurable"] if config else {}
-    found = yield from thread.find(
+    found = await thread.find(
         place.get("checkpoint_ns"),
         place.get("checkpoint_id"),
         get_checkpoint_id(before) if before else None,
@@ -77,13 +77,13 @@ def _listed(
     return [s for s in found if all(thread.metadata(s).get(k) == v for k, v in wanted)][:limit]
 
 
-def _histories(
+async def _histories(
     config: RunnableConfig, channels: Sequence[str], thread: Thread
-) -> Steps[dict[str, Any]]:
+) -> dict[str, Any]:
     _, namespace, wanted = _place(config)
     histories, is_loaded = {}, _RUN in config["configurable"]
     for channel in channels:
-        histories[channel] = yield from thread.history(namespace, wanted, channel, is_loaded)
+        histories[channel] = await thread.history(namespace, wanted, channel, is_loaded)
     return histories
 
 
@@ -93,9 +93,9 @@ def _pruning(strategy: str) -> Job[None]:
     return keep_latest if strategy == "keep_latest" else Thread.delete
 
 
-def _oldest_first(thread: Thread) -> Steps[list[tuple[Saved, ChannelVersions]]]:
+async def _oldest_first(thread: Thread) -> list[tuple[Saved, ChannelVersions]]:
     """Return each checkpoint, with the channels whose values it does not share with its parent."""
-    found = (yield from thread.find(None, None, None, None))[::-1]
+    found = (await thread.find(None, None, None, None))[::-1]
     values = {(saved.record.meta["ns"], saved.id): saved.record.meta["values"] for saved in found}
 
     def changed(meta: dict[str, Any]) -> ChannelVersions:
@@ -105,15 +105,15 @@ def _oldest_first(thread: Thread) -> Steps[list[tuple[Saved, ChannelVersions]]]:
     return [(saved, changed(saved.record.meta)) for saved in found]
 
 
-def _copy(saved: CheckpointTuple, changed: ChannelVersions, thread: Thread) -> Steps[None]:
+async def _copy(saved: CheckpointTuple, changed: ChannelVersions, thread: Thread) -> None:
     _, namespace, at = _place(saved.config)
     parent = get_checkpoint_id(saved.parent_config) if saved.parent_config else None
     run, checkpoint = Run(), saved.checkpoint
     with original_time(datetime.fromisoformat(checkpoint["ts"])):
-        yield from thread.put(run, namespace, parent, checkpoint, dict(saved.metadata), changed)
+        await thread.put(run, namespace, parent, checkpoint, dict(saved.metadata), changed)
         for n, (task, writes) in enumerate(groupby(saved.pending_writes or (), itemgetter(0))):
             pairs = [write[1:] for write in writes]
-            yield from thread.put_writes(run, namespace, at or "", pairs, task, f"{n:09}")
+            await thread.put_writes(run, namespace, at or "", pairs, task, f"{n:09}")
 
 
 class TurnlogSaver(BaseCheckpointSaver[Any]):
@@ -150,8 +150,9 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
         self._runs: WeakValueDictionary[tuple[Any, str], Run] = WeakValueDictionary()
 
     def _hold(self, task_id: str, serde: Any, loop: Any) -> Thread:
-        lock = asyncio.Lock() if loop else threading.Lock()
-        return self._alive.setdefault((task_id, serde, loop), Thread(task_id, serde, lock))
+        kind, lock = (AsyncStore, asyncio.Lock()) if loop else (Store, threading.Lock())
+        thread = Thread(self._stores[kind], task_id, serde, lock)
+        return self._alive.setdefault((task_id, serde, loop), thread)
 
     def _loading(self, config: RunnableConfig) -> tuple[Any, Job[CheckpointTuple | None]]:
         """A run's first load begins it. Its config, a copy of the caller's, then keeps it alive."""
@@ -173,8 +174,8 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
         thread_id, namespace, parent = _place(config)
         run, whole = self._runs.get(_run_key(config)), get_checkpoint_metadata(config, metadata)
 
-        def put(thread: Thread) -> Steps[RunnableConfig]:
-            yield from thread.put(run, namespace, parent, checkpoint, dict(whole), changed)
+        async def put(thread: Thread) -> RunnableConfig:
+            await thread.put(run, namespace, parent, checkpoint, dict(whole), changed)
             return config_of(thread_id, namespace, checkpoint["id"])
 
         return thread_id, put
@@ -191,36 +192,19 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
             raise TypeError("this TurnlogSaver has an async source: use ainvoke, or give it a DSN")
         with self._holding:
             thread = self._held(str(thread_id), self.serde, None)
-        with thread.lock, closing(job(thread)) as steps:
+        with thread.lock:
             try:
-                call = next(steps)
-                while True:
-                    try:
-                        result = call(self._stores[Store])
-                    except Exception as error:
-                        call = steps.throw(error)
-                    else:
-                        call = steps.send(result)
+                job(thread).send(None)
             except StopIteration as done:
                 return cast(T, done.value)
+        raise TypeError("a Store was given something that must be awaited")
 
     async def _arun(self, thread_id: Any, job: Job[T]) -> T:
         if AsyncStore not in self._stores:
             return await asyncio.to_thread(self._run, thread_id, job)
         thread = self._held(str(thread_id), self.serde, asyncio.get_running_loop())
         async with thread.lock:
-            with closing(job(thread)) as steps:
-                try:
-                    call = next(steps)
-                    while True:
-                        try:
-                            result = await call(self._stores[AsyncStore])
-                        except Exception as error:
-                            call = steps.throw(error)
-                        else:
-                            call = steps.send(result)
-                except StopIteration as done:
-                    return cast(T, done.value)
+            return await job(thread)
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
         """Count. A thread that was copied from another saver goes on with that one's strings."""
@@ -242,7 +226,7 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for thread_id in self._run("", lambda _: _thread_ids(config)):
+        for thread_id in self._run("", partial(_thread_ids, config)):
             found = self._run(thread_id, partial(_listed, config, filter, before, limit))
             for saved in found:
                 yield self._run(thread_id, partial(Thread.load, saved=saved))
@@ -257,7 +241,7 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        for thread_id in await self._arun("", lambda _: _thread_ids(config)):
+        for thread_id in await self._arun("", partial(_thread_ids, config)):
             found = await self._arun(thread_id, partial(_listed, config, filter, before, limit))
             for saved in found:
                 yield await self._arun(thread_id, partial(Thread.load, saved=saved))
@@ -334,11 +318,11 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """A run's id does not name its thread, so this reads all of the tenant's."""
-        for thread_id in self._run("", lambda _: _thread_ids(None)) if run_ids else ():
+        for thread_id in self._run("", partial(_thread_ids, None)) if run_ids else ():
             self._run(thread_id, partial(remove_runs, set(map(str, run_ids))))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        for thread_id in await self._arun("", lambda _: _thread_ids(None)) if run_ids else ():
+        for thread_id in await self._arun("", partial(_thread_ids, None)) if run_ids else ():
             await self._arun(thread_id, partial(remove_runs, set(map(str, run_ids))))
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnlog import SeqMismatch, Stored, WrongState
+from turnlog._shared.held import END_OF_LOG
 from turnlog.langgraph.batch import INTERRUPT, Batch, Diverges, Line, Run
 from turnlog.langgraph.channels import (
     as_messages,
@@ -24,7 +25,7 @@ from turnlog.langgraph.channels import (
     whole_transcript,
     without_snapshot,
 )
-from turnlog.langgraph.mirror import TURN_ZERO, Entry, Mirror, Steps, loadable, spans_of
+from turnlog.langgraph.mirror import TURN_ZERO, Entry, Mirror, answer, loadable, spans_of
 from turnlog.langgraph.saved import (
     Saved,
     as_stored,
@@ -62,9 +63,9 @@ class _Replay:
 
 
 class Thread:
-    def __init__(self, task_id: str, serde: SerializerProtocol, lock: Any) -> None:
-        self.task_id, self.lock = task_id, lock
-        self.mirror = Mirror(task_id, Codec(serde))
+    def __init__(self, store: Any, task_id: str, serde: SerializerProtocol, lock: Any) -> None:
+        self.store, self.task_id, self.lock = store, task_id, lock
+        self.mirror = Mirror(store, task_id, Codec(serde))
         self._codec = Codec(serde, fetch=self.mirror.copies_at)
         self._line: Line | None = None
         """Of the root graph's latest checkpoint, or None if the log must be read first."""
@@ -85,9 +86,9 @@ class Thread:
                 weakref.finalize(messages[-1], _kept_alive.pop, last, None)
             _kept_alive[last] = self
 
-    def find(
+    async def find(
         self, namespace: str | None, wanted: str | None, before: str | None, count: int | None
-    ) -> Steps[list[Saved]]:
+    ) -> list[Saved]:
         """Return the latest checkpoints: at least `count`, if there are so many."""
         if namespace is None:
             first, last, count = "c ", "c!", None
@@ -96,9 +97,9 @@ class Thread:
             last = key_of(namespace, wanted or before or _LAST)
         keys = count or 0
         while True:
-            seq = self.mirror.seq
-            records = yield from self.mirror.read(first, last, keys or None)
-            if self.mirror.seq != seq or self.mirror.last_message is None:
+            changes = self.mirror.changes
+            records = await self.mirror.read(first, last, keys or None)
+            if self.mirror.changes != changes:
                 self._line, self._recent, self._replays = None, {}, {}
             found = [
                 saved
@@ -109,33 +110,33 @@ class Thread:
                 return sorted(found, key=lambda saved: saved.id, reverse=True)
             keys *= 2  # some of those had only writes
 
-    def get(self, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
+    async def get(self, namespace: str, wanted: str | None) -> CheckpointTuple | None:
         """Load a checkpoint. The root graph's latest also has what others have added since."""
-        found = yield from self.find(namespace, wanted, None, 1)
+        found = await self.find(namespace, wanted, None, 1)
         if not namespace and wanted in (None, _IMPORTED):
             self._imported = None
-            found = found or (yield from self._history_before_the_graph())
+            found = found or await self._history_before_the_graph()
         if not found:
             if not namespace and not wanted:
                 self._tip, self._line = None, Line()
             return None
         saved, whole = found[0], None
         if not namespace:
-            line = yield from self._line_of(saved)
-            if not wanted or (line.added and (yield from self._is_latest(saved))):
+            line = await self._line_of(saved)
+            if not wanted or (line.added and await self._is_latest(saved)):
                 self._tip, self._line = saved.id, line
                 whole = line.whole() if line.added else None
             self._noted[saved.id] = list(saved.others)
         self._recent[key_of(namespace, saved.id)] = saved.record.meta
-        loaded = yield from self.load(saved, whole)
+        loaded = await self.load(saved, whole)
         self._outlive(loaded.checkpoint["channel_values"].get(MESSAGES))
         return loaded
 
-    def _is_latest(self, saved: Saved) -> Steps[bool]:
-        return [s.id for s in (yield from self.find("", None, None, 1))[:1]] == [saved.id]
+    async def _is_latest(self, saved: Saved) -> bool:
+        return [s.id for s in (await self.find("", None, None, 1))[:1]] == [saved.id]
 
-    def _history_before_the_graph(self) -> Steps[list[Saved]]:
-        if not (entries := (yield from self.mirror.shown_after(0))):
+    async def _history_before_the_graph(self) -> list[Saved]:
+        if not (entries := await self.mirror.shown_after(0)):
             return []
         checkpoint = {"v": 4, "id": _IMPORTED, "ts": "1970-01-01T00:00:00+00:00"}
         meta = {
@@ -149,52 +150,52 @@ class Thread:
         self._imported = as_stored(self.mirror.seq, key_of("", _IMPORTED), meta, {})
         return [Saved(self._imported, [self._imported])]
 
-    def begin(self, run: Run, namespace: str, wanted: str | None) -> Steps[CheckpointTuple | None]:
+    async def begin(self, run: Run, namespace: str, wanted: str | None) -> CheckpointTuple | None:
         """Load for a run. If it will save only at its end, leave something for `delete` to find."""
-        loaded = yield from self.get(namespace, wanted)
+        loaded = await self.get(namespace, wanted)
         run.read_seq = self.mirror.seq
         if not namespace:
             run.stored = loaded.checkpoint["id"] if loaded else ""
         if self._line and loaded and not namespace:
-            others = (yield from self.mirror.shown_after(0)) if self._imported else self._line.added
+            others = await self.mirror.shown_after(0) if self._imported else self._line.added
             self.mirror.require_readable(others)
             for task, channel, value in loaded.pending_writes or ():
                 if channel == INTERRUPT:
                     run.asked[task] = self._line.calls_to_approve(value)
         if self._imported and not namespace:
-            yield from self.write(lambda batch: None, run, "", _IMPORTED)
+            await self.write(lambda batch: None, run, "", _IMPORTED)
         elif run.saves_at_exit and not loaded:
-            yield from self.write(lambda batch: batch.record("begun", {}), run, namespace, None)
+            await self.write(lambda batch: batch.record("begun", {}), run, namespace, None)
         return loaded
 
     def metadata(self, saved: Saved) -> CheckpointMetadata:
         rest = self._codec.load((saved.record.data or {}).get("metadata", {}))
         return cast(CheckpointMetadata, self._codec.load(saved.record.meta["metadata"]) | rest)
 
-    def _loaded(self, pairs: list[tuple[Any, Any]]) -> Steps[list[tuple[Any, Any]]]:
+    async def _loaded(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """Give each label the value of its node. Leave out what a redaction has removed."""
         seqs = [[seq, seq] for _, node in pairs if (seq := kept_at(node))]
-        kept = {e.seq: e.data["value"] for e in (yield from self.mirror.events(seqs)) if e.data}
+        kept = {e.seq: e.data["value"] for e in await self.mirror.events(seqs) if e.data}
         pairs = [
             (label, kept[seq] if seq else node)
             for label, node in pairs
             if (seq := kept_at(node)) is None or seq in kept
         ]
-        yield from self.mirror.fetch(spans_in([node for _, node in pairs]))
+        await self.mirror.fetch(spans_in([node for _, node in pairs]))
         return [(label, self._codec.load(node)) for label, node in pairs]
 
-    def load(self, saved: Saved, whole: list[Entry] | None = None) -> Steps[CheckpointTuple]:
+    async def load(self, saved: Saved, whole: list[Entry] | None = None) -> CheckpointTuple:
         """`whole` stands for its messages, if others have added to them."""
         meta, channels = saved.record.meta, saved.values()
         spans = list(spans_in(channels.get(MESSAGES)))
         if whole:
             channels[MESSAGES] = {"$": "messages", "at": spans_of(whole)}
         elif is_replayed(channels.get(MESSAGES)):
-            yield from self.mirror.fetch(spans)
+            await self.mirror.fetch(spans)
             if not any(entry.gone for entry in self.mirror.at(spans)):
                 del channels[MESSAGES]
         writes = [((task, channel), node) for task, channel, node in writes_in(saved.others)]
-        loaded = yield from self._loaded([*channels.items(), *writes])
+        loaded = await self._loaded([*channels.items(), *writes])
         values = {name: value for name, value in loaded if type(name) is str}
         return CheckpointTuple(
             config_of(self.task_id, meta["ns"], saved.id),
@@ -204,19 +205,19 @@ class Thread:
             [(*label, value) for label, value in loaded if type(label) is tuple],
         )
 
-    def history(
+    async def history(
         self, namespace: str, wanted: str | None, channel: str, is_loaded: bool = False
-    ) -> Steps[dict[str, Any]]:
+    ) -> dict[str, Any]:
         """Return what a `DeltaChannel` makes its value from. A run's load has just caught up."""
         replay = self._replays.get((namespace, channel))
         if not (is_loaded and replay and replay.checkpoint_id == wanted):
-            page = yield from self.find(namespace, None, wanted and wanted + " ", 1)
+            page = await self.find(namespace, None, wanted and wanted + " ", 1)
             if not page or wanted not in (None, page[0].id):
                 return {"writes": []}
-            replay = yield from self._replay(page, namespace, channel)
+            replay = await self._replay(page, namespace, channel)
             self._replays[namespace, channel] = replay
         writes = [((task, channel), node) for task, _, node in replay.writes]
-        loaded = yield from self._loaded([*((None, node) for node in replay.seed), *writes])
+        loaded = await self._loaded([*((None, node) for node in replay.seed), *writes])
         history: dict[str, Any] = {"writes": [(*at, v) for at, v in loaded if at and v is not None]}
         if loaded and not loaded[0][0]:
             history["seed"] = loaded[0][1]
@@ -224,7 +225,7 @@ class Thread:
             self._outlive(last if type(last := loaded[-1][1]) is list else [last])
         return history
 
-    def _replay(self, page: list[Saved], namespace: str, channel: str) -> Steps[_Replay]:
+    async def _replay(self, page: list[Saved], namespace: str, channel: str) -> _Replay:
         """Go back from a page's first checkpoint, to a value or to where the last walk began."""
         saved, ancestors = page[0], {saved.id: saved for saved in page}
         replay, known = _Replay(saved.id), self._replays.get((namespace, channel))
@@ -232,7 +233,7 @@ class Thread:
             if known and known.checkpoint_id == saved.id:
                 return _Replay(replay.checkpoint_id, known.seed, known.writes + replay.writes)
             if parent not in ancestors:
-                page = yield from self.find(
+                page = await self.find(
                     namespace, None, parent + " ", max(2 * len(page), _FIRST_PAGE)
                 )
                 ancestors = {saved.id: saved for saved in page}
@@ -245,38 +246,39 @@ class Thread:
                 break
         return replay
 
-    def _line_of(self, saved: Saved) -> Steps[Line]:
+    async def _line_of(self, saved: Saved) -> Line:
         meta = saved.record.meta
         node = meta["values"].get(MESSAGES)
         spans = list(spans_in(node))
         metas = [record.meta for record in saved.others if "turn" in record.meta]
         announced = [[seq, seq] for meta in metas for seq in meta.get("pending", ())]
         unseen = [[seq, seq] for seq in meta.get("unseen", ())]
-        yield from self.mirror.fetch(spans + announced + unseen)
+        rest = [[last, END_OF_LOG] for _, last in spans[-1:]]  # so that a span can be extended
+        await self.mirror.fetch(spans + announced + unseen + rest)
         stored, pending = self.mirror.at(spans), self.mirror.at(announced)
         line = Line([entry for entry, _ in loadable(stored)], pending, metas[-1]["turn"])
         line.as_saved = not any(entry.gone for entry in stored)
         if kind_of(node) != "messages" and MESSAGES in meta["checkpoint"]["channel_versions"]:
-            yield from self._recover(saved, line)
+            await self._recover(saved, line)
         elif not self._is_off(line):
-            later = yield from self.mirror.shown_after(saved.record.seq)
+            later = await self.mirror.shown_after(saved.record.seq)
             earlier = [entry for entry in self.mirror.at(unseen) if entry.stands]
             line.added = earlier + [entry for entry in later if entry not in pending]
         return line
 
-    def _recover(self, saved: Saved, line: Line) -> Steps[None]:
+    async def _recover(self, saved: Saved, line: Line) -> None:
         """Release 0.2 showed only the questions of a `DeltaChannel`. The next put mends that."""
         if saved.has(MESSAGES):
-            values = yield from self._loaded([(MESSAGES, saved.values().get(MESSAGES))])
+            values = await self._loaded([(MESSAGES, saved.values().get(MESSAGES))])
             history: dict[str, Any] = {"seed": values[0][1] if values else None, "writes": []}
         else:
-            history = yield from self.history("", saved.id, MESSAGES)
+            history = await self.history("", saved.id, MESSAGES)
         seed = as_messages(without_snapshot(history.get("seed")) or [])
         line.messages = folded(seed, [update for *_, update in history["writes"]])
         line.entries = [e for e in self.mirror.match(line.messages, []) if e and e.shown]
         line.as_saved = False
 
-    def put(
+    async def put(
         self,
         run: Run | None,
         namespace: str,
@@ -284,7 +286,7 @@ class Thread:
         checkpoint: Checkpoint,
         metadata: dict[str, Any],
         changed: ChannelVersions,
-    ) -> Steps[None]:
+    ) -> None:
         key, versions = key_of(namespace, checkpoint["id"]), checkpoint["channel_versions"]
         self._outlive(checkpoint["channel_values"].get(MESSAGES))
         meta: dict[str, Any] = {"ns": namespace, "parent": parent}
@@ -329,7 +331,7 @@ class Thread:
             early = run.early.get(checkpoint["id"], ()) if run else ()
             noted[:] = [_note(batch, key, True, *writes) for writes in early]
 
-        yield from self.write(build, run, namespace, parent, checkpoint["id"])
+        await self.write(build, run, namespace, parent, checkpoint["id"])
         if not namespace:
             self._extend_replays(parent or "", checkpoint["id"])
             self._line = self._line if checkpoint["id"] >= (self._tip or "") else None
@@ -367,9 +369,9 @@ class Thread:
             return earlier | replayed
         return {"$": "messages", "at": batch.settle(folded(line.loaded(), updates))} | replayed
 
-    def put_writes(
+    async def put_writes(
         self, run: Run | None, namespace: str, at: str, writes: Sequence[Any], task: str, path: str
-    ) -> Steps[None]:
+    ) -> None:
         if run and run.stored is not None and not namespace and at > run.stored:
             run.early.setdefault(at, []).append((writes, task, path))
             return
@@ -379,32 +381,31 @@ class Thread:
             is_tip = not namespace and at == self._tip and not self._is_off(batch.line)
             noted[:] = [_note(batch, key_of(namespace, at), is_tip, writes, task, path)]
 
-        yield from self.write(build, run, namespace, at)
+        await self.write(build, run, namespace, at)
         if not namespace:
             self._noted.setdefault(at, []).extend(noted)
         for channel, _ in writes:
             if at < self._replays.get((namespace, channel), _Replay("")).checkpoint_id:
                 del self._replays[namespace, channel]
 
-    def write(
+    async def write(
         self,
         build: Callable[[Batch], None],
         run: Run | None,
         namespace: str,
         parent: str | None,
         child: str | None = None,
-    ) -> Steps[None]:
+    ) -> None:
         """Write a checkpoint (`child`) or `parent`'s writes, and again if the log has moved on."""
         whole_turns, line = False, None
         while True:
             try:
-                line = line or (yield from self._line_for(run, namespace, parent, child))
+                line = line or await self._line_for(run, namespace, parent, child)
             except SeqMismatch:
                 continue
             read_seq = run.read_seq if run else None
             if not run and parent and key_of(namespace, parent) not in self._recent:
                 read_seq = 0  # what it follows is not there, so any `delete` may have taken it
-            yield from self.mirror.find_last_message()
             batch = Batch(self.mirror, line, whole_turns, run or Run())
             self._line = line = None
             try:
@@ -412,78 +413,77 @@ class Thread:
                     batch.record(key_of("", _IMPORTED), self._imported.meta)
                 build(batch)
                 if batch.events:
-                    yield from self.mirror.write(batch.events, read_seq)
+                    await self.mirror.write(batch.events, read_seq)
             except BaseException as error:
                 self.mirror.forget_unwritten()
                 if isinstance(error, Diverges):
-                    line = yield from self._make_room(error)
+                    line = await self._make_room(error)
                 elif isinstance(error, WrongState) and not whole_turns:
                     whole_turns = True  # a summary up to a seq is refused once anything is hidden
                 elif not isinstance(error, SeqMismatch):
                     raise
             else:
-                self.mirror.last_message, self._imported = batch.last_message, None
+                self._imported = None
                 batch.line.added += batch.unseen
                 self._line = None if batch.hides else batch.line
                 return
 
-    def _line_for(
+    async def _line_for(
         self, run: Run | None, namespace: str, parent: str | None, child: str | None
-    ) -> Steps[Line]:
+    ) -> Line:
         """Return the line that a write goes on from, and show it if another one is shown."""
         while True:
             if self._line is None:
-                yield from self.get("", None)
-                yield from self.mirror.find_last_message()
+                await self.get("", None)
             if self._line and self._imported and not parent:  # it came after the run began
                 self._line = Line(added=self._line.whole())
             line = self._line or Line()
             is_off = self._tip not in (parent, child) or self._is_off(line)
             if child and parent and not namespace and is_off:
-                if found := (yield from self.find("", parent, None, 1)):
-                    return (yield from self.go_back(found[0]))
+                if found := await self.find("", parent, None, 1):
+                    return await self.go_back(found[0])
             elif parent and (child or not run) and key_of(namespace, parent) not in self._recent:
-                yield from self.get(namespace, parent)
+                await self.get(namespace, parent)
             if self._line is not None:
                 return self._line
 
-    def delete(self) -> Steps[None]:
+    async def delete(self) -> None:
         self._line, self._noted = None, {}
-        yield lambda store: store.delete(self.task_id)
-        yield from self.get("", None)
+        await answer(self.store.delete(self.task_id))
+        await self.get("", None)
 
-    def go_back(self, saved: Saved | None) -> Steps[Line]:
+    async def go_back(self, saved: Saved | None) -> Line:
         """Show the conversation as far as a checkpoint, or none of it."""
         if saved is None:
-            return (yield from self._branch(TURN_ZERO, 0, Line()))
-        meta, line = saved.record.meta, (yield from self._line_of(saved))
+            return await self._branch(TURN_ZERO, 0, Line())
+        meta, line = saved.record.meta, (await self._line_of(saved))
         line.added, self._noted[saved.id] = [], list(saved.others)
-        yield from self.mirror.fetch(spans_in([node for *_, node in writes_in(saved.others)]))
+        await self.mirror.fetch(spans_in([node for *_, node in writes_in(saved.others)]))
         turn_id, seq = meta["turn"], saved.record.seq
         if given := self.mirror.at([seq, seq] for seq in meta.get("pending", ())):
             turn_id, seq = given[0].turn_id, given[0].seq - 1
-        line = yield from self._branch(turn_id, seq, line)
+        line = await self._branch(turn_id, seq, line)
         self._recent[key_of("", saved.id)] = meta
         return line
 
-    def _make_room(self, error: Diverges) -> Steps[Line | None]:
+    async def _make_room(self, error: Diverges) -> Line | None:
         """Hide all from a message on that the graph has changed. None if the log has moved on."""
         try:
-            return (yield from self._branch(error.at.turn_id, error.at.seq - 1, error.line))
+            return await self._branch(error.at.turn_id, error.at.seq - 1, error.line)
         except SeqMismatch:
             return None
 
-    def _branch(self, turn_id: str, through_seq: int, line: Line) -> Steps[Line]:
+    async def _branch(self, turn_id: str, through_seq: int, line: Line) -> Line:
         """Return what is then shown of a line. SeqMismatch: someone may have shown another."""
         self._line, before, messages = None, self.mirror.seq, line.loaded()
-        seq = yield lambda store: store.branch(
-            self.task_id, turn_id, through_seq, expected_seq=before
+        seq = await answer(
+            self.store.branch(self.task_id, turn_id, through_seq, expected_seq=before)
         )
-        yield from self.mirror.read(None, None, None)
+        await self.mirror.read(None, None, None)
         if self.mirror.seq != seq:
             self._recent, self._replays = {}, {}
             raise SeqMismatch(f"task {self.task_id} is at seq {self.mirror.seq}, not {seq}")
-        yield from self.mirror.shown_after(0)
+        await self.mirror.shown_after(0)
         entries, last_turn = self.mirror.shown_from(line.entries + line.added + line.pending)
         return Line(entries, [], last_turn, as_saved=False, messages=messages)
 
