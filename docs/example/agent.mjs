@@ -48,6 +48,8 @@ async function run(next) {
     if (approval) await fenced(next, "dispatch($1, $2, $3, call => $4)", call);
     let [output, isError] = [null, false];
     try {
+      // Arguments that are not a JSON object come as a string, in which every field would read as undefined.
+      if (typeof input === "string") throw new SyntaxError("The arguments are not a JSON object.");
       output = await tools[name].run(input);
     } catch (error) {
       console.error(error);

@@ -78,8 +78,8 @@ END
 $$;
 
 -- A reply's text is in its turn's deltas, but for those that another partial reply is made of. Any message's is in an
--- adopted turn's source rows, in a trace or record that quotes it, in its annotations, and in every summary and
--- snapshot that was saved after the first of these.
+-- adopted turn's source rows, in a trace, record, failure or scheduled note that quotes it, in its annotations, and in
+-- every summary and snapshot that was saved after the first of these.
 CREATE FUNCTION turnlog._copies_of(task text, sought turnlog.redaction) RETURNS int[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -93,6 +93,8 @@ DECLARE
             WHEN e.event_type = 'delta'
                 THEN turnlog._position_of(e.turn_no) <@ sought.streamed AND (e.row_position = ANY (kept)) IS NOT TRUE
             WHEN e.event_type = 'annotated' THEN e.row_position <@ sought.lines
+            WHEN e.event_type IN ('turn_failed', 'delivery_postponed', 'wake_scheduled')
+                THEN turnlog._repeats(turnlog._strings_in(e.data::text), sought.words, may_be_extract => false)
             WHEN e.event_type LIKE 'trace.%'
                 THEN e.event_type LIKE 'trace.xagent.%' AND e.turn_id = ANY (sought.turn_ids)
                      OR EXISTS (SELECT FROM unnest(sought.texts) AS quoted WHERE strpos(e.data::text, quoted) > 0) END);

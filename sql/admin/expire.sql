@@ -15,6 +15,16 @@ BEGIN
 END
 $$;
 
+-- Whether a task has been taken up since then, though nothing has been said yet: made by a fork, or a turn queued,
+-- claimed or shown again.
+CREATE FUNCTION turnlog._was_taken_up(task text, since timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM turnlog.trace_events e WHERE e.task_id = task AND e.created_at >= since
+                   AND (e.delivery IN ('pending', 'claimed') OR e.event_type IN ('trace.forked', 'switched')));
+END
+$$;
+
 -- Locks a task and its sub-agents, and tells whether none has said anything since then. One that is locked is being
 -- written to. Nothing here waits, so the order in which expire comes to its tasks can cause no deadlock.
 CREATE FUNCTION turnlog._lock_if_idle(task text, since timestamptz) RETURNS boolean
@@ -26,7 +36,7 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM FROM turnlog.task_heads h WHERE h.task_id = task FOR NO KEY UPDATE SKIP LOCKED;
-    IF NOT FOUND OR turnlog._updated_at(task) >= since THEN
+    IF NOT FOUND OR turnlog._updated_at(task) >= since OR turnlog._was_taken_up(task, since) THEN
         RETURN false;
     END IF;
     PERFORM FROM turnlog.timers t WHERE t.task_id = task LIMIT 1; -- such as a follow-up, which is still to be said

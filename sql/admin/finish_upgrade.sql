@@ -30,6 +30,23 @@ BEGIN
 END
 $$;
 
+-- Nobody can decide on a void call, so a turn that waited for nothing else goes on.
+CREATE FUNCTION turnlog._void_calls(task text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    head turnlog.task_heads;
+    turn turnlog.turns;
+BEGIN
+    PERFORM turnlog.rebuild(task);
+    head := turnlog._lock_task(task, NULL);
+    FOR turn IN SELECT q.* FROM turnlog._queued_turns q WHERE q.task_id = task AND q.delivery_status = 'waiting' LOOP
+        IF turnlog._waits_only_for(turn, '{}') AND NOT turnlog._is_overtaken(turn, head.hidden) THEN
+            PERFORM turnlog.requeue(task, turn.turn_id, tenant => head.tenant);
+        END IF;
+    END LOOP;
+END
+$$;
+
 CREATE FUNCTION turnlog.finish_upgrade(max_rows int DEFAULT 1) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -45,7 +62,7 @@ BEGIN
         RETURN true;
     END IF;
     IF after = '' THEN
-        PERFORM turnlog.rebuild(task) FROM unnest(turnlog._tasks_with_calls_to_void()) AS task;
+        PERFORM turnlog._void_calls(task) FROM unnest(turnlog._tasks_with_calls_to_void()) AS task;
     END IF;
     tasks := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.task_id > after AND h.task_id <= through
                    ORDER BY h.task_id LIMIT max_rows);

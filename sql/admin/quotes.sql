@@ -6,7 +6,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     said turnlog.reading := turnlog._reading_of(message);
     data json := turnlog._readable(message.data);
-    words text[] := ARRAY[said.text, CASE WHEN said.plain THEN data ->> 'content' END, data ->> 'summary'];
+    words text[] := ARRAY[said.text, CASE WHEN said.plain THEN data ->> 'content' END, data ->> 'summary',
+                          CASE WHEN message.ending = 'failed' THEN data ->> 'reason' END];
     part turnlog.part;
 BEGIN
     FOREACH part IN ARRAY coalesce(said.parts, '{}') LOOP

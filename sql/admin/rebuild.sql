@@ -12,20 +12,16 @@ BEGIN
 END
 $$;
 
--- Deletes up to so many rows of a task's projections, but for its head, and returns how many that was.
-CREATE FUNCTION turnlog._delete_projections(task text, max_rows bigint) RETURNS bigint
+-- Deletes up to so many rows of a task's projections, but for its head and its transcript. Returns how many that was.
+CREATE FUNCTION turnlog._delete_bookkeeping(task text, max_rows bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     deleted bigint;
-    total bigint := 0;
+    total bigint;
 BEGIN
-    DELETE FROM turnlog.transcript t WHERE t.task_id = task AND t.position = ANY (ARRAY(
-        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task LIMIT max_rows));
-    GET DIAGNOSTICS total = ROW_COUNT;
     DELETE FROM turnlog.turns t WHERE t.task_id = task AND t.turn_no = ANY (ARRAY(
-        SELECT r.turn_no FROM turnlog.turns r WHERE r.task_id = task LIMIT max_rows - total));
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    total := total + deleted;
+        SELECT r.turn_no FROM turnlog.turns r WHERE r.task_id = task LIMIT max_rows));
+    GET DIAGNOSTICS total = ROW_COUNT;
     DELETE FROM turnlog.calls c WHERE c.task_id = task AND (c.seq, c.nth) <= (SELECT * FROM (
         SELECT r.seq, r.nth FROM turnlog.calls r WHERE r.task_id = task ORDER BY 1, 2 LIMIT max_rows - total
     ) AS batch ORDER BY 1 DESC, 2 DESC LIMIT 1);
@@ -53,6 +49,55 @@ BEGIN
 END
 $$;
 
+-- The same, with its transcript.
+CREATE FUNCTION turnlog._delete_projections(task text, max_rows bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    deleted bigint;
+BEGIN
+    DELETE FROM turnlog.transcript t WHERE t.task_id = task AND t.position = ANY (ARRAY(
+        SELECT r.position FROM turnlog.transcript r WHERE r.task_id = task LIMIT max_rows));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted + turnlog._delete_bookkeeping(task, max_rows - deleted);
+END
+$$;
+
+-- Mends the transcript in place, so that a DBA's columns and foreign keys outlive it. Returns its rows.
+CREATE FUNCTION turnlog._rebuild_lines(task text) RETURNS int
+LANGUAGE plpgsql AS $$
+DECLARE
+    line turnlog._lines;
+    stored turnlog._lines;
+    positions bigint[] := '{}';
+    replayed int8multirange;
+BEGIN
+    FOR line IN SELECT * FROM turnlog._replayed_lines(task) LOOP
+        positions := positions || line.position;
+        stored := turnlog._line_at(task, line.position);
+        CONTINUE WHEN stored::text = line::text;
+        IF line.kind <> 'message' THEN -- a wrong row may have its unique key
+            DELETE FROM turnlog.transcript t
+            WHERE t.task_id = task AND t.role = line.role AND t.turn_id BETWEEN line.turn_id AND line.turn_id
+              AND t.kind <> 'message' AND t.position - line.position <> 0;
+        END IF;
+        IF stored.position IS NULL THEN
+            PERFORM turnlog._add_line(line);
+        ELSE
+            UPDATE turnlog.transcript t
+            SET (seq, turn_id, tenant, kind, role, status, created_at, message_seq, message_type, content, attachments,
+                 interactions, delivery_status, ending, finish) =
+                (line.seq, line.turn_id, line.tenant, line.kind, line.role, line.status, line.created_at,
+                 line.message_seq, line.message_type, line.content, line.attachments, line.interactions,
+                 line.delivery_status, line.ending, line.finish)
+            WHERE t.task_id = task AND t.position = line.position;
+        END IF;
+    END LOOP;
+    replayed := (SELECT coalesce(range_agg(turnlog._only_step(at)), '{}') FROM unnest(positions) AS at);
+    DELETE FROM turnlog.transcript t WHERE t.task_id = task AND NOT t.position <@ replayed;
+    RETURN cardinality(positions);
+END
+$$;
+
 CREATE FUNCTION turnlog._rebuild_usage(task text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -71,10 +116,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     outdated record;
     kept turnlog.kept_reading;
-    line turnlog._lines;
     replayed record;
     timer turnlog.timers;
-    written int := 0;
+    written int;
 BEGIN
     FOR outdated IN SELECT * FROM turnlog._outdated_readings(task) LOOP
         kept := outdated.current;
@@ -84,9 +128,7 @@ BEGIN
         WHERE e.task_id = task AND e.seq = outdated.seq;
     END LOOP;
     PERFORM turnlog._add_turn(t) FROM turnlog._replayed_turns(task) t;
-    FOR line IN SELECT * FROM turnlog._replayed_lines(task) LOOP
-        written := written + turnlog._add_line(line)::int;
-    END LOOP;
+    written := turnlog._rebuild_lines(task);
     FOR replayed IN SELECT * FROM turnlog._replayed_rows(task) LOOP
         IF (replayed.call).seq IS NOT NULL THEN
             INSERT INTO turnlog.calls VALUES ((replayed.call).*);
@@ -114,9 +156,11 @@ BEGIN
     -- If the head is lost, this gives a row to lock. rebuild_head then fills it in, or deletes it.
     INSERT INTO turnlog.task_heads (task_id, tenant) VALUES (task, '') ON CONFLICT DO NOTHING;
     PERFORM turnlog._lock_task(task, NULL);
-    PERFORM turnlog._delete_projections(task, NULL);
     IF (turnlog._event_at(task, turnlog._last_seq(task))).event_type <> 'erased' THEN
+        PERFORM turnlog._delete_bookkeeping(task, NULL);
         written := turnlog._project_again(task);
+    ELSE
+        PERFORM turnlog._delete_projections(task, NULL);
     END IF;
     PERFORM turnlog._rebuild_head(task);
     RETURN written;

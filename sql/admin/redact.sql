@@ -170,10 +170,14 @@ BEGIN
     sought := turnlog._redaction_of(task_id, targets);
     scrubbed := turnlog._redact_events(head, targets, sought);
     PERFORM turnlog._close_redacted_calls(task_id, target);
+    IF target.event_type = 'task_described' AND head.owner IS NOT NULL
+       AND turnlog._keys_of(turnlog._readable(target.data)) <> '{owner}' THEN -- or delete_owner would miss the task
+        PERFORM turnlog.append_event(task_id, 'task_described', json_build_object('owner', head.owner),
+                                     tenant => head.tenant);
+    END IF;
     scrubbed := scrubbed + turnlog._redact_details(task_id, sought.words);
     scrubbed := scrubbed + turnlog._redact_in_subtasks(task_id, sought.words);
     scrubbed := scrubbed + turnlog._redact_in_forks(task_id, forks, sought);
-    parent.hidden := '{}'; -- a version that is not shown holds it too
     report := turnlog._event_at(head.parent_task, (turnlog._find_call(parent, waiting.call)).result_seq);
     IF turnlog._repeats(turnlog._words_of(report), sought.words, may_be_extract => false) THEN
         scrubbed := scrubbed + turnlog.redact(head.parent_task, report.seq);

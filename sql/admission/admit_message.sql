@@ -34,6 +34,9 @@ BEGIN
     ELSIF e.delivery IS NOT NULL THEN
         PERFORM turnlog._refuse_delivery();
     END IF;
+    IF turnlog._is_rewound(latest.turn_no, head.hidden) THEN
+        e.timer_at := turnlog._effects_timer(e, head.hidden);
+    END IF;
     -- With no lease to lapse, this is the only sign that the turn before has lost its worker.
     IF head.has_streams AND e.role = 'user' THEN
         IF head.switched_seq IS NOT NULL THEN

@@ -1,17 +1,33 @@
 -- compacted: which positions the summary stands for. seen_seq is the last event that its writer saw.
 
+-- Whether the model has had the last word in a turn, and has finished it.
+CREATE FUNCTION turnlog._has_its_answer(task text, turn_no int) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    tail record := turnlog._last_stored(task, turnlog._whole_turns(turn_no, turn_no));
+BEGIN
+    RETURN tail.awaits_reply IS NOT TRUE AND NOT EXISTS (
+        SELECT FROM turnlog._recorded_repairs r
+        WHERE r.task_id = task AND r.step = tail.resume AND r.reason IN ('open call', 'stream'));
+END
+$$;
+
 -- Whole turns, but not one that has gained something since, or is still to be answered.
 CREATE FUNCTION turnlog._summarised_turns(task text, last_turn int, seen_seq int) RETURNS int8multirange
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    exposed int[] := ARRAY(
+        SELECT DISTINCT turnlog._turn_of(turnlog._touched_position(l.step, l.row_position, l.event_type))
+        FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq > seen_seq);
+    turn turnlog.turns;
 BEGIN
-    RETURN (
-        SELECT turnlog._whole_turns(1, last_turn) - coalesce(range_agg(turnlog._whole_turns(turn_no, turn_no)), '{}')
-        FROM (SELECT turnlog._turn_of(turnlog._touched_position(l.step, l.row_position, l.event_type))
-              FROM turnlog.trace_events l WHERE l.task_id = task AND l.seq > seen_seq
-              UNION
-              SELECT q.turn_no FROM turnlog._queued_turns q
-              WHERE q.task_id = task AND q.turn_no <= last_turn AND q.delivery_status <> 'outcome_unknown'
-        ) AS exposed (turn_no) WHERE turn_no <= last_turn);
+    FOR turn IN SELECT q.* FROM turnlog._queued_turns q
+                WHERE q.task_id = task AND q.turn_no <= last_turn AND q.delivery_status <> 'outcome_unknown' LOOP
+        CONTINUE WHEN turnlog._is_live(turn.delivery_status) AND turnlog._has_its_answer(task, turn.turn_no);
+        exposed := exposed || turn.turn_no;
+    END LOOP;
+    RETURN turnlog._whole_turns(1, last_turn) - (
+        SELECT coalesce(range_agg(turnlog._whole_turns(n, n)), '{}') FROM unnest(exposed) AS n WHERE n <= last_turn);
 END
 $$;
 
@@ -31,19 +47,6 @@ BEGIN
               WHERE r.task_id = task AND r.step > question AND r.step < until
                 AND (r.reason IN ('open call', 'stream') OR r.since > seen_seq)
         ) AS exposed (step) WHERE step > question AND step < until);
-END
-$$;
-
--- Whether more is to come of a turn: it has gone on, a worker has it or will, or the model has the next word.
-CREATE FUNCTION turnlog._is_running(task text, last_turn int, seen_seq int) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    tail record := turnlog._last_stored(task, turnlog._whole_turns(last_turn, last_turn));
-BEGIN
-    RETURN tail.awaits_reply IS TRUE
-        OR NOT turnlog._position_of(last_turn) <@ turnlog._summarised_turns(task, last_turn, seen_seq)
-        OR EXISTS (SELECT FROM turnlog._recorded_repairs r
-                   WHERE r.task_id = task AND r.step = tail.resume AND r.reason IN ('open call', 'stream'));
 END
 $$;
 
@@ -92,10 +95,12 @@ BEGIN
         PERFORM turnlog._refuse('wrong_state',
             'the summary covers something that has since been hidden: summarise again');
     END IF;
-    e.covers := CASE WHEN through_turn IS NULL AND turnlog._is_running(e.task_id, e.last_turn, seen_seq)
-                     THEN turnlog._summarised_turns(e.task_id, e.last_turn - 1, seen_seq)
-                        + turnlog._summarised_steps(e.task_id, e.last_turn, seen_seq)
-                     ELSE turnlog._summarised_turns(e.task_id, e.last_turn, seen_seq) END;
+    e.covers := turnlog._summarised_turns(e.task_id, e.last_turn, seen_seq);
+    IF through_turn IS NULL -- more is to come of the last turn, so it keeps its question
+       AND NOT (turnlog._position_of(e.last_turn) <@ e.covers AND turnlog._has_its_answer(e.task_id, e.last_turn)) THEN
+        e.covers := e.covers - turnlog._whole_turns(e.last_turn, e.last_turn)
+                  + turnlog._summarised_steps(e.task_id, e.last_turn, seen_seq);
+    END IF;
     IF data ->> 'through_seq' IS NULL THEN
         e.covers := e.covers - turnlog._turns_with_late_messages(e.task_id, e.last_turn);
     END IF;

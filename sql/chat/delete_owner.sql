@@ -1,15 +1,22 @@
 -- An owner's tasks, and the forks of those that have no owner because they were made before their source had one.
+-- A sub-agent keeps the owner that it began with, but goes with its conversation if that has changed hands.
 CREATE FUNCTION turnlog._owned_tasks(of_tenant text, of_owner text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    tasks text[] := ARRAY(SELECT h.task_id FROM turnlog.task_heads h WHERE h.tenant = of_tenant AND h.owner = of_owner);
-    found_last text[] := tasks;
+    tasks text[] := '{}';
+    found_last text[];
+    head turnlog.task_heads;
 BEGIN
+    FOR head IN SELECT h.* FROM turnlog.task_heads h WHERE h.tenant = of_tenant AND h.owner = of_owner LOOP
+        CONTINUE WHEN (turnlog._read_head(head.root_task, of_tenant)).owner <> of_owner;
+        tasks := tasks || head.task_id::text;
+    END LOOP;
+    found_last := tasks;
     WHILE found_last <> '{}' LOOP
         found_last := ARRAY(
             SELECT h.task_id FROM turnlog._spans h JOIN turnlog.trace_events e ON e.task_id = h.task_id
             WHERE h.tenant COLLATE "C" = of_tenant AND h.owner IS NULL AND e.event_id = 'turnlog.fork'
-              AND turnlog._readable(e.data) ->> 'from' = ANY (found_last) AND h.task_id <> ALL (tasks));
+              AND turnlog._sources_in(e.data, e.meta) && found_last AND h.task_id <> ALL (tasks));
         tasks := tasks || found_last;
     END LOOP;
     RETURN ARRAY(SELECT task FROM unnest(tasks) AS task ORDER BY task COLLATE "C");

@@ -16,27 +16,53 @@ BEGIN
 END
 $$;
 
--- What clear hid is no version of anything: the conversation started again.
+-- The last guarded calls of the turns between two, latest first. What clear hid is no version of anything: the
+-- conversation started again.
+CREATE FUNCTION turnlog._hidden_effects(task text, follows int, of_turn int) RETURNS SETOF turnlog.calls
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    since int := (turnlog._turn_at(task, follows)).seq;
+    call turnlog.calls;
+BEGIN
+    FOR call IN
+        SELECT c.* FROM turnlog.calls c
+        WHERE c.task_id = task AND c.seq > since AND c.dispatched_seq IS NOT NULL
+          AND c.step <@ turnlog._whole_turns(follows + 1, of_turn - 1)
+        ORDER BY c.seq DESC, c.nth DESC LIMIT 50
+    LOOP
+        CONTINUE WHEN (turnlog._last_flip(task, turnlog._turn_of(call.step))).data ->> 'cleared' IS NOT NULL;
+        RETURN NEXT call;
+    END LOOP;
+END
+$$;
+
+-- A question that no worker will claim sets a timer for its note. But a writer that counts the events must get none
+-- that it did not ask for.
+CREATE FUNCTION turnlog._effects_timer(e turnlog.trace_events, hidden int8multirange) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.role = 'user' AND e.delivery IS NULL AND e.expected_seq IS NULL THEN
+        PERFORM FROM turnlog._hidden_effects(e.task_id, turnlog._last_standing(e.turn_no - 1, hidden), e.turn_no);
+    END IF;
+    RETURN CASE WHEN FOUND THEN clock_timestamp() END;
+END
+$$;
+
+-- After a reply the note would be too late, and the model would have to answer it.
 CREATE FUNCTION turnlog._tell_hidden_effects(turn turnlog.turns, for_tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     task text := turn.task_id;
     retry_key text := 'turnlog.effects:' || turn.seq;
-    since int := (turnlog._turn_at(task, turn.follows)).seq;
     call turnlog.calls;
     effects text[];
     sources int[];
 BEGIN
-    IF (turnlog._keyed_event(task, retry_key, NULL)).seq IS NOT NULL THEN
+    IF (turnlog._keyed_event(task, retry_key, NULL)).seq IS NOT NULL
+       OR (turnlog._last_message(task, turn.turn_no)).role IN ('assistant', 'tool') THEN
         RETURN;
     END IF;
-    FOR call IN
-        SELECT c.* FROM turnlog.calls c
-        WHERE c.task_id = task AND c.seq > since AND c.dispatched_seq IS NOT NULL
-          AND c.step <@ turnlog._whole_turns(turn.follows + 1, turn.turn_no - 1)
-        ORDER BY c.seq DESC, c.nth DESC LIMIT 50
-    LOOP
-        CONTINUE WHEN (turnlog._last_flip(task, turnlog._turn_of(call.step))).data ->> 'cleared' IS NOT NULL;
+    FOR call IN SELECT * FROM turnlog._hidden_effects(task, turn.follows, turn.turn_no) LOOP
         effects := turnlog._effect_of(call) || effects;
         sources := sources || call.seq || call.result_seq;
     END LOOP;
@@ -60,6 +86,6 @@ BEGIN
     RETURN ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
         WHERE e.task_id = task AND e.seq > message.seq AND CASE WHEN starts_with(e.event_id, 'turnlog.effects:')
-            THEN (e.meta::jsonb -> 'effects_of') @> to_jsonb(message.seq) END);
+            THEN (e.meta -> 'effects_of')::jsonb @> to_jsonb(message.seq) END);
 END
 $$;

@@ -96,6 +96,7 @@ BEGIN
         NULL, old.delivery_status IS NOT NULL, head.tenant, NULL, CASE WHEN message IS
             NULL THEN question.placement END);
     PERFORM turnlog._tell_hidden_effects(turnlog._turn_at(task_id, NULL), head.tenant);
+    PERFORM turnlog._fire_timer(task_id, receipt.seq); -- which that has made needless
     RETURN receipt;
 END
 $$;

@@ -7,6 +7,7 @@
 --   turn_retried                 the same, if it waited for a guarded tool
 --   wake_scheduled               its turn opens
 --   call_handed_off              the call times out
+--   a question after a rewind    the model is told what the hidden turns did
 --   the last late result         a turn opens, for the model to tell of it
 --   the end of a child's turn    the call that waits for it is answered
 
@@ -83,6 +84,8 @@ BEGIN
             PERFORM turnlog._wake_as_scheduled(setter);
         ELSIF setter.event_type = 'call_handed_off' THEN
             PERFORM turnlog._time_out(head, setter, other);
+        ELSIF setter.role = 'user' THEN
+            PERFORM turnlog._tell_hidden_effects(turnlog._turn_at(task, setter.turn_no), head.tenant);
         ELSIF setter.role IS NOT NULL THEN
             PERFORM turnlog._wake_for_results(head, setter);
         ELSIF other IS NOT NULL THEN

@@ -10,6 +10,15 @@
 -- The last four cut a reply short. It may hold less than the model meant, so its calls are void.
 CREATE TYPE turnlog.finish AS (kind text, reason text);
 
+-- For a library or a host that passes any provider's word on. One that no list has counts as an ordinary end.
+CREATE FUNCTION turnlog._any_finish_kind(reason text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN coalesce(turnlog._openai_chat_finish_kind(lower(reason COLLATE "C")), turnlog._anthropic_finish_kind(reason),
+                    turnlog._bedrock_finish_kind(reason), nullif(turnlog._gemini_finish_kind(reason), 'error'));
+END
+$$;
+
 -- What messages.finish says of a reply's text.
 CREATE FUNCTION turnlog._shown_finish(finish text) RETURNS text
 LANGUAGE sql IMMUTABLE

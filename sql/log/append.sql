@@ -102,6 +102,7 @@ DECLARE
     leading_in int4multirange := turnlog._lead_ins(task, in_format, messages, metas);
     first turnlog.trace_events;
     next turnlog.trace_events;
+    timed int; -- the question that has set a timer
     receipt turnlog.receipt;
 BEGIN
     IF retry_key IS NOT NULL OR opener IS NOT NULL THEN
@@ -128,10 +129,15 @@ BEGIN
         VALUES (coalesce(task, ''), 'message', next.data, next.turn_id, retry_key, fence, next.meta,
                 expected, at, in_format, for_tenant, cursor, next.batch, next.placement, next.batch_index,
                     next.followed)
-        RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq INTO receipt;
+        RETURNING e.task_id, e.turn_id, e.seq - size + 1, e.seq,
+                  CASE WHEN e.role = 'user' AND e.timer_at IS NOT NULL THEN e.seq ELSE timed END
+        INTO receipt.task_id, receipt.turn_id, receipt.first_seq, receipt.seq, timed;
         retry_key := NULL;
         expected := CASE WHEN expected IS NOT NULL THEN receipt.seq END;
     END LOOP;
+    IF timed IS NOT NULL THEN
+        PERFORM turnlog._fire_timer(task, timed);
+    END IF;
     RETURN receipt;
 END
 $$;

@@ -43,7 +43,8 @@ BEGIN
         done := turnlog._add_turn(turnlog._opened_turn(e, head.hidden));
     ELSIF e.delivery IS NOT NULL THEN -- a result that requeues its turn
         done := turnlog._move_turn(turnlog._turn_at(e.task_id, e.turn_no), e);
-    ELSIF e.timer_at IS NOT NULL THEN
+    END IF;
+    IF e.timer_at IS NOT NULL THEN
         done := turnlog._project_timers(e);
     END IF;
     IF num_nonnulls(said.flawed, said.stranded, said.marks, e.reused, e.reused_items, e.row_status, e.placement) > 0

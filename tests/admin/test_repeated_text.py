@@ -1,9 +1,12 @@
 """`redact` follows a message's words into titles and sub-agents."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.agent.steps import asked, called
+from tests.support.checks import held
 from tests.support.every_event import tables_holding
 from tests.support.talk import assistant, calls, shown, user
 
@@ -90,3 +93,19 @@ def test_a_tool_whose_result_is_redacted_does_not_run_again(store, admin):
     told = store.proceed("t", claim.turn_id, claim.attempt)
     assert told.action == "reply"
     assert "has been removed" in told.context["messages"][-1]["content"]
+
+
+def test_a_failure_a_postponement_and_a_scheduled_note_that_quote_it_go(store, admin, db):
+    store.postpone(*held(asked(store, SECRET)), 0, reason=f"429 for {SECRET}")
+    store.fail(*held(store.claim("worker")), reason="400", detail=f"invalid: {SECRET}")
+    store.wake("t", f"Follow up: {SECRET}", datetime.now(UTC) + timedelta(days=1))
+    admin.redact("t", 1)
+    assert not tables_holding(db, "41x11")
+
+
+def test_a_sub_agent_s_redacted_failure_leaves_its_parent_s_result(store, admin, db):
+    [call] = called(store, asked(store), "a")
+    store.spawn("t", call, "child", user("Help"), wait=True)
+    failure = store.fail(*held(store.claim("worker")), reason=SECRET)
+    admin.redact("child", failure.seq)
+    assert not tables_holding(db, "41x11")

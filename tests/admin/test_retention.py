@@ -188,3 +188,27 @@ def test_expire_spares_a_chat_until_its_follow_up_is_withdrawn(store, admin):
     assert admin.expire(YEAR) == 0
     store.cancel("t", "follow-up")
     assert admin.expire(YEAR) == 1
+
+
+@pytest.mark.parametrize("how", ["fork", "retry"])
+def test_expire_spares_an_old_chat_that_has_just_been_taken_up(store, admin, db, how):
+    submit = "SELECT turnlog.append_event('old', 'message', %s, created_at => %s, delivery => %s)"
+    db.execute(submit, ['{"role": "user", "content": "Hi"}', LONG_AGO, "pending"])
+    store.append_event("old", "turn_cancelled", turn_id="~1", created_at=LONG_AGO)
+    kept = store.fork("old", "new") if how == "fork" else store.retry("old")
+    admin.expire(YEAR)
+    assert [task.task_id for task in store.tasks()] == [kept.task_id]
+
+
+def test_delete_owner_spares_the_sub_agent_of_a_chat_that_has_changed_hands(store):
+    talk(store, "t", owner="guest")
+    spawn_under(store, "t", "child")
+    store.describe("t", owner="bob")
+    assert (store.delete_owner("guest"), len(store.messages("child"))) == (0, 1)
+    assert (store.delete_owner("bob"), store.messages("child")) == (1, [])
+
+
+def test_a_chat_keeps_its_owner_when_its_description_is_redacted(store, admin):
+    talk(store, "t", owner=None)
+    admin.redact("t", store.describe("t", owner="ann", title="Rude").seq)
+    assert [task.title for task in store.tasks("ann")] == [None]

@@ -279,3 +279,29 @@ def test_forks_rebuilds_and_redactions_keep_each_finish(store, admin):
     admin.redact("t", 2)
     assert shown(store, "t") == [("user", "Go"), ("assistant", NOTICE)]
     assert admin.verify() == []
+
+
+def ai_sdk_step(raw):
+    call = {"type": "tool-call", "toolCallId": "a", "toolName": "refund", "input": {}}
+    response = {"messages": [{"role": "assistant", "content": [call]}]}
+    return {"finishReason": "other", "rawFinishReason": raw, "response": response}
+
+
+@pytest.mark.parametrize(
+    ("format", "reply"),
+    [
+        *(
+            ("openai_chat", stopped("openai_chat", reason, call="a"))
+            for reason in ("abort", "insufficient_system_resource", "MAX_TOKENS", "refusal")
+        ),
+        ("ai_sdk", ai_sdk_step("model_context_window_exceeded")),
+        ("openai_responses", calls("openai_responses", "a")[0] | {"status": "in_progress"}),
+    ],
+)
+def test_a_call_is_void_whichever_host_s_word_says_that_it_broke_off(store, format, reply):
+    store.append("t", user("Refund half"))
+    store.append("t", reply, format)
+    assert (store.open_calls("t"), [call.state for call in store.tool_calls("t")]) == (
+        [],
+        ["error"],
+    )

@@ -244,3 +244,51 @@ def test_a_switch_to_turn_zero_changes_nothing(store):
     store.append("t", [assistant("Hello."), user("q")])
     assert store.switch("t", "~0").seq == 1
     assert shown(store, "t") == [("assistant", "Hello."), ("user", "q")]
+
+
+@pytest.fixture
+def refunded(store):
+    """A guarded call has run in a turn that is now rewound."""
+    store.submit("t", user("Refund it"), "1")
+    attempt = store.claim("worker").attempt
+    store.append("t", calls("openai_chat", "a", name="refund"), attempt=attempt)
+    (call,) = store.open_calls("t")
+    store.dispatch("t", "1", attempt, call.call)
+    store.answer("t", call.call, "Refunded")
+    return store.rewind("t", "1")
+
+
+@pytest.mark.parametrize("asked", [[user("a")], [user("a"), user("b")]], ids=["one", "two"])
+def test_a_question_appended_after_a_rewind_is_told_what_already_ran(store, refunded, asked):
+    assert store.append("t", asked, event_id="key") == store.append("t", asked, event_id="key")
+    first, note, *rest = items(valid_context(store, "openai_chat"))
+    assert [first, *rest] == asked
+    assert note["content"].endswith('- refund with {"q":1}: it returned "Refunded"')
+    assert len(shown(store, "t")) == len(asked)
+
+
+def test_after_a_plain_insert_the_note_comes_with_the_next_claim(store, db, refunded):
+    db.execute(
+        "INSERT INTO turnlog.trace_events (task_id, event_type, data) VALUES ('t', 'message', %s)",
+        ['{"role": "user", "content": "a"}'],
+    )
+    assert store.claim("worker") is None
+    assert "Refunded" in items(store.context("t"))[-1]["content"]
+
+
+def test_no_note_comes_between_the_events_of_a_writer_that_counts_them(store, refunded):
+    seq = store.append("t", user("a"), expected_seq=refunded.seq).seq
+    store.append("t", assistant("b"), expected_seq=seq)
+    assert said(store.context("t")) == [("user", "a"), ("assistant", "b")]
+
+
+def test_no_note_reopens_a_question_that_came_with_its_answer(store, refunded):
+    store.append("t", [user("a"), assistant("b")])
+    assert not store.context("t").awaits_reply
+
+
+def test_a_regenerated_question_is_told_once_and_leaves_no_timer(store, db, refunded):
+    store.regenerate("t", store.append("t", user("a")).turn_id)
+    question, note = items(store.context("t"))
+    assert question == user("a") and "Refunded" in note["content"]
+    assert db.execute("SELECT FROM turnlog.timers").fetchall() == []

@@ -151,3 +151,13 @@ def test_a_summary_needs_text_and_a_turn(store, text, turn, error):
     chat(store, 1)
     with pytest.raises(error):
         store.compact("t", text, turn)
+
+
+def test_a_claimed_turn_that_has_its_answer_is_summarised_with_its_question(store):
+    store.submit("t", user("Refund order 7"))
+    claim = store.claim("worker")
+    store.append("t", assistant("Refunded"), attempt=claim.attempt)
+    store.compact("t", "Order 7 was refunded", through_seq=store.context("t").seq)
+    store.complete("t", claim.turn_id, claim.attempt)
+    store.submit("t", user("Thanks"))
+    assert said(store.context("t")) == [summary("Order 7 was refunded"), ("user", "Thanks")]

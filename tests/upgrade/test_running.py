@@ -1,5 +1,6 @@
 """An upgrade beside other processes: killed, joined by a replica, and finishing its later work."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import turnlog
 from tests.support.checks import wait_until_blocked_by
+from tests.support.finishes import stopped
 from tests.support.talk import user
 from tests.upgrade.old import connect, notes, old_database
 from tests.upgrade.project import copy_project
@@ -144,3 +146,29 @@ def test_later_work_is_left_by_a_service_and_reported_by_the_owner(db, dsn, dsn_
     assert migrate.upgrade(dsn_as("turnlog_service")) is False
     migrate.upgrade(dsn, progress=progress)
     assert reported == [(done, tasks) for done in range(1, tasks)] != []
+
+
+@pytest.mark.not_on_citus("adds a foreign key from a local table")
+def test_later_work_keeps_what_a_dba_has_hung_on_the_transcript(db, dsn):
+    db.execute("""
+        ALTER TABLE turnlog.transcript ADD label text;
+        UPDATE turnlog.transcript SET label = 'mine';
+        CREATE TABLE bookmarks AS SELECT task_id, position FROM turnlog.transcript;
+        ALTER TABLE bookmarks ADD FOREIGN KEY (task_id, position)
+            REFERENCES turnlog.transcript ON DELETE CASCADE""")
+    counts = "SELECT count(label), (SELECT count(*) FROM bookmarks) FROM turnlog.transcript"
+    before = db.execute(counts).fetchone()
+    migrate.upgrade(dsn)
+    assert db.execute(counts).fetchone() == before
+    assert db.execute("SELECT count(finish) > 0 FROM turnlog.transcript").fetchone() == (True,)
+
+
+def test_a_turn_that_awaited_approval_of_a_cut_off_call_goes_on(db, dsn):
+    reply = json.dumps(stopped("anthropic", "max_tokens", call="a"))
+    db.execute("SELECT turnlog.submit('cut', %s, 'q')", [json.dumps(user("Refund"))])
+    db.execute("SELECT turnlog.claim('worker', task_id => 'cut')")
+    db.execute("SELECT turnlog.append('cut', %s, 'anthropic', attempt => 2)", [reply])
+    calls = "ARRAY(SELECT call FROM turnlog.open_calls('cut'))"
+    db.execute(f"SELECT turnlog.request_approval('cut', 'q', 2, {calls})")
+    migrate.upgrade(dsn)
+    assert turnlog.Store(db).claim("worker", task_id="cut").turn_id == "q"

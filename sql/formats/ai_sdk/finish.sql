@@ -14,6 +14,7 @@ BEGIN
         WHEN raw IN ('pause_turn', 'compaction') THEN 'paused'
         WHEN reason = 'length' THEN 'length'
         WHEN reason = 'content-filter' THEN 'refusal'
-        WHEN reason = 'error' OR reason = 'other' AND raw IS NULL THEN 'error' END, coalesce(raw, reason));
+        WHEN reason = 'error' OR reason = 'other' AND raw IS NULL THEN 'error'
+        WHEN reason = 'other' THEN turnlog._any_finish_kind(raw) END, coalesce(raw, reason));
 END
 $$;

@@ -1,9 +1,10 @@
--- model_length and error are not OpenAI's words, but those of other hosts of its API.
+-- Only length and content_filter are OpenAI's words. The rest are those of other hosts of its API.
 CREATE FUNCTION turnlog._openai_chat_finish_kind(reason text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN reason IN ('length', 'model_length') THEN 'length'
-            WHEN reason = 'content_filter' THEN 'refusal'
-            WHEN reason = 'error' THEN 'error' END;
+            WHEN reason IN ('content_filter', 'sensitive') THEN 'refusal'
+            WHEN reason IN ('error', 'abort', 'repetition', 'insufficient_system_resource', 'network_error')
+                THEN 'error' END;
 
 -- A refusal has the ordinary finish_reason. What an SDK has gathered of an unfinished stream has a null there.
 CREATE FUNCTION turnlog._openai_chat_finish(payload json) RETURNS turnlog.finish
@@ -18,7 +19,7 @@ BEGIN
     ELSIF json_typeof(stated) = 'null' THEN
         RETURN ROW('error'::text, NULL::text);
     END IF;
-    RETURN ROW(turnlog._openai_chat_finish_kind(stated #>> '{}'), stated #>> '{}');
+    RETURN ROW(nullif(turnlog._any_finish_kind(stated #>> '{}'), 'paused'), stated #>> '{}');
 END
 $$;
 

@@ -45,6 +45,8 @@ DECLARE
 BEGIN
     IF status = 'completed' AND turnlog._openai_responses_breaks_off(payload #> '{output,-1}') THEN
         RETURN ROW('malformed'::text, NULL::text);
+    ELSIF status = 'in_progress' AND payload ->> 'type' IN ('function_call', 'custom_tool_call') THEN
+        RETURN ROW('error'::text, status);
     ELSIF coalesce(status, payload ->> 'error', 'completed') = 'completed'
        AND NOT turnlog._mentions(payload, ARRAY['%"incomplete"%', '%"refusal"%']) THEN
         RETURN NULL;
