@@ -178,8 +178,9 @@ CREATE TYPE turnlog.search_hit AS (
     task_id text, position bigint, snippet text, seq int, turn_id text, role text, title text, created_at timestamptz
 );
 
-CREATE FUNCTION turnlog.search(query text, owner text DEFAULT NULL, max_rows int DEFAULT 50, tenant text DEFAULT NULL)
-RETURNS SETOF turnlog.search_hit
+CREATE FUNCTION turnlog.search(
+    query text, owner text DEFAULT repeat('*', 513), max_rows int DEFAULT 50, tenant text DEFAULT NULL
+) RETURNS SETOF turnlog.search_hit
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     terms turnlog.search_terms := turnlog._terms_of(left(query, 1000));
@@ -188,6 +189,7 @@ BEGIN
     IF max_rows < 0 THEN
         PERFORM turnlog._refuse('invalid_input', 'max_rows must not be below 0');
     END IF;
+    owner := turnlog._owner_filter(owner);
     tenant := turnlog.current_tenant(tenant);
     RETURN QUERY
     SELECT m.task_id::text, m.position, turnlog._snippet(m.content, terms.first), m.seq, m.turn_id::text, m.role,
@@ -200,4 +202,4 @@ END
 $$;
 
 COMMENT ON FUNCTION turnlog.search IS
-    'The messages that an owner can see and that have every word of the query, latest first. NULL: every owner''s.';
+    'The messages that an owner can see and that have every word of the query, latest first. With no owner, all.';

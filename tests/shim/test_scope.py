@@ -3,6 +3,7 @@
 import inspect
 from contextlib import suppress
 
+import psycopg
 import pytest
 
 import turnlog
@@ -72,3 +73,9 @@ def test_no_method_takes_none_for_every_owner_or_task():
     scopes = [(name, parameters(name).get(key)) for name in METHODS for key in ("owner", "task_id")]
     optional = {name: p.default for name, p in scopes if p and p.default is not p.empty}
     assert optional == dict.fromkeys(NARROWED, ALL)
+
+
+@pytest.mark.parametrize("call", ["list_tasks(NULL)", "search('secret', NULL)"])
+def test_sql_refuses_a_missing_owner_too(db, call):
+    with pytest.raises(psycopg.Error, match="owner is NULL"):
+        db.execute(f"SELECT * FROM turnlog.{call}")
