@@ -416,6 +416,14 @@ def test_a_run_that_was_rolled_back_is_forgotten(dsn_as, store):
         assert texts(graph.get_state(T).values) == exchanges(1, 3, 4)
 
 
+def test_a_change_to_what_was_loaded_changes_nothing_held(saver):
+    agent = agent_on(saver)
+    messages = ask(agent, 1)["messages"]
+    call = agent.get_state(T).values["messages"][1]
+    call.tool_calls[0]["args"]["n"] = call.additional_kwargs["n"] = call.extra = call.name = "2"
+    assert agent.get_state(T).values["messages"] == messages
+
+
 def test_a_tenant_loads_only_its_own_threads(store):
     ask(graph_on(TurnlogSaver(store, "acme"), echo), 1)
     assert TurnlogSaver(store).get_tuple(T) is None

@@ -53,14 +53,17 @@ def copier(value: Any) -> Callable[[], Any]:
     kind = type(value)
     if kind is dict or kind is list:
         return _container_copier(value)
-    if hasattr(kind, "__pydantic_fields_set__") and value.__pydantic_private__ is None:
-        return _model_copier(value)
-    if not (is_dataclass(value) and hasattr(value, "__dict__")):
+    is_model = hasattr(kind, "__pydantic_fields_set__") and value.__pydantic_private__ is None
+    if not is_model and not (is_dataclass(value) and hasattr(value, "__dict__")):
         return lambda: deepcopy(value)
-    fields = copier(value.__dict__)
+    fields, extra = copier(value.__dict__), copier(getattr(value, "__pydantic_extra__", None))
 
     def copy() -> Any:
         _set(instance := _new(kind), "__dict__", fields())
+        if is_model:
+            _set(instance, "__pydantic_extra__", extra())
+            _set(instance, "__pydantic_fields_set__", value.__pydantic_fields_set__.copy())
+            _set(instance, "__pydantic_private__", None)
         return instance
 
     return copy
@@ -78,20 +81,6 @@ def _container_copier(value: Any) -> Callable[[], Any]:
         return copied
 
     return copy if nested else shallow
-
-
-def _model_copier(model: Any) -> Callable[[], Any]:
-    kind, given = type(model), model.__pydantic_fields_set__
-    fields, extra = copier(model.__dict__), copier(model.__pydantic_extra__)
-
-    def copy() -> Any:
-        _set(instance := _new(kind), "__dict__", fields())
-        _set(instance, "__pydantic_extra__", extra())
-        _set(instance, "__pydantic_fields_set__", given.copy())
-        _set(instance, "__pydantic_private__", None)
-        return instance
-
-    return copy
 
 
 def approval(event_type: str, call_ids: list[str]) -> list[dict[str, Any]]:
