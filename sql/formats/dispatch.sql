@@ -17,6 +17,8 @@ BEGIN
             ('recognises', 'source json', 'boolean', 'STABLE', 'false'),
             -- What append stores: one response for the chunks of a stream, and nothing of the HTTP exchange.
             ('receive', 'payload json', 'json', 'STABLE', 'payload'),
+            -- The meta of each message of a batch, with what only its neighbours tell.
+            ('metas', 'messages json[], metas json[]', 'json[]', 'STABLE', 'metas'),
             -- The request items inside an SDK's response. NULL if the payload is a request item already.
             ('unwrap', 'payload json', 'text[]', 'STABLE', 'NULL'),
             -- How a reply finished (see finish.sql), and whether the payload is a provider's whole response.

@@ -177,6 +177,7 @@ BEGIN
             metas := turnlog._batch_metas(meta, cardinality(batch));
         END IF;
         IF cardinality(batch) > 1 THEN
+            metas := turnlog._metas(format, batch, metas);
             RETURN turnlog._append_batch(task_id, batch, metas, turnlog._known_format(format), turn_id, event_id,
                 attempt, expected_seq, created_at, turnlog.current_tenant(tenant), seen::json);
         END IF;

@@ -126,6 +126,9 @@ async def test_what_a_tool_adds_is_for_the_model_alone_however_slow_it_was(store
     await TurnlogConversationStore(dsn).save(run)
     assert shown(store) == ["Weather?", "Reply 3"]
     assert "A chart" in str(store.context("t", "anthropic"))
+    for _ in range(2):
+        store.append("imported", run.all_messages_json().decode(), "pydantic_ai", event_id="once")
+    assert [message.content for message in store.messages("imported")] == shown(store)
 
 
 async def test_what_a_user_enqueues_while_a_tool_runs_is_shown(store, dsn):

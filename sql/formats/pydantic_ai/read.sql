@@ -156,3 +156,24 @@ BEGIN
                        ELSE turnlog._pydantic_ai_read_response(sources) END;
 END
 $$;
+
+-- A user's prompt is in a run's first request, or in one by itself. So any that comes with results later is a tool's.
+CREATE FUNCTION turnlog._pydantic_ai_metas(messages json[], metas json[]) RETURNS json[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    request json;
+BEGIN
+    FOR n IN 2..cardinality(messages) LOOP
+        CONTINUE WHEN NOT turnlog._mentions(messages[n], '{%user-prompt%}') OR metas[n] IS NOT NULL;
+        request := turnlog._readable(messages[n]);
+        IF request ->> 'run_id' = turnlog._readable(messages[n - 1]) ->> 'run_id' AND (
+            SELECT '{result, text}' <@ array_agg(kind) OR '{result, media}' <@ array_agg(kind)
+            FROM unnest(turnlog._pydantic_ai_read(request))
+        ) THEN
+            metas := coalesce(metas, array_fill(NULL::json, ARRAY[cardinality(messages)]));
+            metas[n] := '{"audience":"model"}';
+        END IF;
+    END LOOP;
+    RETURN metas;
+END
+$$;
