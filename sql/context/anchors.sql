@@ -2,6 +2,7 @@
 --
 -- A mark is a step with which the conversation's stored bytes pass a round number, which takes no payload to find out.
 -- It is an anchor, and so is each step after it with which the estimate since that mark passes another spacing.
+-- So is a step whose reply reported more than was estimated, since new rates take effect only at an anchor.
 --
 --   mark ... anchor ... anchor ... anchor .. mark ... anchor ... last step
 
@@ -32,7 +33,8 @@ END
 $$;
 
 -- Moves a plan on to the last anchor before the next mark. f has the first rates, whatever has been reported.
-CREATE FUNCTION turnlog._next_anchor(f turnlog.frame, plan turnlog.plan) RETURNS turnlog.plan
+CREATE FUNCTION turnlog._next_anchor(f turnlog.frame, plan turnlog.plan, excess_step bigint DEFAULT NULL)
+RETURNS turnlog.plan
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := f.task_id;
@@ -40,7 +42,8 @@ DECLARE
     bytes_per_token real := f.bytes_per_token;
     latest bigint[]; -- {step, weight, bytes}
 BEGIN
-    SELECT max(ARRAY[step, running, bytes]) FILTER (WHERE running / plan.spacing > (running - weight) / plan.spacing)
+    SELECT max(ARRAY[step, running, bytes]) FILTER (
+        WHERE running / plan.spacing > (running - weight) / plan.spacing OR step = excess_step)
     INTO latest
     FROM (SELECT m.step, m.weight, (plan.weight + sum(m.weight) OVER (ORDER BY m.step))::bigint AS running,
                  (plan.bytes + sum(m.bytes) OVER (ORDER BY m.step))::bigint AS bytes

@@ -125,8 +125,8 @@ RETURNS turnlog.plan
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- What the later steps can take before the next anchor. That is by the first rates, and the model's may be higher.
-    reserve bigint := (plan.spacing - plan.weight % plan.spacing) * greatest(
-        1, greatest((f.rates).words, (f.rates).digits, (f.rates).wide) / (turnlog._first_rates()).words);
+    reserve bigint := (plan.spacing - plan.weight % plan.spacing) * greatest(1, greatest(
+        (f.rates).words, (f.rates).digits, (f.rates).wide, (f.rates).rare) / (turnlog._first_rates()).words);
     turn turnlog.turns := turnlog._turn_at(f.task_id, turnlog._turn_of(plan.anchor));
     question bigint := turnlog._position_of(turn.turn_no, turn.seq);
     staying int8multirange := turnlog._question_steps(question)
@@ -184,11 +184,18 @@ CREATE FUNCTION turnlog._current_plan(
 DECLARE
     mark record := turnlog._next_mark(f, f.plan);
     model text := CASE WHEN f.rates IS NOT NULL THEN turnlog._reporting_model(f) END;
+    excess_step bigint;
 BEGIN
     last_step := mark.last_step;
     plan := turnlog._next_anchor(f, mark.plan);
+    IF model IS NOT NULL THEN
+        excess_step := turnlog._last_excess(f, plan);
+        plan := CASE WHEN excess_step IS NULL THEN plan ELSE turnlog._next_anchor(f, plan, excess_step) END;
+        plan.heard := f.seq;
+    END IF;
     IF plan.anchor = (f.plan).anchor AND model IS NOT DISTINCT FROM plan.model THEN
         f.rates := plan.rates;
+        f.plan := plan;
         RETURN;
     ELSIF model IS NOT NULL THEN
         f.rates := turnlog._fitted_rates(turnlog._lessons(f, plan.anchor, model));

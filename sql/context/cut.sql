@@ -41,6 +41,7 @@ CREATE TYPE turnlog.plan AS (
     anchor     bigint, -- the step at which the cut was made
     bytes      bigint, -- stored, from turn 1 through the anchor,
     weight     bigint, -- and the size since the last mark. These decide where the next anchor is
+    heard      int,    -- no reply after the anchor and up to this event reported more than was estimated
     model      text,   -- whose reports gave the rates
     rates      turnlog.rates,
     whole      turnlog.measure, -- the context through the anchor, with no cut; any size above the budget if it is more

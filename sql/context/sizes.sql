@@ -15,7 +15,8 @@ BEGIN
         END IF;
         mix := turnlog._mix_of(items);
     END IF;
-    RETURN ROW(step, ceil(bytes_per_token * turnlog._tokens_at(mix, coalesce(rates, '(1,1,1,1,1)')))::bigint, mix);
+    RETURN ROW(step, ceil(bytes_per_token * turnlog._tokens_at(mix, coalesce(rates, '(1,1,1,1,1,1)')))::bigint,
+               mix);
 END
 $$;
 
@@ -104,8 +105,8 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (SELECT ROW(first, coalesce(sum(s.size), 0), ROW(
                        coalesce(sum((s.mix).words), 0), coalesce(sum((s.mix).digits), 0),
-                       coalesce(sum((s.mix).wide), 0), coalesce(sum((s.mix).opaque), 0),
-                       coalesce(sum((s.mix).markup), 0)))::turnlog.measure
+                       coalesce(sum((s.mix).wide), 0), coalesce(sum((s.mix).rare), 0),
+                       coalesce(sum((s.mix).opaque), 0), coalesce(sum((s.mix).markup), 0)))::turnlog.measure
             FROM unnest(sizes) s WHERE s.step >= first AND (s.step >= past_last) IS NOT TRUE);
 END
 $$;

@@ -5,32 +5,37 @@
 CREATE TYPE turnlog.mix AS (
     words  bigint, -- Latin letters, punctuation and spaces
     digits bigint, -- numbers and ids
-    wide   bigint, -- all other scripts
+    wide   bigint, -- most other scripts
+    rare   bigint, -- emoji, and the scripts from U+1000 to U+1FFF, which a tokenizer may spell byte by byte
     opaque bigint, -- images, files and encrypted reasoning
     markup bigint  -- the keys and brackets of JSON, for which each model has a template of its own
 );
 
 -- What one estimated token of each kind counts as.
-CREATE TYPE turnlog.rates AS (words real, digits real, wide real, opaque real, markup real);
+CREATE TYPE turnlog.rates AS (words real, digits real, wide real, rare real, opaque real, markup real);
 
 CREATE FUNCTION turnlog._plus(one turnlog.mix, other turnlog.mix) RETURNS turnlog.mix
 LANGUAGE sql IMMUTABLE
 RETURN ROW((one).words + (other).words, (one).digits + (other).digits, (one).wide + (other).wide,
-           (one).opaque + (other).opaque, (one).markup + (other).markup)::turnlog.mix;
+           (one).rare + (other).rare, (one).opaque + (other).opaque, (one).markup + (other).markup)::turnlog.mix;
 
 CREATE FUNCTION turnlog._tokens_at(mix turnlog.mix, rates turnlog.rates) RETURNS double precision
 LANGUAGE sql IMMUTABLE
 RETURN (mix).words * (rates).words + (mix).digits * (rates).digits + (mix).wide * (rates).wide
-     + (mix).opaque * (rates).opaque + (mix).markup * (rates).markup;
+     + (mix).rare * (rates).rare + (mix).opaque * (rates).opaque + (mix).markup * (rates).markup;
 
 -- JSON text with each escape as one character of its kind, so that the quotes that are left are markup.
 CREATE FUNCTION turnlog._unescaped(source text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     source := replace(replace(replace(source, '\\', '/'), '\"', '#'), '\n', '.');
-    IF strpos(source, '\u') > 0 THEN
+    IF strpos(source, '\u0') > 0 THEN
         source := regexp_replace(source COLLATE "C", '\\u00[0-7][0-9a-fA-F]', '<', 'g');
         source := regexp_replace(source COLLATE "C", '\\u0[0-7][0-9a-fA-F]{2}', U&'\0434', 'g');
+    END IF;
+    IF strpos(source, '\u') > 0 THEN
+        source := regexp_replace(source COLLATE "C", '\\u[dD][89abAB]..\\u[dD]...', U&'\+01F600', 'g');
+        source := regexp_replace(source COLLATE "C", '\\u1[0-9a-fA-F]{3}', U&'\1200', 'g');
         source := regexp_replace(source COLLATE "C", '\\u[0-9a-fA-F]{4}', U&'\4E2D', 'g');
     END IF;
     RETURN source;
@@ -52,7 +57,7 @@ BEGIN
 END
 $$;
 
--- The top four bits of a byte tell its class in UTF-8, so bit strings classify a whole sample at once, with no loop
+-- The bits of a byte tell its class in UTF-8, so bit strings classify a whole sample at once, with no loop
 -- or pattern. Each string below has the top bit of a byte set if that byte is of the class.
 CREATE FUNCTION turnlog._mix_of_text(words text) RETURNS turnlog.mix
 LANGUAGE plpgsql STABLE AS $$
@@ -62,21 +67,47 @@ DECLARE
     scale double precision := length(bytes) / greatest(length(sample), 1)::double precision;
     bits varbit := ('x' || encode(sample, 'hex'))::varbit;
     tops varbit := substring(('x' || repeat('80', 2048))::bit(16384) FOR length(bits));
-    letters varbit := tops & ~bits & (bits << 1);  -- 0x40 to 0x7F
-    capitals varbit := letters & ~(bits << 2);     -- 0x40 to 0x5F
-    others varbit := tops & ~bits & ~letters;      -- below 0x40
-    digits varbit := others & (bits << 3);         -- 0x30 to 0x3F
-    marks varbit := others & ~digits & ((bits << 4) | (bits << 5) | (bits << 6) | (bits << 7)); -- 0x21 to 0x2F
+    bit_2 varbit := bits << 2;
+    bit_4 varbit := bits << 4;
+    bit_5 varbit := bits << 5;
+    bit_6 varbit := bits << 6;
+    bit_7 varbit := bits << 7;
+    beyond_ascii varbit := tops & bits;
+    letters varbit := (tops # beyond_ascii) & (bits << 1);  -- 0x40 to 0x7F
+    small varbit := letters & bit_2;                        -- 0x60 to 0x7F
+    capitals varbit := letters # small;
+    others varbit := tops # beyond_ascii # letters;         -- below 0x40
+    digits varbit := others & (bits << 3);                  -- 0x30 to 0x3F
+    marks varbit := (others # digits) & (bit_4 | bit_5 | bit_6 | bit_7); -- 0x21 to 0x2F
+    -- Not those that end in 01 (a, e, i, m, q, u, y), nor in 1111 (o and the underscore).
+    consonants varbit := letters & ~(bit_7 & (~bit_6 | (bit_4 & bit_5)));
+    pairs varbit := consonants & (consonants << 8) & ~(small # (small << 8)); -- two of one case
+    changes varbit := (bits # (bits << 8)) | (bits # (bits << 16)); -- none within a run of one letter, such as xxx
+    triples varbit := pairs & (pairs << 8) & ((changes << 4) | (changes << 5) | (changes << 6) | (changes << 7));
+    wide double precision := 0;
+    rare double precision := 0;
+    long varbit; -- the first of three or four bytes
+    of_four int;
+    of_three int; -- those that begin with 0xE1
 BEGIN
+    IF bit_count(beyond_ascii) > 0 THEN
+        long := beyond_ascii & (bits << 1) & bit_2;
+        of_four := bit_count(long & (bits << 3));
+        of_three := bit_count(long & bit_7 & ~((bits << 3) | bit_4 | bit_5 | bit_6));
+        rare := 4 * of_four + 3.15 * of_three;
+        -- The bytes of a character after its first.
+        wide := 0.95 * greatest(bit_count(beyond_ascii & ~(bits << 1)) - 3 * of_four - 2 * of_three, 0);
+    END IF;
     RETURN ROW(
-        ceil(scale * (0.8 * bit_count(letters & ~(letters >> 8)) + 0.04 * bit_count(letters) -- a word, and its length
-                      + 0.21 * bit_count(capitals) + 0.65 * bit_count(marks)
+        ceil(scale * (0.7 * bit_count(letters & ~(letters >> 8)) + 0.04 * bit_count(letters) -- a word, and its length
+                      -- Three consonants in a row are scarce in words that a tokenizer knows, and common in random ones.
+                      + 2.8 * bit_count(triples) - 1.2 * bit_count(triples & (triples << 8))
+                      + 0.18 * bit_count(capitals) + 0.65 * bit_count(marks)
                       + 0.14 * bit_count(others # digits # marks))),
         -- A token ends where digits begin or end. A capital within a word is the sign of an id.
         scale * (1.02 * bit_count(digits) + 0.2 * bit_count(digits # (digits << 8))
-                 + 2.1 * bit_count((letters # capitals) & (capitals << 8))),
-        scale * 0.95 * bit_count(tops & bits & ~(bits << 1)), -- the bytes of a character after its first
-        0, 0)::turnlog.mix;
+                 + 1.7 * bit_count(small & (capitals << 8))),
+        scale * wide, scale * rare, 0, 0)::turnlog.mix;
 END
 $$;
 
@@ -100,8 +131,8 @@ BEGIN
     mix := turnlog._mix_of_text(rest);
     -- For each quote, a message's keys and brackets have added about this much to the other kinds.
     quotes := octet_length(rest) - octet_length(replace(rest, '"', ''));
-    RETURN ROW(greatest(mix.words - 1.6 * quotes, 0), greatest(mix.digits - 0.5 * quotes, 0), mix.wide, opaque,
-               2 * quotes)::turnlog.mix;
+    RETURN ROW(greatest(mix.words - 1.6 * quotes, 0), greatest(mix.digits - 0.5 * quotes, 0), mix.wide, mix.rare,
+               opaque, 2 * quotes)::turnlog.mix;
 END
 $$;
 
@@ -120,18 +151,18 @@ RETURN CASE WHEN (m).text IS NOT NULL THEN 0 WHEN (m).type = 'image' THEN 1600 E
 CREATE FUNCTION turnlog._bulk_of(parts turnlog.part[]) RETURNS turnlog.bulk
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    envelope CONSTANT int := 24; -- tokens around a part
-    bulk turnlog.bulk := ROW(ROW(0, 0, 0, 0, 0), 0, 0, 0);
+    envelope CONSTANT turnlog.mix := ROW(0, 0, 0, 0, 0, 24); -- tokens around a part
+    bulk turnlog.bulk := ROW(ROW(0, 0, 0, 0, 0, 0), 0, 0, 0);
     part turnlog.part;
     m turnlog.media;
 BEGIN
     FOREACH part IN ARRAY parts LOOP
         CONTINUE WHEN part.kind = 'void';
-        bulk.mix := turnlog._plus(turnlog._plus(bulk.mix, ROW(0, 0, 0, 0, envelope)::turnlog.mix), turnlog._mix_of(
+        bulk.mix := turnlog._plus(turnlog._plus(bulk.mix, envelope), turnlog._mix_of(
             coalesce(CASE WHEN part.media IS NULL THEN part.raw::text END, concat(part.text, part.output, part.id))));
         FOREACH m IN ARRAY coalesce(part.media, '{}') LOOP
             bulk.mix := turnlog._plus(turnlog._plus(bulk.mix, turnlog._mix_of_text(coalesce(m.text, ''))),
-                                      ROW(0, 0, 0, turnlog._media_tokens(m), 0)::turnlog.mix);
+                                      ROW(0, 0, 0, 0, turnlog._media_tokens(m), 0)::turnlog.mix);
             bulk.images := bulk.images + (m.type = 'image')::int;
             bulk.documents := bulk.documents + (m.type = 'file')::int;
             bulk.bytes := bulk.bytes + coalesce(octet_length(coalesce(m.url, m.text)), 0);

@@ -119,7 +119,7 @@ def test_a_reply_that_took_over_a_stream_is_summarised_only_while_its_step_is(st
     work(store, format, "a", **fence)
     store.append("t", [thought, assistant("So far") | {"id": "msg_1"}], format, **fence)
     summarise(store)
-    assert [message.summarised for message in store.messages("t")] == [False, True]
+    assert [message.summarised for message in store.messages("t")] == [True, True]
     work(store, format, "b", **fence)
     assert ("assistant", "So far") in said(store.context("t"))
     assert [message.summarised for message in store.messages("t")] == [False, False]

@@ -4,6 +4,7 @@ import argparse
 import base64
 import inspect
 import json
+import string
 import uuid
 from pydoc_data.topics import topics
 
@@ -29,6 +30,7 @@ RUSSIAN = [
     "Музей закрыт по вторникам.",
     "На совещании решили перенести выпуск на следующий месяц.",
 ]
+AMHARIC = ["ሰላም", "ትዕዛዜ", "አልደረሰም", "እባክዎ", "ገንዘቤን", "ይመልሱ"]
 
 
 def _excerpt(text):
@@ -54,6 +56,13 @@ def _record(choose):
     return json.dumps({"id": id, "status": choose.choice(["paid", "open"]), "items": 3})
 
 
+def _code(alphabet, length):
+    return lambda choose: "".join(choose.choices(alphabet, k=length))
+
+
+syllables = _lines(lambda c: "".join(c.choice("jkvxz") + c.choice("aiuy") for _ in range(3)), " ")
+"""Text whose price the estimate does not know."""
+
 KINDS = {
     "prose": _excerpt(PROSE),
     "code": _excerpt(CODE),
@@ -63,4 +72,8 @@ KINDS = {
     "ids": _lines(_record, ", "),
     "csv": _lines(lambda c: ",".join(f"{c.uniform(0, 9999):.2f}" for _ in range(6)), "\n"),
     "base64": lambda choose, size: base64.b64encode(choose.randbytes(size * 3 // 4)).decode(),
+    "letters": _lines(_code(string.ascii_lowercase, 9), " "),
+    "slugs": _lines(_code(string.ascii_lowercase + string.digits, 24), "\n"),
+    "emoji": lambda choose, size: _code([*map(chr, range(0x1F600, 0x1F640))], size // 4)(choose),
+    "amharic": lambda choose, size: _lines(lambda c: c.choice(AMHARIC), " ")(choose, size // 3),
 }
