@@ -10,7 +10,7 @@ TO turnlog_ui, turnlog_service, turnlog_admin;
 GRANT EXECUTE ON FUNCTION
     turnlog.changes, turnlog.list_messages, turnlog.list_tasks, turnlog.list_tool_calls, turnlog.require_revision,
     turnlog.versions, turnlog.search, turnlog.subtasks,
-    turnlog.feed,
+    turnlog.feed, turnlog.all_owners,
     -- A view calls these with its reader's rights. None reads a table.
     turnlog.current_tenant, turnlog._call_handle, turnlog._is_withdrawn,
     turnlog._is_visible, turnlog._is_said, turnlog._join_deltas

@@ -179,7 +179,7 @@ CREATE TYPE turnlog.search_hit AS (
 );
 
 CREATE FUNCTION turnlog.search(
-    query text, owner text DEFAULT repeat('*', 513), max_rows int DEFAULT 50, tenant text DEFAULT NULL
+    query text, owner text DEFAULT turnlog.all_owners(), max_rows int DEFAULT 50, tenant text DEFAULT NULL
 ) RETURNS SETOF turnlog.search_hit
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

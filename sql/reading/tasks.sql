@@ -106,20 +106,8 @@ BEGIN
 END
 $$;
 
--- An owner argument as a filter, in which NULL is none. Its default is longer than any owner's id, so that leaving it
--- out can be told from the NULL of a missing user id.
-CREATE FUNCTION turnlog._owner_filter(owner text) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF owner IS NULL THEN
-        PERFORM turnlog._refuse('invalid_input', 'owner is NULL: leave it out to get every owner''s');
-    END IF;
-    RETURN nullif(owner, repeat('*', 513));
-END
-$$;
-
 CREATE FUNCTION turnlog.list_tasks(
-    owner text DEFAULT repeat('*', 513), before_at timestamptz DEFAULT NULL, before_task text DEFAULT NULL,
+    owner text DEFAULT turnlog.all_owners(), before_at timestamptz DEFAULT NULL, before_task text DEFAULT NULL,
     max_rows int DEFAULT NULL, tenant text DEFAULT NULL, details json DEFAULT NULL
 ) RETURNS SETOF turnlog._every_task
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -79,3 +79,5 @@ def test_no_method_takes_none_for_every_owner_or_task():
 def test_sql_refuses_a_missing_owner_too(db, call):
     with pytest.raises(psycopg.Error, match="owner is NULL"):
         db.execute(f"SELECT * FROM turnlog.{call}")
+    of_all = call.replace("NULL", "turnlog.all_owners()")
+    assert set(db.execute(f"SELECT task_id FROM turnlog.{of_all}")) == {("ann",), ("bob",)}
