@@ -128,6 +128,8 @@ def test_show_explains_the_past_and_a_replys_request(store, dsn):
     assert "[later] It was said after this point." in past
     seen = show("show", "trip", "--seen-by", seq).stdout
     assert "2 earlier messages" in seen and "[window] It is before the window." in seen
+    assert "by the way" in show("show", "trip", "--seen-by", seq, "--full").stdout
+    assert "--seen-by" in show("show", "trip").stdout and "whole context" not in seen
     assert "last_turns 2" in seen and "reconstruction" not in seen
     assert "reconstruction" in show("show", "trip", "--seen-by", 6).stdout
     assert "[reply]" in seen and "by the way" not in seen

@@ -94,8 +94,10 @@ def test_a_lapsed_lease_shows_without_an_event_and_a_failure_has_its_detail(page
     expect(page.locator(".user-side .tag")).to_have_text(["lease lapsed"] * 2)
     expect(page.locator(".turn")).to_contain_text("Its worker has gone silent")
     attempt = store.claim("another", 600).attempt
-    store.fail("t", "q", attempt, step="model", reason="overloaded", detail={"status": 529})
-    expect(page.locator(".failure")).to_contain_text(["model", "overloaded", '"status": 529'])
+    store.fail("t", "q", attempt, step="handler", reason="overloaded", detail={"status": 529})
+    expect(page.locator(".failure")).to_contain_text(["handler", "overloaded", '"status": 529'])
+    expect(page.get_by_text("in the worker's log")).to_be_visible()
+    expect(page.get_by_text("This is the whole context")).to_be_visible()
 
 
 def test_the_waiting_states_are_named_and_the_list_has_a_filter(page, visit, store):

@@ -8,7 +8,7 @@ FORMAT = click.Choice(FORMATS)
 POSITIVE = click.IntRange(1, 2**31 - 1)
 
 context_format = click.option(
-    "--format", type=FORMAT, help="The model's format. Default: that of the last message."
+    "--format", type=FORMAT, help="The model's format. Default: that of the last reply."
 )
 last_turns = click.option("--last-turns", type=POSITIVE, metavar="N", help="Only the last N turns.")
 max_bytes = click.option(

@@ -8,7 +8,7 @@ from turnlog import Store
 from turnlog._tools.cli import database, options
 from turnlog._tools.cli.tasks import require_own
 from turnlog._tools.cli.views import print_facts, print_views
-from turnlog._tools.comparison import View, compare, hidden_version
+from turnlog._tools.comparison import WHOLE, View, compare, hidden_version
 
 
 @click.command()
@@ -27,7 +27,7 @@ from turnlog._tools.comparison import View, compare, hidden_version
     metavar="SEQ",
     help="The request that the reply at SEQ was made from.",
 )
-@click.option("--full", is_flag=True, help="Do not clip long instructions and tool payloads.")
+@click.option("--full", is_flag=True, help="Clip nothing, and list what is before a window.")
 def show(task: str, full: bool, **chosen: Any) -> None:
     """Put what the user sees beside what the model gets, and explain each difference."""
     view = View(**chosen)
@@ -41,3 +41,6 @@ def show(task: str, full: bool, **chosen: Any) -> None:
     if facts:
         print_facts(facts)
     print_views(rows, full=full)
+    replies = [row.seq for row in rows if row.is_reply]
+    if view.is_whole and replies:
+        print(f"{WHOLE}\n--seen-by {replies[-1]} shows the request behind the last one.")

@@ -59,7 +59,7 @@ def _model_lines(row: Row, full: bool) -> _Lines:
 def _cells(rows: list[Row], full: bool) -> Iterator[tuple[_Lines, _Lines]]:
     """What lies before the window is only counted: a window is how one asks for less."""
     unfolded = (step for row in rows for step in row.steps or [row])
-    for outside, group in groupby(unfolded, lambda row: row.reason == "window"):
+    for outside, group in groupby(unfolded, lambda row: row.reason == "window" and not full):
         run = list(group)
         if outside:
             count = counted(sum(row.message is not None for row in run), "earlier message")

@@ -7,6 +7,7 @@ RECONSTRUCTION = (
     "This is a reconstruction: the reply was stored without `seen`, so this is the whole context "
     "at its last input. The model may have been sent something else."
 )
+WHOLE = "This is the whole context. A reply may have been made under a window or a budget."
 _BROKEN_BY = {
     "format": "the format changed",
     "configuration": "the instructions or tools changed",

@@ -29,6 +29,11 @@ class View:
     at_seq: int | None = None
     seen_by: int | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has no window or budget, whatever the replies were made under."""
+        return not (self.last_turns or self.max_bytes or self.max_tokens or self.seen_by)
+
     def context(self, store: Store, task_id: str) -> Context:
         arguments = asdict(self)
         if (seq := arguments.pop("seen_by")) is not None:

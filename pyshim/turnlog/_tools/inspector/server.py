@@ -16,7 +16,7 @@ from werkzeug.exceptions import Forbidden, HTTPException
 
 from turnlog import InvalidInput, NotFound, TaskErased, TurnlogError
 from turnlog._tools.cli.terminal import counted, inert
-from turnlog._tools.comparison import RECONSTRUCTION, as_json, how_made, what_was_shared
+from turnlog._tools.comparison import RECONSTRUCTION, WHOLE, as_json, how_made, what_was_shared
 from turnlog._tools.inspector import conversation, overviews, reading, text
 
 _HOST = "127.0.0.1"
@@ -84,7 +84,7 @@ def _application(database: reading.Database, token: str, port: int) -> Flask:
     app.jinja_env.filters.update(counted=counted, as_json=as_json, number="{:,}".format)
     app.jinja_env.filters.update(indented=text.indented, split_at_terms=text.split_at_terms)
     app.jinja_env.filters.update(how_made=how_made, what_was_shared=what_was_shared)
-    app.jinja_env.globals.update(tenant=database.tenant, RECONSTRUCTION=RECONSTRUCTION)
+    app.jinja_env.globals.update(tenant=database.tenant, RECONSTRUCTION=RECONSTRUCTION, WHOLE=WHOLE)
     app.jinja_env.globals.update(PICTURES=conversation.PICTURES)
     # A browser shares cookies among the ports of a host.
     app.before_request(lambda: _admit(token, f"turnlog_{port}"))
