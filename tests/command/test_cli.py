@@ -166,8 +166,10 @@ def test_show_puts_each_message_beside_itself(format, cli, store):
     rows = table(cli("show", "t", "--format", format).stdout)
     assert [left for left, right in rows if left == right] == ["old", "yes", "new", "yes"]
     assert "100 more" in " ".join(right for _, right in rows)
-    window = cli("show", "t", "--format", format, "--last-turns", 1, "--full").stdout
-    assert "old" not in window and "more" not in window
+    window = cli("show", "t", "--format", format, "--last-turns", 1).stdout
+    assert "old" not in window and "2 earlier messages" in window
+    full = cli("show", "t", "--format", format, "--last-turns", 1, "--full").stdout
+    assert "old" in full and "more" not in full
 
 
 def test_stored_text_never_acts_on_a_terminal(dsn, store):

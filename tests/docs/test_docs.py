@@ -127,7 +127,7 @@ def test_the_sql_reference_has_each_functions_arguments(db):
     documented = signatures("docs/sql.md")
     documented["search_keys"].remove("tenant")
     query = """
-        SELECT proname, array_remove(proargnames[:pronargs], 'tenant') FROM pg_proc
+        SELECT proname, array_remove(coalesce(proargnames[:pronargs], '{}'), 'tenant') FROM pg_proc
         WHERE pronamespace = 'turnlog'::regnamespace AND obj_description(oid, 'pg_proc') IS NOT NULL
     """
     assert documented == dict(db.execute(query).fetchall())
