@@ -128,7 +128,8 @@ def _open(dsn: str, autocommit: bool = False) -> later.Connection:
 
 
 def _log_warning(notice: psycopg.errors.Diagnostic) -> None:
-    if notice.severity_nonlocalized == "WARNING":
+    # Citus warns with 0A000 of each function on a table that `distribute` has yet to reach.
+    if notice.severity_nonlocalized == "WARNING" and notice.sqlstate != "0A000":
         later.log.warning("%s. %s", notice.message_primary, notice.message_hint or "")
 
 

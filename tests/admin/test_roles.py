@@ -25,7 +25,7 @@ READS = dict(
 
 UI_CALLS = {
     *("changes", "feed", "list_messages", "list_tasks", "list_tool_calls"),
-    *("current_tenant", "require_revision"),
+    *("current_tenant", "require_revision", "all_owners"),
     *("versions", "search", "subtasks"),
 }
 SERVICE_CALLS = UI_CALLS | {

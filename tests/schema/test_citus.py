@@ -100,6 +100,13 @@ def test_conversations_older_than_citus_survive_two_runs_and_leave_no_copy_behin
 
 
 @needs_citus
+def test_an_install_before_distribute_warns_of_nothing(cluster, caplog):
+    with cluster.database() as name:
+        runner(cluster.dsn(name, OWNER))("migrate")
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+@needs_citus
 def test_a_database_that_has_citus_but_is_not_distributed_is_upgraded_as_it_is(cluster):
     with (
         old_database(cluster, "0002", distributed=False) as name,
