@@ -15,6 +15,7 @@ BEGIN
     WHILE NOT finished LOOP
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        SET LOCAL citus.propagate_set_commands = local; -- on Citus the wait is a worker's
         SET LOCAL lock_timeout = '500ms';
         BEGIN
             finished := turnlog.finish_upgrade(1);

@@ -17,6 +17,7 @@ from turnlog import AsyncStore, Store
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.not_on_citus("2,000 first reads at once outlast the wait for a connection")
 async def test_2000_cancelled_followers_all_stop_and_return_their_connections(dsn):
     async def follow():
         async for _ in store.follow("t", poll=0):

@@ -23,6 +23,7 @@ SETTINGS = {"fsync": "off", "full_page_writes": "off", "max_connections": 200, "
 
 CITUS_DSN = os.environ.get("TURNLOG_TEST_CITUS")
 CITUS_SETTINGS = {"enable_unsafe_triggers": "on", "shard_count": 4}
+TAKE_TURNS = "SELECT pg_advisory_lock(hashtext('turnlog tests'))"
 # Changes with any DDL, after which a database is not used again.
 CATALOG_VERSION = """
 SELECT (SELECT sum(xmin::text::bigint) FROM (
@@ -124,7 +125,7 @@ class CitusCluster(Cluster):
         wanted = {OWNER: "LOGIN CREATEROLE"} | dict.fromkeys(ROLES, "NOLOGIN")
         wanted |= {login_for(role): f"LOGIN IN ROLE {role}" for role in ROLES}
         with self.connect(None) as connection:
-            connection.execute("SELECT pg_advisory_lock(hashtext('turnlog tests'))")
+            connection.execute(TAKE_TURNS)
             for name, options in wanted.items():
                 if not connection.execute("SELECT to_regrole(%s)", [name]).fetchone()[0]:
                     connection.execute(f"CREATE ROLE {name} {options}")
@@ -145,7 +146,9 @@ class CitusCluster(Cluster):
                 node.execute(f"ALTER DATABASE {{}} SET citus.{setting} = '{value}'", name)
             with psycopg.connect(node.dsn(name), autocommit=True) as connection:
                 connection.execute("CREATE EXTENSION citus")
-        with self.connect(name) as connection:
+        # Adding a node rewrites its roles, which all databases share, so runs take turns.
+        with self.connect(None) as keeper, self.connect(name) as connection:
+            keeper.execute(TAKE_TURNS)
             connection.execute(
                 "SELECT citus_set_coordinator_host(%s, %s::int)", [self.host, self.port]
             )

@@ -61,8 +61,9 @@ def _next_task(db: Connection) -> bool:
     while time.monotonic() < deadline:
         with suppress(errors.LockNotAvailable, errors.DeadlockDetected), db.transaction():
             db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            db.execute("SET LOCAL lock_timeout = '500ms'")
             db.execute("SET LOCAL synchronous_commit = off")  # a lost step is done again
+            db.execute("SET LOCAL citus.propagate_set_commands = local")  # the wait is a worker's
+            db.execute("SET LOCAL lock_timeout = '500ms'")
             return db.execute("SELECT turnlog.finish_upgrade(1)").fetchone() == (True,)
     log.warning(
         "The schema is ready for use, but another transaction keeps a task locked: "
