@@ -101,7 +101,7 @@ async def task_list(lab):
             middles[store] = store.tasks(max_rows=count // 2)[-1]
         rows = [
             [f"{whose} {which} page", *await _page(lab, befores, owner)]
-            for whose, owner in (("an owner's", "ann"), ("a tenant's", None))
+            for whose, owner in (("an owner's", "ann"), ("a tenant's", turnlog.ALL))
             for which, befores in (("first", dict.fromkeys(middles)), ("middle", middles))
         ]
     header = ["ms", *(f"among {count:,}" for count in counts)]

@@ -48,7 +48,8 @@ async def _append(site, turn):
 async def _claim(site, turn, own):
     """Submits as much as it takes, so the queue keeps its length."""
     site.store.submit(site.task if own else turn.call_id + site.task, user(turn.question))
-    elapsed, claim = await timed(site.store.claim, "worker", task_id=site.task if own else None)
+    task = site.task if own else turnlog.ALL
+    elapsed, claim = await timed(site.store.claim, "worker", task_id=task)
     site.store.complete(claim.task_id, claim.turn_id, claim.attempt)
     return elapsed
 
