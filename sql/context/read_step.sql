@@ -107,7 +107,7 @@ BEGIN
             part.message := item_no;
             IF sendable AND n = 1 AND (e.format = f.format OR NOT turnlog._is_blank(part.text)) THEN
                 part.original := turnlog._as_sent(
-                    turnlog._without_lone_surrogates(item::text), e.plain, e.role, e.format, f.format);
+                    turnlog._without_lone_surrogates(item::text), e.plain, part.role, e.format, f.format);
                 part.siblings := cardinality(read);
             END IF;
             parts := parts || part;

@@ -35,10 +35,11 @@ def test_a_message_that_is_written_for_responses_has_its_type(store, format):
     store.configure("t", "Be brief.")
     store.append("t", [user([text_block(format, "q")], format), response(format, "a")], format)
     store.append("t", ' \n{"content": "plain", "role": "assistant"}', format)
+    store.append("t", assistant("Unshown"), format, meta={"audience": "model"})
     store.delta("t", "Stream")
     store.fail("t")
     context = store.context("t", "openai_responses")
-    assert [item["type"] for item in context["input"]] == ["message"] * 6
+    assert [item["type"] for item in context["input"]] == ["message"] * 7
     assert store.context("t", "openai_responses", max_bytes=10_000) == context
 
 
