@@ -114,9 +114,10 @@ def test_a_message_during_a_tool_steers_the_next_step(chat, start, store):
     chat.send("Wait")
     chat.shows("assistant", "You said: Wait")
     chat.calls_are("done")
-    assert story(store.context(chat.id))[2:4] == [
+    assert story(store.context(chat.id))[-3:] == [
         ("result", "look_up_7", "Order 7 can be refunded."),
         ("user", "Wait"),
+        ("assistant", "You said: Wait"),
     ]
 
 

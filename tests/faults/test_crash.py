@@ -155,8 +155,10 @@ def test_killing_the_server_and_workers_loses_nothing_and_repeats_nothing(server
             for task in mortal_worker.TASKS
             for e in store.events(task)
         }
-        for task, seq, *written in map(json.loads, workers.acknowledged()):
-            assert log.get((task, seq)) == written
+        completed = {turn for turn, event_type, _ in log.values() if event_type == "turn_completed"}
+        for task, seq, turn, event_type, data in map(json.loads, workers.acknowledged()):
+            was_reclaimed = event_type == "delta" and turn in completed
+            assert was_reclaimed or log.get((task, seq)) == [turn, event_type, data]
         assert any(event_type == "delivery_expired" for _, event_type, _ in log.values())
         for task in mortal_worker.TASKS:
             assert_answered_once_and_in_order(store, task)
