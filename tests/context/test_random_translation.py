@@ -33,12 +33,22 @@ def growing_conversations(store, formats):
             yield task
 
 
+def open_streams(store, task):
+    """The first delta of each reply that is streaming. A turn's ending may reclaim it."""
+    return {message.seq for message in store.messages(task) if message.status == "streaming"}
+
+
+def kept_deltas(store, task):
+    return {e.seq for e in store.events(task) if e.event_type == "delta" and e.data}
+
+
 @pytest.mark.seeded
 @pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("formats", [*([format] for format in FORMATS), FORMATS], ids="+".join)
 def test_a_step_has_the_same_bytes_whether_it_is_translated_or_rendered(db, formats):
     store, held, past = turnlog.Store(db), {}, []
     for task in growing_conversations(store, formats):
+        streams = open_streams(store, task)
         for format in FORMATS:
             translated = store.context_json(task, format)
             with db.transaction(force_rollback=True):
@@ -48,9 +58,10 @@ def test_a_step_has_the_same_bytes_whether_it_is_translated_or_rendered(db, form
                 task, format, held=held.get((task, format))
             )
             assert context == json.loads(translated), (task, format)
-            past.append((task, format, context.seq, translated))
-    for task, format, seq, translated in past[::7]:
-        assert not seq or store.context_json(task, format, at_seq=seq) == translated, (task, seq)
+            past.append((task, format, context.seq, translated, streams))
+    for task, format, seq, translated, streams in past[::7]:
+        if seq and streams <= kept_deltas(store, task):
+            assert store.context_json(task, format, at_seq=seq) == translated, (task, seq)
 
 
 @pytest.mark.seeded
