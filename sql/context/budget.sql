@@ -249,7 +249,8 @@ BEGIN
     END IF;
     IF (f.estimate).size > budget OR plan.cut IS NULL THEN
         PERFORM turnlog._refuse('invalid_input', format(
-            'max_tokens is too small: the instructions, the summary, the question and the last step take %s%% of it',
+            'max_tokens is too small: what always stays takes %s%% of it. That is the instructions, all else before'
+            ' the first user message, the summary, the last question and the last step',
             ceil(100.0 * (f.estimate).size / budget)));
     END IF;
     f.holds_from := greatest(f.holds_from, plan.anchor, outgrown);

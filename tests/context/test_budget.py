@@ -189,6 +189,12 @@ def test_instructions_alone_can_be_too_large(store):
         store.context("t", max_tokens=100)
 
 
+def test_the_refusal_names_steps_that_come_before_any_question(store):
+    store.append("t", [message for n in range(20) for message in step("openai_chat", n)])
+    with pytest.raises(InvalidInput, match="before the first user message"):
+        store.context("t", max_tokens=1000)
+
+
 def test_an_empty_task_fits(store):
     assert store.context("t", max_tokens=100) == {"messages": []}
 

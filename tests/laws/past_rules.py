@@ -25,7 +25,7 @@ class PastRules:
 
     @rule(window=st.sampled_from([{}, {"last_turns": 2}, {"max_tokens": 1500}]))
     def a_reply_remembers_its_request(self, window):
-        context = self.reader.context(self.task, self.format, **window)
+        context = self.reader.context(self.task, self.format, **self.beside_turn_zero(window))
         if receipt := self.append(talk.assistant(self.words(), self.format), None, seen=context):
             assert self.reader.seen(self.task, receipt.seq) == context
 
@@ -41,7 +41,7 @@ class PastRules:
         if conditions != getattr(self, "conditions", None):
             self.conditions, self.past = conditions, []
         format = talk.FORMATS[len(events) % len(talk.FORMATS)]
-        window = WINDOWS[len(events) % len(WINDOWS)]
+        window = self.beside_turn_zero(WINDOWS[len(events) % len(WINDOWS)])
         self.past.append((format, window, self.reader.context(self.task, format, **window)))
         for format, window, context in (
             self.past[0],

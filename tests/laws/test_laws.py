@@ -100,6 +100,14 @@ class Conversation(AgentRules, ChatRules, FeedRules, LifeRules, PastRules, RuleB
     def key(self):
         return f"k{next(numbers)}"
 
+    def beside_turn_zero(self, window):
+        """Turn 0 always stays, so a budget has a token more for each of its characters."""
+        if "max_tokens" not in window:
+            return window
+        events = self.reader.events(self.task)
+        kept = sum(len(str(event.data)) for event in events if event.turn_id == "~0" and event.data)
+        return {"max_tokens": window["max_tokens"] + kept}
+
     def assert_in_no_row(self, texts):
         assert {
             text: held for text in texts if (held := tables_holding(self.owner, text, self.task))
@@ -314,7 +322,8 @@ class Conversation(AgentRules, ChatRules, FeedRules, LifeRules, PastRules, RuleB
 
     @invariant()
     def every_context_is_valid_and_a_held_one_equals_a_cold_one(self):
-        windows = [(f, {}) for f in FORMATS] + [(self.format, window) for window in WINDOWS]
+        windows = [(f, {}) for f in FORMATS]
+        windows += [(self.format, self.beside_turn_zero(window)) for window in WINDOWS]
         for format, window in windows:
             key = format, *window
             cold = self.reader.context(self.task, format, **window)
