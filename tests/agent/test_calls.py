@@ -120,6 +120,12 @@ def test_a_handle_that_names_no_standing_call_is_not_found(store):
         store.answer("t", call, "x")
 
 
+def test_a_retracted_denial_leaves_the_outcome_unknown(store):
+    _, call = waiting(store, "a")
+    store.retract("t", store.decide("t", call, False, "Too dear").seq)
+    assert list(results(store)) == [UNKNOWN_OUTCOME]
+
+
 def test_the_last_decision_requeues_the_turn_and_a_denial_answers_its_call(store):
     claim, yes, no = waiting(store, "a", "b")
     assert (status(store), store.claim("worker")) == ("waiting", None)

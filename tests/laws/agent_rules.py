@@ -129,8 +129,11 @@ class AgentRules(RuleBasedStateMachine):
         unrun |= {self.provider_id(c) for c in barred}
         running = {c.provider_id for c in calls if c.handed_off}
         told = [e for e in talk.story(self.reader.context(self.task, "openai_chat")) if len(e) == 3]
+        self.once_answered |= {self.provider_id(c) for c in states if c.approval and c.result_seq}
         for _, id, text in told:
-            assert text.startswith("This tool call has not run") == (id in unrun)
+            # A call whose result is hidden has an unknown outcome, until it is moved again.
+            if not (id in self.once_answered and text.endswith("it may have run.")):
+                assert text.startswith("This tool call has not run") == (id in unrun)
             assert not text.startswith("This tool call is still running") or running
 
     @invariant()

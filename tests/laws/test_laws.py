@@ -76,7 +76,7 @@ def reply(format, text, ids, thinks):
 class Conversation(AgentRules, ChatRules, FeedRules, LifeRules, PastRules, RuleBasedStateMachine):
     def __init__(self, store, reader, connection, owner, format):
         super().__init__()
-        self.owner, self.tasks = owner, []
+        self.owner, self.tasks, self.once_answered = owner, [], set()
         self.store, self.reader, self.connection, self.format = store, reader, connection, format
         self.connection.execute("DELETE FROM turnlog.allowed_types")
         self.start(f"task {next(numbers)}")
