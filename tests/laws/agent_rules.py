@@ -132,7 +132,7 @@ class AgentRules(RuleBasedStateMachine):
         self.once_answered |= {self.provider_id(c) for c in states if c.approval and c.result_seq}
         for _, id, text in told:
             # A call whose result is hidden has an unknown outcome, until it is moved again.
-            if not (id in self.once_answered and text.endswith("it may have run.")):
+            if not (id in self.once_answered and text == talk.UNKNOWN_OUTCOME):
                 assert text.startswith("This tool call has not run") == (id in unrun)
             assert not text.startswith("This tool call is still running") or running
 
