@@ -30,8 +30,9 @@ DECLARE
 BEGIN
     hidden := hidden || ARRAY(
         SELECT e.seq FROM turnlog.trace_events e
-        JOIN turnlog.transcript t ON t.task_id = e.task_id AND t.position = e.row_position
-        WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated') AND NOT turnlog._is_visible(t.status));
+        WHERE e.task_id = task AND e.event_type IN ('delta', 'annotated')
+          AND NOT (SELECT turnlog._is_visible(t.status) FROM turnlog.transcript t
+                   WHERE t.task_id = task AND t.position = e.row_position));
     RETURN (SELECT range_agg(seqs) FROM (
         SELECT int4range(seq, seq + 1) FROM unnest(hidden) AS seq
         UNION ALL SELECT unnest(turnlog._prunable(task, 1, turnlog._last_seq(task), NULL, NULL, NULL))

@@ -104,10 +104,9 @@ BEGIN
     SELECT NULL::json, to_json(c), turnlog._left_out_because(c.seq, c.step, f),
            turnlog._explanation(turnlog._left_out_because(c.seq, c.step, f))
     FROM (SELECT turnlog._position_of(e.turn_no, e.seq) AS position, s.seq, s.step, s.part_no, e.turn_id, s.name,
-        s.state,
-                 s.result_seq, e.created_at, turnlog._call_handle(s.key, s.seq, s.part_no) AS call, NULL AS approval,
-                 s.dispatched_seq IS NOT NULL AS dispatched, s.handed_seq IS NOT NULL AS handed_off
-          FROM turnlog._call_states s JOIN turnlog.trace_events e ON e.task_id = s.task_id AND e.seq = s.seq
+                 s.state, s.result_seq, e.created_at, turnlog._call_handle(s.key, s.seq, s.part_no) AS call,
+                 NULL AS approval, s.dispatched_seq IS NOT NULL AS dispatched, s.handed_seq IS NOT NULL AS handed_off
+          FROM turnlog._call_states s, turnlog._event_at(task, s.seq) e
           WHERE s.task_id = task AND NOT s.step <@ hidden OFFSET 0) c
     ORDER BY c.seq, c.part_no;
 END

@@ -7,9 +7,11 @@ SELECT t.task_id, t.position, t.seq, t.turn_id, t.role, t.content, t.status, t.d
         ELSE t.position END <@ (h.summaries[1]).covers) IS TRUE AS summarised,
        t.created_at, t.tenant,
        CASE WHEN h.annotated_seq > t.seq AND NOT t.gated THEN (
-           SELECT json_agg(a.data ORDER BY a.seq) FROM turnlog.trace_events a
-           WHERE a.task_id = t.task_id AND a.target_seq BETWEEN t.seq AND t.seq AND a.event_type = 'annotated'
-             AND a.scrubbed IS NULL) END AS annotations,
+           SELECT json_agg(a.data) FROM (
+               SELECT a.data FROM turnlog.trace_events a
+               WHERE a.task_id = t.task_id AND a.target_seq BETWEEN t.seq AND t.seq AND a.event_type = 'annotated'
+                 AND a.scrubbed IS NULL
+               ORDER BY a.target_seq, a.seq) a) END AS annotations,
        t.finish
 FROM turnlog._every_line t JOIN turnlog.task_heads h ON h.task_id = t.task_id AND NOT h.erased
 WHERE turnlog._is_visible(t.status) AND NOT t.position <@ h.hidden;

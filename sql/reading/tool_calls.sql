@@ -21,7 +21,8 @@ SELECT c.task_id, c.seq, c.part_no, e.turn_id, c.name, c.state,
             ELSE 'asked' END AS approval,
        c.dispatched_seq IS NOT NULL AS dispatched, c.handed_seq IS NOT NULL AS handed_off
 FROM turnlog._call_states c
-JOIN turnlog.trace_events e ON e.task_id = c.task_id AND e.seq = c.seq
+CROSS JOIN LATERAL (SELECT e.turn_id, e.turn_no, e.seq, e.created_at, e.tenant FROM turnlog.trace_events e
+                    WHERE e.task_id = c.task_id AND e.seq = c.seq ORDER BY e.seq) e
 JOIN turnlog.task_heads h ON h.task_id = c.task_id AND NOT h.erased
 WHERE NOT c.step <@ h.hidden;
 

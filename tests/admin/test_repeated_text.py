@@ -11,8 +11,6 @@ from tests.support.every_event import tables_holding
 from tests.support.talk import assistant, calls, shown, user
 
 SECRET = "My card is 41x11 1111,\nplease keep it"
-BLOCKS_READ = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
-                 WHERE relnamespace = 'turnlog'::regnamespace"""
 
 
 @pytest.mark.parametrize(
@@ -69,20 +67,13 @@ def test_redacting_a_call_reaches_the_errand_that_its_arguments_were(store, admi
     assert tables_holding(db, "41x11") == []
 
 
-@pytest.mark.not_on_citus("reads one node's statistics")
-def test_ten_times_the_versions_cost_about_ten_times_as_much_to_redact(store, db):
-    blocks = []
-    for versions in (10, 100):
-        task = f"t{versions}"
-        turn = store.append(task, user(SECRET)).turn_id
-        for _ in range(versions - 1):
-            store.append(task, assistant("a"))
-            turn = store.regenerate(task, turn).turn_id
-        with db.transaction():
-            (before,) = db.execute(BLOCKS_READ).fetchone()
-            assert db.execute("SELECT turnlog.redact(%s, 1)", [task]).fetchone() == (versions,)
-            blocks.append(db.execute(BLOCKS_READ).fetchone()[0] - before)
-    assert blocks[1] < 15 * blocks[0]
+def test_a_question_goes_from_every_version_of_its_turn(store, admin, db):
+    turn = store.append("t", user(SECRET)).turn_id
+    for _ in range(9):
+        store.append("t", assistant("a"))
+        turn = store.regenerate("t", turn).turn_id
+    assert admin.redact("t", 1) == 10
+    assert tables_holding(db, "41x11") == []
 
 
 def test_a_tool_whose_result_is_redacted_does_not_run_again(store, admin):

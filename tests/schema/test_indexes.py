@@ -4,17 +4,13 @@ import psycopg
 import pytest
 
 from tests.support.every_event import relations
+from tests.support.rows import rows_read
 from tests.support.talk import FORMATS, assistant, calls, result, user
 from turnlog import Store
 
 pytestmark = [pytest.mark.fresh_database, pytest.mark.not_on_citus("reads one node's statistics")]
 
 TURNS = 300
-ROWS_READ = """
-SELECT sum(seq_tup_read + idx_tup_fetch)
-       + (SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_stat_user_indexes)
-FROM pg_stat_xact_user_tables WHERE schemaname = 'turnlog'
-"""
 PAGE = "SELECT * FROM turnlog.messages WHERE task_id = %s ORDER BY position DESC LIMIT 5"
 
 
@@ -83,14 +79,8 @@ def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, stati
         if statistics == "fresh":
             db.execute(f"ANALYZE {tables}")
 
-        rows_read = {}
-        for name, statement in hot_statements(connection, "long"):
-            with connection.transaction():
-                (before,) = connection.execute(ROWS_READ).fetchone()
-                statement()
-                rows_read[name] = connection.execute(ROWS_READ).fetchone()[0] - before
-    assert min(rows_read.values()) > 0
-    assert (
-        rows_read.pop("budget") < 2 * TURNS
-    )  # it measures several times, and the task has 4 * TURNS
-    assert {name: rows for name, rows in rows_read.items() if rows > TURNS / 2} == {}
+        statements = hot_statements(connection, "long")
+        costs = {name: rows_read(connection, statement) for name, statement in statements}
+    assert min(costs.values()) > 0
+    assert costs.pop("budget") < 2 * TURNS  # it measures several times, and the task has 4 * TURNS
+    assert {name: rows for name, rows in costs.items() if rows > TURNS / 2} == {}
