@@ -247,7 +247,9 @@ DECLARE
     results turnlog.part[] := '{}';
 BEGIN
     FOR guest IN
-        SELECT (e.event).* FROM turnlog.repairs r JOIN turnlog._step_events e ON e.task_id = r.task_id AND e.seq = r.seq
+        SELECT (e.event).* FROM turnlog.repairs r,
+             LATERAL (SELECT e.event FROM turnlog._step_events e
+                      WHERE e.task_id = r.task_id AND e.seq = r.seq ORDER BY e.seq) e
         WHERE r.task_id = task AND r.step = host AND r.reason = 'guest' AND r.seq <= f.seq
           AND (r.seq <@ hidden) IS NOT TRUE
         ORDER BY r.seq

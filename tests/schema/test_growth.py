@@ -34,6 +34,18 @@ def many_versions(store, task, versions):
         turn = store.regenerate(task, turn).turn_id
 
 
+def late_results(store, task, turns):
+    """Each result comes after a later step, with words of the user's, so reading must move it."""
+    store.describe(task, owner=task)
+    for number in range(turns):
+        id = f"call_{number}"
+        store.append(task, [user("question"), *calls("anthropic", id)], "anthropic")
+        store.append(task, {"role": "system", "content": "Be brief."})
+        parts = [*result("anthropic", id, "found")["content"], {"type": "text", "text": "Go on"}]
+        store.append(task, user(parts), "anthropic")
+        store.append(task, assistant("answer"), "anthropic")
+
+
 def whole_task_work(connection, task):
     store = Store(connection)
     for name in (
@@ -41,7 +53,7 @@ def whole_task_work(connection, task):
         *("explain", "explain_request", "verify", "rebuild"),
     ):
         yield name, partial(getattr(store, name), task)
-    yield "translation", partial(store.context, task, "anthropic")
+    yield "translation", partial(store.context, task, "gemini")
     yield "search", partial(store.search, "question", task)
     yield "versions", partial(store.versions, task, store.messages(task)[-1].turn_id)
     yield "fork", partial(store.fork, task, f"fork of {task}")
@@ -52,7 +64,7 @@ def whole_task_work(connection, task):
 
 
 @pytest.mark.parametrize("analysed", [False, True], ids=["no statistics", "statistics"])
-@pytest.mark.parametrize("fill", [long_chat, many_versions])
+@pytest.mark.parametrize("fill", [long_chat, many_versions, late_results])
 def test_ten_times_the_turns_cost_about_ten_times_the_rows(store, db, fill, analysed):
     costs = {}
     for size in (FEW, MANY):
