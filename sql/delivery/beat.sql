@@ -18,9 +18,10 @@ BEGIN
     IF head.tenant = for_tenant AND head.ready_at >= due_before THEN
         RETURN NULL; -- a fresh lease. If it is somebody else's, the trigger refuses the deltas
     END IF;
-    SELECT t.due_at < due_before INTO is_due
-    FROM turnlog.task_heads h JOIN turnlog.turns t ON t.task_id = h.task_id AND t.turn_no = h.live_turn
-    WHERE h.task_id = task AND h.tenant = for_tenant AND NOT h.erased
+    SELECT t.due_at < due_before INTO is_due FROM turnlog.turns t
+    WHERE t.task_id = task
+      AND t.turn_no = (SELECT h.live_turn FROM turnlog.task_heads h
+                       WHERE h.task_id = task AND h.tenant = for_tenant AND NOT h.erased)
       AND NOT turnlog._is_closed_to(holder, t.attempt, t.delivery_status, t.due_at, t.ending);
     IF NOT FOUND THEN
         RETURN 'lost';

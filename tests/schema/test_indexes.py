@@ -24,6 +24,7 @@ def hot_statements(connection, task):
     """Each statement by name, once the one before it has run."""
     store = Store(connection)
     held, budgeted = store.context(task), store.context(task, max_tokens=100)
+    shown = store.feed(task)
     for number, message in enumerate(exchange("hot")):
         yield f"append {number}", lambda message=message: store.append(task, message)
     yield "held context", lambda: store.context(task, held=held)
@@ -37,7 +38,12 @@ def hot_statements(connection, task):
         yield name, lambda: store.submit(task, user("next"), "next", event_id="key")
     yield "claim", lambda: store.claim("worker", task_id=task)
     (claim,) = store.queue(task)
+    yield "proceed", lambda: store.proceed(task, "next", claim.attempt, last_turns=2)
     yield "delta", lambda: store.delta(task, "Hel", attempt=claim.attempt)
+    turn = {"task_id": task, "attempt": claim.attempt}
+    yield "idle beat", lambda: store.beat([turn])
+    yield "beat that renews", lambda: store.beat([{**turn, "deltas": [{"text": "lo"}]}], 3600)
+    yield "feed", lambda: store.feed(task, shown.cursor)
     yield "reply", lambda: store.append(task, assistant("Hello"), attempt=claim.attempt)
     yield "complete", lambda: store.complete(task, "next", claim.attempt)
     yield "claim of any task", lambda: store.claim("worker")
