@@ -12,8 +12,9 @@ BEGIN
         SELECT same.seq FROM (
             SELECT e.seq, t.follows = place AND e.turn_no <> message.turn_no AND e.seq <= t.seq AS is_version,
                    bool_or(turnlog._readable(e.meta) ->> 'repeated' = 'true') OVER () AS is_repeated
-            -- A join to the table would be planned as a scan of the task's turns for each copy.
-            FROM turnlog.trace_events e, turnlog._turn_at(task, e.turn_no) t
+            FROM turnlog.trace_events e
+            LEFT JOIN LATERAL (SELECT t.follows, t.seq FROM turnlog.turns t
+                               WHERE t.task_id = e.task_id AND t.turn_no = e.turn_no ORDER BY t.turn_no) t ON true
             WHERE e.task_id = task AND e.role = message.role AND e.scrubbed IS NULL
               AND e.data::text = message.data::text
         ) AS same WHERE same.seq <> message.seq AND (same.is_version OR same.is_repeated) ORDER BY same.seq);

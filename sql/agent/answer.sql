@@ -43,8 +43,10 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := call.task_id;
 BEGIN
-    RETURN NOT EXISTS (SELECT FROM turnlog.calls c WHERE c.task_id = task AND c.key = call.key AND c.result_seq IS NULL
-                                                     AND (c.seq, c.nth) <> (call.seq, call.nth));
+    PERFORM FROM turnlog.calls c
+    WHERE c.task_id = task AND c.key = call.key AND c.result_seq IS NULL AND (c.seq, c.nth) <> (call.seq, call.nth)
+    ORDER BY c.result_seq LIMIT 1; -- picks calls_by_id, whatever the statistics
+    RETURN NOT FOUND;
 END
 $$;
 

@@ -93,8 +93,8 @@ BEGIN
         PERFORM turnlog._repeat_lead_ins(old, new_turn_id);
     END IF;
     receipt := turnlog._append_opener(task_id, question.data, question.format, question.meta, new_turn_id, event_id,
-        NULL, old.delivery_status IS NOT NULL, head.tenant, NULL, CASE WHEN message IS
-            NULL THEN question.placement END);
+        NULL, old.delivery_status IS NOT NULL, head.tenant, NULL,
+        CASE WHEN message IS NULL THEN question.placement END);
     PERFORM turnlog._tell_hidden_effects(turnlog._turn_at(task_id, NULL), head.tenant);
     PERFORM turnlog._fire_timer(task_id, receipt.seq); -- which that has made needless
     RETURN receipt;

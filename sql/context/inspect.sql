@@ -106,7 +106,9 @@ BEGIN
     FROM (SELECT turnlog._position_of(e.turn_no, e.seq) AS position, s.seq, s.step, s.part_no, e.turn_id, s.name,
                  s.state, s.result_seq, e.created_at, turnlog._call_handle(s.key, s.seq, s.part_no) AS call,
                  NULL AS approval, s.dispatched_seq IS NOT NULL AS dispatched, s.handed_seq IS NOT NULL AS handed_off
-          FROM turnlog._call_states s, turnlog._event_at(task, s.seq) e
+          FROM turnlog._call_states s,
+               LATERAL (SELECT e.turn_no, e.seq, e.turn_id, e.created_at FROM turnlog.trace_events e
+                        WHERE e.task_id = s.task_id AND e.seq = s.seq ORDER BY e.seq) e
           WHERE s.task_id = task AND NOT s.step <@ hidden OFFSET 0) c
     ORDER BY c.seq, c.part_no;
 END

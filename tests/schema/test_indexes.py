@@ -1,5 +1,7 @@
 """The hot statements read a bounded number of rows, with plans made while the tables were empty."""
 
+from functools import partial
+
 import psycopg
 import pytest
 
@@ -18,6 +20,37 @@ def exchange(number):
     id = f"call_{number}"
     made = calls("openai_chat", id)
     return [user("question"), *made, result("openai_chat", id, "found"), assistant("answer")]
+
+
+def moves_of_a_turn(store, task):
+    """A turn that waits for everything that it can, fails, is retried and is asked again."""
+    question = store.submit(task, user("go"), "moved")
+
+    def claimed():
+        return task, "moved", store.claim("worker", task_id=task).attempt
+
+    yield "postpone", partial(store.postpone, *claimed(), 0)
+    held = claimed()
+    store.append(task, calls("openai_chat", "slow"), attempt=held[2])
+    yield "open calls", partial(store.open_calls, task)
+    call = store.open_calls(task)[0].call
+    yield "ask", partial(store.request_approval, *held, [call])
+    yield "decide", partial(store.decide, task, call, True)
+    held = claimed()
+    yield "dispatch", partial(store.dispatch, *held, call)
+    yield "hand off", partial(store.hand_off, task, call, held[2])
+    yield "suspend", partial(store.proceed, *held, last_turns=2)
+    yield "answer", partial(store.answer, task, call, "done")
+    yield "fail", partial(store.fail, *claimed())
+    yield "try again", partial(store.retry, task)
+    yield "stop", partial(store.stop, task)
+    yield "annotate", partial(store.annotate, task, question.seq, {"good": True})
+    yield "regenerate", partial(store.regenerate, task, "moved")
+    yield "versions", partial(store.versions, task, "moved")
+    yield "stop the version", partial(store.stop, task)
+    yield "switch", partial(store.switch, task, "moved")
+    yield "wake", partial(store.wake, task, "Follow up")
+    yield "stop the woken", partial(store.stop, task)
 
 
 def hot_statements(connection, task):
@@ -46,6 +79,7 @@ def hot_statements(connection, task):
     yield "feed", lambda: store.feed(task, shown.cursor)
     yield "reply", lambda: store.append(task, assistant("Hello"), attempt=claim.attempt)
     yield "complete", lambda: store.complete(task, "next", claim.attempt)
+    yield from moves_of_a_turn(store, task)
     yield "claim of any task", lambda: store.claim("worker")
     yield "describe", lambda: store.describe(task, owner=task)
     yield "an owner's tasks", lambda: store.tasks(task)
@@ -89,4 +123,6 @@ def test_no_hot_statement_reads_more_as_the_tables_grow(dsn_as, store, db, stati
         costs = {name: rows_read(connection, statement) for name, statement in statements}
     assert min(costs.values()) > 0
     assert costs.pop("budget") < 2 * TURNS  # it measures several times, and the task has 4 * TURNS
+    assert costs.pop("switch") < 3 * TURNS  # it walks the branch
+    assert costs.pop("regenerate") < 10 * TURNS  # one pass over the log for its guarded call
     assert {name: rows for name, rows in costs.items() if rows > TURNS / 2} == {}
