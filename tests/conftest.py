@@ -62,7 +62,7 @@ def pytest_terminal_summary(terminalreporter):
     settings = [f"{name}={shlex.quote(os.environ[name])}" for name in names if name in os.environ]
     for outcome in ("failed", "error"):
         for report in terminalreporter.getreports(outcome):
-            if "seeded" in report.keywords:
+            if report.when != "collect" and "seeded" in report.keywords:
                 command = shlex.join([sys.executable, "-m", "pytest", report.nodeid])
                 terminalreporter.write_line(f"To repeat: {' '.join(settings)} {command}")
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 import pytest
 
-from tests.schema.test_indexes import ROWS_READ
+from tests.support.rows import ROWS_READ
 from tests.support.talk import assistant, system, user
 from turnlog import ALL, InvalidInput, Store
 
