@@ -67,12 +67,13 @@ def test_redacting_a_call_reaches_the_errand_that_its_arguments_were(store, admi
     assert tables_holding(db, "41x11") == []
 
 
-def test_a_question_goes_from_every_version_of_its_turn(store, admin, db):
+@pytest.mark.parametrize("versions", [10, 100])
+def test_a_question_goes_from_every_version_of_its_turn(store, admin, db, versions):
     turn = store.append("t", user(SECRET)).turn_id
-    for _ in range(9):
+    for _ in range(versions - 1):
         store.append("t", assistant("a"))
         turn = store.regenerate("t", turn).turn_id
-    assert admin.redact("t", 1) == 10
+    assert admin.redact("t", 1) == versions
     assert tables_holding(db, "41x11") == []
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 import pytest
 
-from tests.support.rows import ROWS_READ
+from tests.support.rows import rows_read
 from tests.support.talk import assistant, system, user
 from turnlog import ALL, InvalidInput, Store
 
@@ -70,10 +70,12 @@ def test_a_page_reads_only_its_own_tasks(store, dsn_as, owner):
         store.append(f"t{number}", user("q"), created_at=START + timedelta(seconds=number / 10))
     middle = store.tasks()[200]
     with psycopg.connect(dsn_as("turnlog_service")) as connection:
-        for before in (None, middle):
-            (start,) = connection.execute(ROWS_READ).fetchone()
+
+        def page(before):
             assert len(Store(connection).tasks(owner, before=before, max_rows=3)) == 3
-            assert connection.execute(ROWS_READ).fetchone()[0] - start < 100
+
+        assert rows_read(connection, lambda: page(None)) < 100
+        assert rows_read(connection, lambda: page(middle)) < 100
 
 
 def test_a_busy_task_seldom_moves_in_the_index(store, db):

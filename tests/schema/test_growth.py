@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.every_event import relations
 from tests.support.rows import rows_read
-from tests.support.talk import assistant, calls, result, user
+from tests.support.talk import assistant, calls, result, system, user
 from turnlog import Store
 
 pytestmark = [pytest.mark.fresh_database, pytest.mark.not_on_citus("reads one node's statistics")]
@@ -16,7 +16,6 @@ FEW, MANY = 20, 200
 
 def long_chat(store, task, turns):
     """Each turn has a call, a streamed reply that was retracted, and an annotated reply."""
-    store.describe(task, owner=task)
     for number in range(turns):
         id = f"call_{number}"
         made = calls("openai_chat", id)
@@ -27,7 +26,6 @@ def long_chat(store, task, turns):
 
 
 def many_versions(store, task, versions):
-    store.describe(task, owner=task)
     turn = store.append(task, user("the same question")).turn_id
     for _ in range(versions - 1):
         store.append(task, assistant("answer"))
@@ -36,11 +34,10 @@ def many_versions(store, task, versions):
 
 def late_results(store, task, turns):
     """Each result comes after a later step, with words of the user's, so reading must move it."""
-    store.describe(task, owner=task)
     for number in range(turns):
         id = f"call_{number}"
         store.append(task, [user("question"), *calls("anthropic", id)], "anthropic")
-        store.append(task, {"role": "system", "content": "Be brief."})
+        store.append(task, system("Be brief."))
         parts = [*result("anthropic", id, "found")["content"], {"type": "text", "text": "Go on"}]
         store.append(task, user(parts), "anthropic")
         store.append(task, assistant("answer"), "anthropic")
@@ -68,10 +65,12 @@ def whole_task_work(connection, task):
 def test_ten_times_the_turns_cost_about_ten_times_the_rows(store, db, fill, analysed):
     costs = {}
     for size in (FEW, MANY):
-        fill(store, f"t{size}", size)
+        task = f"t{size}"
+        store.describe(task, owner=task)
+        fill(store, task, size)
         if analysed:
             db.execute("ANALYZE " + ", ".join(f"turnlog.{name}" for name in relations(db, "rp")))
-        costs[size] = {name: rows_read(db, work) for name, work in whole_task_work(db, f"t{size}")}
+        costs[size] = {name: rows_read(db, work) for name, work in whole_task_work(db, task)}
     growth = {name: (few, costs[MANY][name]) for name, few in costs[FEW].items()}
     assert min(costs[MANY]["redact"], costs[MANY]["fork"], costs[MANY]["verify"]) > MANY
     assert {name: rows for name, rows in growth.items() if rows[1] > 15 * max(rows[0], FEW)} == {}
