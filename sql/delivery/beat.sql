@@ -37,53 +37,76 @@ BEGIN
 END
 $$;
 
--- Stores one turn's deltas, and keeps its lease. NULL if all is well.
-CREATE FUNCTION turnlog._beat_turn(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
+-- What a beat says of each turn. The payloads are read shielded, so that a NUL or half a surrogate pair stays as sent.
+CREATE FUNCTION turnlog._sent_turns(turns json, for_tenant text)
+RETURNS TABLE (task_id text, attempt text, tenant text, seen text, deltas json[], meta json)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT t.task_id, t.attempt, coalesce(t.tenant, for_tenant), t.seen,
+           coalesce(t.deltas, '{}'), turnlog._unshielded(t.meta::text)::json
+    FROM ROWS FROM (
+        json_to_recordset(turnlog._readable(turns)) AS (task_id text, attempt text, tenant text, seen text),
+        json_to_recordset(turnlog._shielded(turns::text)::json) AS (deltas json[], meta json)) t;
+END;
+
+CREATE TYPE turnlog.sent_delta AS (task_id text, attempt int, tenant text, data json, meta json, seen json);
+
+-- One INSERT for all, since to start one costs as much as a row.
+-- Without RETURNING, Citus would send the rows by COPY, which loses a refusal's SQLSTATE.
+CREATE FUNCTION turnlog._store_deltas(deltas turnlog.sent_delta[]) RETURNS SETOF int
 LANGUAGE plpgsql AS $$
-DECLARE
-    readable json := turnlog._readable(entry);
-    task text := readable ->> 'task_id';
-    holder int := turnlog._whole_number(readable, 'attempt');
-    size int := coalesce(json_array_length(readable -> 'deltas'), 0);
-    shielded json := turnlog._shielded(entry::text)::json; -- so a NUL or half a surrogate pair is stored as sent
-    given_meta json := CASE WHEN readable ->> 'meta' IS NOT NULL
-        THEN turnlog._unshielded((shielded -> 'meta')::text)::json END;
-    cursor text := readable ->> 'seen';
-    outcome text;
-    delta json;
-    request json;
 BEGIN
-    IF task IS NULL OR holder IS NULL THEN
-        PERFORM turnlog._refuse('invalid_input', 'each turn of a beat needs a "task_id" and an "attempt"');
-    ELSIF size > 10000 THEN
-        PERFORM turnlog._refuse('too_large', 'a turn of a beat has more than 10000 deltas');
-    END IF;
-    for_tenant := coalesce(readable ->> 'tenant', for_tenant);
-    outcome := turnlog._keep_lease(task, holder, lease, for_tenant, size > 0);
-    IF outcome IS NOT NULL THEN
-        RETURN ROW(task, holder, outcome, NULL::text);
-    END IF;
-    FOREACH delta IN ARRAY turnlog._elements(shielded -> 'deltas') LOOP
-        delta := turnlog._unshielded(delta::text)::json;
-        IF cursor IS NOT NULL THEN -- only a delta that may begin a stream names the request
-            request := CASE WHEN (turnlog._whole_number(turnlog._readable(delta), 'offset') > 0) IS NOT TRUE
-                            THEN cursor::json END;
-        END IF;
-        INSERT INTO turnlog.trace_events (task_id, event_type, data, attempt, meta, tenant, seen)
-        VALUES (task, 'delta', delta, holder, given_meta, for_tenant, request);
-    END LOOP;
-    RETURN NULL;
+    RETURN QUERY INSERT INTO turnlog.trace_events (task_id, attempt, tenant, data, meta, seen, event_type)
+    SELECT d.*, 'delta' FROM unnest(deltas) d RETURNING seq;
 END
 $$;
 
--- The same in a subtransaction. A turn whose deltas are refused still has its lease renewed.
+-- Keeps these turns' leases, and stores their deltas. Returns the setbacks, or NULL if there are none.
+CREATE FUNCTION turnlog._beat_turns(turns json, lease interval, for_tenant text) RETURNS turnlog.setback[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    turn record;
+    holder int;
+    outcome text;
+    delta json;
+    request json;
+    deltas turnlog.sent_delta[];
+    setbacks turnlog.setback[];
+BEGIN
+    FOR turn IN SELECT * FROM turnlog._sent_turns(turns, for_tenant) LOOP
+        IF turn.task_id IS NULL OR (turn.attempt ~ '^[0-9]{1,9}$') IS NOT TRUE THEN
+            PERFORM turnlog._refuse('invalid_input',
+                'each turn of a beat needs a "task_id", and a whole number as its "attempt"');
+        ELSIF cardinality(turn.deltas) > 10000 THEN
+            PERFORM turnlog._refuse('too_large', 'a turn of a beat has more than 10000 deltas');
+        END IF;
+        holder := turn.attempt;
+        outcome := turnlog._keep_lease(turn.task_id, holder, lease, turn.tenant, cardinality(turn.deltas) > 0);
+        IF outcome IS NOT NULL THEN
+            setbacks := setbacks || ROW(turn.task_id, holder, outcome, NULL)::turnlog.setback;
+            CONTINUE;
+        END IF;
+        FOREACH delta IN ARRAY turn.deltas LOOP
+            delta := turnlog._unshielded(delta::text)::json;
+            request := CASE WHEN turn.seen IS NULL OR turnlog._whole_number(turnlog._readable(delta), 'offset') > 0
+                            THEN NULL ELSE turn.seen::json END; -- only a delta that may begin a stream names it
+            deltas := deltas || ROW(turn.task_id, holder, turn.tenant, delta, turn.meta, request)::turnlog.sent_delta;
+        END LOOP;
+    END LOOP;
+    PERFORM turnlog._store_deltas(deltas) WHERE deltas IS NOT NULL;
+    RETURN setbacks;
+END
+$$;
+
+-- The same for one turn, in a subtransaction. If its deltas are refused, it still has its lease renewed.
 CREATE FUNCTION turnlog._beat_turn_apart(entry json, lease interval, for_tenant text) RETURNS turnlog.setback
 LANGUAGE plpgsql AS $$
 DECLARE
     readable json := turnlog._readable(entry);
     setback turnlog.setback;
 BEGIN
-    RETURN turnlog._beat_turn(entry, lease, for_tenant);
+    RETURN (turnlog._beat_turns(
+        CASE json_typeof(entry) WHEN 'object' THEN json_build_array(entry) ELSE '[{}]' END, lease, for_tenant))[1];
 EXCEPTION WHEN SQLSTATE 'TL000' OR data_exception OR program_limit_exceeded THEN -- TL000 is any of turnlog's own
     IF readable -> 'deltas' IS NOT NULL THEN
         setback := turnlog._beat_turn_apart(turnlog._without_keys(readable, '{deltas}'), lease, for_tenant);
@@ -108,11 +131,8 @@ BEGIN
     END IF;
     tenant := turnlog.current_tenant(tenant);
     BEGIN -- All the turns share one subtransaction, unless something is refused.
-        FOR entry IN SELECT json_array_elements(turns) LOOP
-            setbacks := setbacks || turnlog._beat_turn(entry, lease, tenant);
-        END LOOP;
+        setbacks := turnlog._beat_turns(turns, lease, tenant);
     EXCEPTION WHEN SQLSTATE 'TL000' OR data_exception OR program_limit_exceeded THEN
-        setbacks := '{}';
         FOR entry IN SELECT json_array_elements(turns) LOOP
             setbacks := setbacks || turnlog._beat_turn_apart(entry, lease, tenant);
         END LOOP;
