@@ -46,6 +46,7 @@ BEGIN
         INTO news.moved FROM turnlog._queued_turns q WHERE q.task_id = task AND q.delivery_status = 'pending';
     END IF;
     FOR span IN SELECT unnest(news.added + news.swept + news.moved) LOOP
+        CONTINUE WHEN turnlog._position_of(turnlog._turn_of(upper(span) - 1)) < lower(span); -- it holds no opener
         RETURN QUERY
         SELECT 'turn', 'replaced', turnlog._position_of(t.turn_no), json_build_object(
                    'turn_id', t.turn_id, 'delivery_status', t.delivery_status, 'ending', t.ending,
@@ -76,6 +77,12 @@ BEGIN
             SELECT turnlog._call_ref(c.seq, c.nth)
             FROM turnlog._unanswered_calls(task, int8range(lower(news.moved), upper(turnlog._every_position()))) c
             WHERE turnlog._position_of(turnlog._turn_of(c.step)) <@ news.moved);
+    END IF;
+    IF coalesce(news.calls, '{}') = '{}' AND isempty(news.swept) THEN -- only a new call can be wanted
+        PERFORM FROM turnlog.calls c WHERE c.task_id = task AND c.seq > news.since ORDER BY c.seq LIMIT 1;
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
     END IF;
     refs := (SELECT range_agg(int8range(one, one + 1)) FROM unnest(news.calls) AS one);
     FOR seqs IN SELECT unnest(range_agg(made)) FROM (
