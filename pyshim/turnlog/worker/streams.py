@@ -57,11 +57,11 @@ class Reply:
 
     async def _read_stream(self, stream: AsyncIterable[Any], show: Show) -> None:
         async for event in self.events(stream):
-            show("text", None)  # any event shows that the model is not silent
             if isinstance(event, str):
                 self._texts.append(event)
                 show("text", event)
             else:
+                show("text", None)  # any event shows that the model is not silent
                 self.take(event, show)
 
     async def ask(self, model: Model, context: Context, stack: AsyncExitStack) -> Any:
