@@ -1,6 +1,6 @@
 """What the store returns. Each field is a column of the SQL function or view behind it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any, Literal, TypedDict
 
@@ -42,6 +42,8 @@ class Claim:
     traceparent: str | None = None
     alone: bool = False
     """It may be what kills its workers, so run no other turn in the same process meanwhile."""
+    more: bool = field(default=False, compare=False)
+    """Other work may be due, so it is worth claiming again at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -457,3 +459,5 @@ class Next:
     """The claim in force, which is new after a steering message. None if it stops."""
     calls: list[OpenCall]
     context: Context | None
+    more: bool = field(default=False, compare=False)
+    """It stops, and that may have made another turn claimable."""

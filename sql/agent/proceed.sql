@@ -3,7 +3,7 @@
 CREATE TYPE turnlog.next_action AS (
     action text, reason text,
     task_id text, turn_id text, attempt int, tenant text, claims int, lease_until timestamptz, meta json,
-    traceparent text, alone boolean,
+    traceparent text, alone boolean, more boolean,
     calls json, context json, replaces int, next_cursor text, seq int, tokens int
 );
 
@@ -147,6 +147,7 @@ BEGIN
             held.attempt := turnlog._make_moves(head, held.turn, done);
             held.turn := turnlog._turn_at(task, (turnlog._event_at(task, held.attempt)).turn_no);
             todo.reason := turnlog._why_stop(head, held.turn, held.attempt);
+            head := turnlog._read_head(task, head.tenant);
             EXIT;
         END IF;
         EXIT WHEN NOT done AND turnlog._may_move_on(head, held.turn) IS NOT TRUE;
@@ -156,11 +157,12 @@ BEGIN
     turn := held.turn;
     IF todo.reason IS NOT NULL THEN
         todo.action := 'stop';
+        todo.more := (head.ready_at <= clock_timestamp() OR head.parent_waits) IS TRUE;
         SELECT task, name, attempt, head.tenant INTO todo.task_id, todo.turn_id, todo.attempt, todo.tenant;
         RETURN;
     END IF;
     SELECT c.* INTO todo.task_id, todo.turn_id, todo.attempt, todo.tenant, todo.claims, todo.lease_until, todo.meta,
-                    todo.traceparent, todo.alone
+                    todo.traceparent, todo.alone, todo.more
     FROM turnlog._claim_of(turn, head.tenant) c;
     SELECT json_agg(c) INTO todo.calls
     FROM turnlog._open_calls(head, turnlog._whole_turns(turn.turn_no, turn.turn_no)) c
@@ -198,11 +200,11 @@ BEGIN
     failure := CASE WHEN NOT awaits_reply THEN NULL
                     WHEN turnlog._replied_nothing(so_far.turn) THEN 'empty'
                     WHEN turnlog._is_out_of_steps(so_far.turn, todo.seq, coalesce(max_steps, 500)) THEN 'max_steps' END;
-    todo.action := CASE WHEN failure IS NOT NULL THEN 'stop' WHEN awaits_reply THEN 'reply' ELSE 'complete' END;
     IF failure IS NOT NULL THEN
         PERFORM turnlog.fail(task_id, todo.turn_id, todo.attempt, 'model', failure, tenant => tenant);
-        SELECT 'failed', NULL, NULL, NULL INTO todo.reason, todo.context, todo.next_cursor, todo.tokens;
+        RETURN (turnlog._next_without_model(task_id, todo.turn_id, todo.attempt, false, tenant)).todo;
     END IF;
+    todo.action := CASE WHEN awaits_reply THEN 'reply' ELSE 'complete' END;
     RETURN todo;
 END
 $$;

@@ -1,10 +1,11 @@
 CREATE TYPE turnlog.claim AS (
     task_id text, turn_id text, attempt int, tenant text, claims int, lease_until timestamptz,
-    meta json, traceparent text, alone boolean
+    meta json, traceparent text, alone boolean, more boolean
 );
 
 COMMENT ON TYPE turnlog.claim IS
-    'A turn to answer, with its question''s meta. alone: it may be what kills its workers, so run no other beside it.';
+    'A turn to answer, with its question''s meta. alone: it may be what kills its workers, so run no other beside it. '
+    'more: other work may be due, so claim again.';
 
 -- A turn that kills its worker takes the others in that process with it. So after two lapses, or before its last,
 -- each runs alone, and only that one goes on to fail. A holder that gave its lease up was alive, so that is no sign.
@@ -29,7 +30,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     task text := turn.task_id;
     taken turnlog.claim := ROW(
-        task, turn.turn_id::text, turn.attempt, tenant, turn.claims, turn.due_at, NULL, NULL, false);
+        task, turn.turn_id::text, turn.attempt, tenant, turn.claims, turn.due_at, NULL, NULL, false, false);
 BEGIN
     SELECT e.meta, e.traceparent INTO taken.meta, taken.traceparent FROM turnlog.trace_events e
     WHERE e.task_id = task AND e.seq = turn.seq;
@@ -144,6 +145,9 @@ BEGIN
     END IF;
     IF taken.task_id IS NULL THEN
         taken := turnlog._claim_from(oldest, for_tenant, terms);
+    END IF;
+    IF taken.task_id IS NOT NULL THEN
+        taken.more := timers.fired > 0 OR (turnlog._next_due(for_tenant, due, memory.since, '')).task_id IS NOT NULL;
     END IF;
     memory.last_tenant := coalesce(tenant, taken.tenant, memory.last_tenant);
     fired := timers.fired;

@@ -15,7 +15,8 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from tests.shim.sources import done, transaction
 from tests.shim.test_follow import counting, end, step
-from tests.support.talk import assistant, user
+from tests.support.checks import held
+from tests.support.talk import assistant, calls, user
 from turnlog import AsyncStore, Store
 
 pytestmark = pytest.mark.anyio
@@ -143,6 +144,31 @@ async def test_a_worker_wakes_for_work_and_not_for_deltas_or_replies(dsn):
         await store.complete("t", claim.turn_id, claim.attempt)
         assert await signal.wait(0)
         assert not await signal.wait(0.1)  # it does not hear its own nudge again
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+async def test_a_turn_s_end_wakes_workers_only_if_another_waited_for_it(dsn, is_followed):
+    with Store(dsn) as store:
+        for _ in range(1 + is_followed):
+            store.submit("t", user("q"))
+        claim = store.claim("worker")
+    async with AsyncStore(dsn) as watching, watching.work_signal() as signal:
+        assert await signal.wait(60)
+        with Store(dsn) as other:
+            other.append("t", calls("openai_chat", "a"), attempt=claim.attempt)
+            other.answer("t", other.proceed(*held(claim)).calls[0].call, "1", in_claim=True)
+            assert other.proceed(*held(claim), done=True).more == is_followed
+        assert await signal.wait(60 if is_followed else 0.2) == is_followed
+
+
+async def test_a_lease_that_is_given_up_wakes_workers(dsn):
+    async with AsyncStore(dsn) as store:
+        await store.submit("t", user("q"))
+        claim = await store.claim("worker")
+        async with store.work_signal() as signal:
+            assert await signal.wait(60)
+            await store.append_event("t", "delivery_expired", attempt=claim.attempt)
+            assert await signal.wait(0)
 
 
 @BOTH

@@ -1,12 +1,13 @@
 """A worker keeps the contexts of its recent tasks."""
 
+import asyncio
 import copy
 
 import pytest
 
 import turnlog
-from tests.support.talk import story, user
-from tests.worker.scripts import Script, agent
+from tests.support.talk import assistant, story, user
+from tests.worker.scripts import Script, agent, drain
 
 pytestmark = pytest.mark.anyio
 
@@ -79,3 +80,20 @@ async def test_a_models_edit_of_one_request_is_not_in_the_next(talk):
     for _ in range(4):
         await say("t", "Hi")
     assert [messages[0] for messages in requests] == [user("Hi")] * 4
+
+
+async def test_a_worker_holds_the_contexts_of_all_the_turns_that_it_runs(
+    store, async_store, received
+):
+    count = 120
+    everyone = asyncio.Barrier(count)
+    for number in range(count):
+        store.append(f"t{number}", [user("Earlier"), assistant("Yes")])
+        store.submit(f"t{number}", user("Go"))
+
+    async def model(context):
+        await everyone.wait()
+        return "Done"
+
+    await drain(async_store, agent(model), concurrency=count)
+    assert sum("Earlier" in read for read in received) == count

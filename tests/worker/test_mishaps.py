@@ -218,26 +218,25 @@ async def test_a_turn_that_has_lost_two_workers_runs_with_no_other(store, async_
     assert list(company.items()) == [(task, {task}) for task in ("before", "t", "after")]
 
 
-async def test_of_such_turns_that_are_claimed_at_once_only_one_is_held(store, async_store):
+async def test_of_several_such_turns_only_one_is_held_at_a_time(store, async_store):
     suspects, held = ["s1", "s2", "s3"], []
     store.cancel("t", "q")
     for task in suspects:
         store.submit(task, user("Go"))
         lapse(store, store.claim("lost", task_id=task))
     lost = [store.claim("lost", task_id=task) for task in suspects]
-    for n in range(4):  # so that the worker sends 1, 1, 2 and then 4 claims
+    for n in range(4):
         store.submit(f"t{n}", user("Go"))
     for claim in lost:
         lapse(store, claim)
 
     async def handler(turn):
         if turn.claim.alone:
-            held.append([entry.task_id for entry in store.queue() if entry.lease_until])
+            held.append([entry.task_id for entry in store.queue() if entry.worker == "ours"])
 
-    await drain(async_store, handler)
+    await drain(async_store, handler, name="ours")
     assert sorted(held) == [[task] for task in suspects]
     assert [len(events(store, "delivery_expired", task)) for task in suspects] == [2] * 3
-    assert any(events(store, "delivery_postponed", task) for task in suspects)
 
 
 @pytest.mark.fresh_database

@@ -68,9 +68,10 @@ class Driver(ABC):
                 raise ours from None
             raise
         self.revision_checked = True
-        if news := news_of(statement):
+        answer = statement.read(rows)
+        if news := news_of(statement, answer):
             self.tell(news)
-        return statement.read(rows)
+        return answer
 
     def nudges(self) -> Nudges | None:
         """A caller's connection has none: when it commits, and what runs on it, are theirs."""

@@ -18,12 +18,23 @@ class Agent(Base):
 
     @operation
     def answer(
-        self, task_id: str, call: str, output: Any, is_error: bool = False
+        self,
+        task_id: str,
+        call: str,
+        output: Any,
+        is_error: bool = False,
+        *,
+        in_claim: bool = False,
     ) -> Statement[Receipt]:
-        """Store a call's result. The model gets a `str` as it is, and anything else as JSON."""
-        return self._write(
+        """Store a call's result. The model gets a `str` as it is, and anything else as JSON.
+
+        `in_claim` says that the caller holds the turn, so the nudge need wake no worker.
+        """
+        statement = self._write(
             "answer_json", task_id=task_id, call=call, output=Json(output), is_error=is_error
         )
+        statement.in_claim = in_claim
+        return statement
 
     @operation
     def request_approval(

@@ -27,6 +27,7 @@ class _Row:
     meta: Any
     traceparent: str | None
     alone: bool | None
+    more: bool | None
     calls: list[OpenCall] | None
     context: dict[str, Any] | None
     replaces: int | None
@@ -50,8 +51,8 @@ def _context(row: _Row, fragment: dict[str, Any], held: Context | None) -> Conte
 
 def _next(text: bytes, held: Context | None) -> Next:
     row = decoder(_Row)(text)
-    if row.claims is None or row.lease_until is None or row.action == "stop":
-        return Next("stop", row.reason, None, [], None)
+    if row.claims is None or row.lease_until is None:
+        return Next("stop", row.reason, None, [], None, bool(row.more))
     fence = row.task_id, row.turn_id, row.attempt, row.tenant
     claim = Claim(*fence, row.claims, row.lease_until, row.meta, row.traceparent, bool(row.alone))
     context = None if row.context is None else _context(row, row.context, held)

@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from turnlog._operations.statement import Statement
+from turnlog.models import Next
 
 _UNSEEN = {"renew", "snapshot", "prune", "record_usage"}
 _ROUTINE = {
     *("append", "append_event", "append_events", "answer_json", "configure"),
-    *("advance", "dispatch", "hand_off", "proceed"),
+    *("advance", "dispatch", "hand_off"),
 }
 _OTHER_TASKS = ("new_task_id", "child_task_id")
 
@@ -25,15 +26,19 @@ class News(NamedTuple):
     """Whether somebody is likely to be waiting for just this."""
 
 
-def news_of(statement: Statement[Any]) -> News | None:
+def news_of(statement: Statement[Any], answer: object) -> News | None:
     """What to tell once a statement has committed."""
     if statement.locks is None or (function := _function_of(statement.template)) in _UNSEEN:
         return None
+    if isinstance(answer, Next):
+        return News([statement.locks], work=answer.more, urgent=answer.more)
     arguments = statement.arguments
-    if function in _ROUTINE and not arguments.get("done"):
+    if function in _ROUTINE:
         # From outside a claim, it may be the result that a turn waits for.
-        is_outside = arguments.get("attempt") is None and arguments.get("event_type") != "delta"
-        return News([statement.locks], work=is_outside, urgent=False)
+        in_claim = statement.in_claim or arguments.get("attempt") is not None
+        kind = arguments.get("event_type")
+        work = kind == "delivery_expired" or not (in_claim or kind == "delta")
+        return News([statement.locks], work, urgent=False)
     others = [str(arguments[name]) for name in _OTHER_TASKS if name in arguments]
     return News([statement.locks, *others], work=True, urgent=True)
 

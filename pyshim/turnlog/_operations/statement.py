@@ -90,6 +90,8 @@ class Statement(Generic[T]):
     read: Callable[[list[bytes]], T]
     locks: str | None = None
     """The task whose lock it may have to wait for."""
+    in_claim: bool = False
+    """Its caller holds the turn, though it gives no `attempt`."""
 
     def bind(self, marker: str, check_revision: bool) -> tuple[str, list[str | None]]:
         """Return the SQL and its values. An argument that is None keeps its default.

@@ -72,7 +72,7 @@ class Lease:
                 attempt=attempt,
             )
 
-    async def despite_cancel(self, work: Coroutine[Any, Any, None], guarded: bool = False) -> None:
+    async def despite_cancel(self, work: Coroutine[Any, Any, Any], guarded: bool = False) -> None:
         """Record what has happened, or run a guarded tool, even if the handler is cancelled."""
         task = asyncio.create_task(work)
         self._owed.add(task)

@@ -6,11 +6,9 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import psycopg
-
-from turnlog import AsyncStore, Claim, InvalidInput, TurnlogError
+from turnlog import AsyncStore, Claim, InvalidInput
 from turnlog.worker.attempt import Handler, attempt
 from turnlog.worker.beat import Beat
 from turnlog.worker.contexts import HeldContexts
@@ -18,8 +16,6 @@ from turnlog.worker.outages import log, may_pass
 from turnlog.worker.spans import turn_span
 from turnlog.worker.timeouts import Duration, seconds
 from turnlog.worker.turn import Turn
-
-_CLAIMS_AT_ONCE = 8
 
 
 async def _cancel(*tasks: asyncio.Task[object]) -> None:
@@ -45,7 +41,7 @@ class Worker:
         poll: Duration = 0.2,
         max_attempts: int | None = None,
         max_steps: int | None = None,
-        held_contexts: int = 100,
+        held_contexts: int | None = None,
         any_tenant: bool = False,
         name: str | None = None,
     ) -> None:
@@ -53,6 +49,8 @@ class Worker:
             raise TypeError(f"Worker takes an AsyncStore, not {type(store).__name__}")
         self._store, self._handler, self._concurrency = store, handler, concurrency
         self._lease, self._grace, self._poll = map(seconds, (lease, grace, poll))
+        if held_contexts is None:
+            held_contexts = max(100, concurrency)
         if concurrency < 1 or held_contexts < 1 or self._poll <= 0:
             raise InvalidInput("concurrency and held_contexts must be at least 1, and poll above 0")
         if max_steps is not None and max_steps < 1:
@@ -62,7 +60,7 @@ class Worker:
         self._max_attempts, self._any_tenant, self._name = max_attempts, any_tenant, name
         self._running: set[asyncio.Task[None]] = set()
         self._stopping, self._may_claim = asyncio.Event(), asyncio.Event()
-        self._has_connected = self._is_cut_off = False
+        self._has_connected = self._is_cut_off = self._awaits_ending = False
 
     def stop(self) -> None:
         """Do as on SIGTERM: claim no more, and give up the turns that outlast `grace`."""
@@ -98,46 +96,29 @@ class Worker:
                 self._may_claim.set()
 
     async def _work(self, beat: Beat, until_idle: bool) -> None:
-        """The more claims in a row have found a turn, the more are sent at once."""
-        streak = 0
+        """One claim at a time, so that a backlog waits in the queue, and not ahead of the beat."""
         while not self._stopping.is_set():
             self._may_claim.clear()
             was_idle = not self._running
-            room = 0 if beat.is_behind and not was_idle else self._concurrency - len(self._running)
-            tries = min(room, max(streak, 1), _CLAIMS_AT_ONCE)
-            claims = [c for c in await asyncio.gather(*(self._claim() for _ in range(tries))) if c]
-            await self._begin(beat, claims)
-            if claims and len(claims) == tries:
-                streak = 0 if any(claim.alone for claim in claims) else streak + tries
-            elif until_idle and was_idle and not (claims or self._is_cut_off):
+            is_full = len(self._running) >= self._concurrency or (beat.is_behind and not was_idle)
+            self._awaits_ending = until_idle or is_full
+            if claim := None if is_full else await self._claim():
+                await self._begin(beat, claim)
+            elif until_idle and was_idle and not self._is_cut_off:
                 return
-            else:
-                streak = 0
+            if not (claim and claim.more):
                 await self._may_claim.wait()
         if self._running:
             await asyncio.wait(self._running)
 
-    async def _begin(self, beat: Beat, claims: list[Claim]) -> None:
+    async def _begin(self, beat: Beat, claim: Claim) -> None:
         """A turn that must run alone may kill this process, so no other may even wait here."""
-        for claim in claims:
-            if not claim.alone:
-                self._start(beat, claim, after=[])
-        if suspects := [claim for claim in claims if claim.alone]:
-            giving_back = [asyncio.create_task(self._give_back(claim)) for claim in suspects[1:]]
-            await asyncio.wait([self._start(beat, suspects[0], [*self._running, *giving_back])])
-
-    async def _give_back(self, claim: Claim) -> None:
-        store = self._store.for_tenant(claim.tenant)
-        with suppress(TurnlogError, psycopg.Error):  # then its lease will lapse
-            await store.postpone(claim.task_id, claim.turn_id, claim.attempt, 0)
-
-    def _start(
-        self, beat: Beat, claim: Claim, after: list[asyncio.Task[None]]
-    ) -> asyncio.Task[None]:
+        after = list(self._running) if claim.alone else []
         task = asyncio.create_task(self._attempt(beat, claim, after))
         self._running.add(task)
         task.add_done_callback(self._make_room)
-        return task
+        if claim.alone:
+            await asyncio.wait([task])
 
     async def _attempt(self, beat: Beat, claim: Claim, after: list[asyncio.Task[None]]) -> None:
         with beat.keeping(claim) as lease, turn_span(claim):
@@ -145,7 +126,8 @@ class Worker:
 
     def _make_room(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
-        self._may_claim.set()
+        if self._awaits_ending:  # else a nudge tells of any turn that this one has held up
+            self._may_claim.set()
 
     async def _claim(self) -> Claim | None:
         """An outage is waited out only once a claim has been through: a wrong DSN is an error."""

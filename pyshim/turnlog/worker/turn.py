@@ -211,11 +211,9 @@ class Turn:
 
     async def answer(self, call: OpenCall, output: Any, is_error: bool = False) -> None:
         """Store a call's result."""
-
-        async def store_result() -> None:
-            await patiently(self.store.answer, self.claim.task_id, call.call, output, is_error)
-
-        await self._lease.despite_cancel(store_result())
+        result = self.claim.task_id, call.call, output, is_error
+        in_claim = not self._overdue  # such a tool's result comes after the lease is given up
+        await self._lease.despite_cancel(patiently(self.store.answer, *result, in_claim=in_claim))
 
     def _stopped(self, reason: str | None) -> BaseException:
         """What a write to the turn would now raise, unless it only waits."""
