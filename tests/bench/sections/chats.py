@@ -17,6 +17,7 @@ from tests.bench.report import print_table
 from tests.bench.timing import expect
 
 COLUMNS = ["first token", "lag", "CPU a turn", "server CPU", "worker CPU", "web CPU"]
+RUNS = 5
 SCHEMA_BYTES = """
 SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
 WHERE relnamespace = 'turnlog'::regnamespace AND relkind = 'r'"""
@@ -92,11 +93,23 @@ def _figures(timings, before, after):
     return dict(zip(COLUMNS, [1000 * value for value in seconds], strict=True))
 
 
+def _in_turn(lab, systems, count):
+    """Each system's medians over runs that alternate, so that a slow minute is nobody's alone."""
+    runs = {system: [] for system in systems}
+    for _ in range(lab.rounds(RUNS)):
+        for system in systems:
+            runs[system].append(_measure(lab, system, count))
+    return {
+        system.NAME: {column: statistics.median(run[column] for run in found) for column in COLUMNS}
+        for system, found in runs.items()
+    }
+
+
 async def live(lab):
     load, rows = lab.load, []
     peers = [importlib.import_module("tests.bench.chats.dbos")] if lab.with_dbos else []
     for count in map(lab.size, load.chats):
-        figures = {system.NAME: _measure(lab, system, count) for system in [ours, *peers]}
+        figures = _in_turn(lab, [ours, *peers], count)
         rows += [[name, str(count), *found.values()] for name, found in figures.items()]
         for peer in peers:
             for column in COLUMNS[:4]:
@@ -108,6 +121,7 @@ async def live(lab):
         " second. The first token is the median time from asking, and lag a token's mean age when"
         f" it arrives. Processes: {load.workers} to work and {load.webs} for the web"
         f"{', where turnlog follows with Store and threads' if load.sync_followers else ''}."
+        f" Each figure is the median of {lab.rounds(RUNS)} runs."
     )
     print_table("Live chats", ["ms", "chats", *COLUMNS], rows, note)
 
