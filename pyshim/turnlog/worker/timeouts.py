@@ -27,14 +27,12 @@ def limit(timeout: Duration | None) -> float | None:
 @asynccontextmanager
 async def unless_silent(longest: float | None) -> AsyncIterator[Callable[[], None]]:
     """Raise `TimeoutError` if the function that this yields is not called for so long."""
-    now, good_until = asyncio.get_running_loop().time, 0.0
+    now = asyncio.get_running_loop().time
 
     def heard() -> None:
         # A timer for each token would cost more than the token, so it is set a little ahead.
-        nonlocal good_until
-        if longest and now() > good_until and not timer.expired():
-            good_until = now() + longest / 100
-            timer.reschedule(good_until + longest)
+        if longest and not timer.expired() and (timer.when() or 0) < now() + longest:
+            timer.reschedule(now() + longest * 1.01)
 
     async with asyncio.timeout(longest) as timer:
         yield heard
