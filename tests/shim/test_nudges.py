@@ -16,14 +16,13 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from tests.shim.sources import done, transaction
 from tests.shim.test_follow import counting, end, step
 from tests.support.checks import held
+from tests.support.durable import NEVER
 from tests.support.talk import assistant, calls, user
 from turnlog import AsyncStore, Store
 
 pytestmark = pytest.mark.anyio
 
 BOTH = pytest.mark.parametrize("kind", [Store, AsyncStore])
-NEVER = 600
-"""A poll so slow that only a nudge can end the wait."""
 LISTENERS = (
     "FROM pg_stat_activity WHERE datname = current_database() AND query ^@ 'LISTEN turnlog_'"
 )

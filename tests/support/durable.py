@@ -7,6 +7,8 @@ from tests.support.cluster import OWNER, Cluster, login_for
 from turnlog.local import LocalServer
 
 DATABASE = "app"
+NEVER = 600
+"""A poll so slow that only a nudge can end the wait."""
 PATIENCE_SECONDS = 120
 
 

@@ -5,13 +5,11 @@ import asyncio
 import pytest
 
 import turnlog
+from tests.support.durable import NEVER
 from tests.support.talk import user
 from tests.worker.scripts import Script, agent, calling, drain, states, until, working
 
 pytestmark = pytest.mark.anyio
-
-NEVER = 600
-"""A poll so slow that it finds nothing during a test."""
 
 
 class Counting(turnlog.AsyncStore):

@@ -14,7 +14,7 @@ import turnlog
 from tests.bench.bulk import copy_task
 from tests.bench.chats import ours, script
 from tests.bench.report import print_table
-from tests.bench.timing import expect
+from tests.bench.timing import expect, medians
 
 COLUMNS = ["first token", "lag", "CPU a turn", "server CPU", "worker CPU", "web CPU"]
 RUNS = 5
@@ -93,27 +93,23 @@ def _figures(timings, before, after):
     return dict(zip(COLUMNS, [1000 * value for value in seconds], strict=True))
 
 
-def _in_turn(lab, systems, count):
-    """Each system's medians over runs that alternate, so that a slow minute is nobody's alone."""
-    runs = {system: [] for system in systems}
-    for _ in range(lab.rounds(RUNS)):
-        for system in systems:
-            runs[system].append(_measure(lab, system, count))
-    return {
-        system.NAME: {column: statistics.median(run[column] for run in found) for column in COLUMNS}
-        for system, found in runs.items()
-    }
+def _median_figures(runs):
+    return {column: statistics.median(run[column] for run in runs) for column in COLUMNS}
 
 
 async def live(lab):
     load, rows = lab.load, []
     peers = [importlib.import_module("tests.bench.chats.dbos")] if lab.with_dbos else []
     for count in map(lab.size, load.chats):
-        figures = _in_turn(lab, [ours, *peers], count)
-        rows += [[name, str(count), *found.values()] for name, found in figures.items()]
+
+        async def sample(system, _, count=count):
+            return _measure(lab, system, count)
+
+        figures = await medians([ours, *peers], lab.rounds(RUNS), sample, _median_figures)
+        rows += [[system.NAME, str(count), *found.values()] for system, found in figures.items()]
         for peer in peers:
             for column in COLUMNS[:4]:
-                mine, theirs = figures[ours.NAME][column], figures[peer.NAME][column]
+                mine, theirs = figures[ours][column], figures[peer][column]
                 what = f"{column}, {count} live chats"
                 lab.report.compare(what, mine, peer.NAME, theirs, speedup=True)
     note = (
